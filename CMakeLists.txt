@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.21)
+project(zch LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Threads REQUIRED)
+
+add_library(zch_core STATIC
+  csrc/batch.cpp csrc/memory.cpp csrc/record_set.cpp csrc/reduce.cpp csrc/rows.cpp
+  csrc/simd.cpp csrc/table_index.cpp csrc/threads.cpp)
+set_target_properties(zch_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_include_directories(zch_core PUBLIC csrc)
+target_link_libraries(zch_core PUBLIC Threads::Threads)
+# The same bits on every CPU: no fused multiply-add and no reordering, whatever CXXFLAGS says.
+# Without errno, a square root is one exact instruction and vectorizes.
+target_compile_options(zch_core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno)
+target_compile_options(zch_core PRIVATE -Wall -Wextra)
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE zch_core)
+  install(TARGETS _native LIBRARY DESTINATION zch)
+endif()

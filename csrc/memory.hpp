@@ -1,0 +1,54 @@
+// Large arrays straight from the kernel: zeroed, on huge pages, resident only where touched.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace zch {
+
+class Pages {
+ public:
+  Pages() = default;
+  ~Pages();
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+
+  // Keeps the contents; the address may change. On Linux the pages move without a copy, so
+  // growth never doubles resident memory. Throws std::bad_alloc and then changes nothing.
+  void reserve(std::size_t bytes);
+
+  void* data() const { return data_; }
+  std::size_t size() const { return size_; }
+
+ private:
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+template <class T>
+class PageArray {
+ public:
+  void reserve(std::size_t count) { pages_.reserve(count * sizeof(T)); }
+  T* data() const { return static_cast<T*>(pages_.data()); }
+  T& operator[](std::size_t index) const { return data()[index]; }
+
+ private:
+  Pages pages_;
+};
+
+// Batch-sized buffers are recycled, because faulting in fresh pages costs more than filling them.
+std::unique_ptr<Pages> take_buffer(std::size_t bytes);
+void return_buffer(std::unique_ptr<Pages> buffer);
+
+// Stops glibc from unmapping each large gRPC message. It affects the whole process.
+void keep_freed_memory();
+
+inline void prefetch_bytes(const void* start, std::size_t bytes) {
+  // The hardware prefetcher takes over on longer rows.
+  constexpr std::size_t kMostBytes = 512, kLine = 64;
+  for (std::size_t at = 0; at < bytes && at < kMostBytes; at += kLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + at);
+  }
+}
+
+}  // namespace zch

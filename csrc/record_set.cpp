@@ -1,0 +1,162 @@
+#include "record_set.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <new>
+#include <stdexcept>
+
+#include "threads.hpp"
+
+namespace zch {
+namespace {
+
+constexpr std::size_t kBlock = 256;
+constexpr std::size_t kIdsPerTask = 8192;
+
+// Buckets fill at one pace. Each has its own ladder of sizes, so that they do not all rehash in
+// the same step, and so that memory per ID stays level.
+std::uint32_t groups_for(std::size_t records, std::uint32_t bucket) {
+  double groups = 1.0 + 0.5 * (bucket % 32) / 32;
+  while (static_cast<std::uint32_t>(groups) * IdMap::kIdsPerGroup < records) groups *= 1.5;
+  return static_cast<std::uint32_t>(groups);
+}
+
+}  // namespace
+
+RecordSet::RecordSet(std::uint32_t first_bucket, std::uint32_t buckets,
+                     std::size_t slots_per_bucket)
+    : first_bucket_(first_bucket), buckets_(buckets), slots_per_bucket_(slots_per_bucket) {
+  if (buckets == 0 || buckets > kBuckets || first_bucket > kBuckets - buckets) {
+    throw std::invalid_argument("the bucket range is out of range");
+  }
+  maps_.resize(buckets + 1);
+  if (slots_per_bucket == 0) return;
+  slot_end_ = buckets * slots_per_bucket;
+  reserve_slots(slot_end_);
+  for (std::uint32_t b = 0; b < buckets; ++b) lowest_free_.push_back(b * slots_per_bucket);
+}
+
+std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
+  return std::max(slot_end_, size_ + inserts);
+}
+
+std::size_t RecordSet::bytes() const {
+  std::size_t total = slot_end_ * sizeof(Record);
+  for (const IdMap& map : maps_) total += map.bytes();
+  return total;
+}
+
+Slot RecordSet::find(Id id) const {
+  const IdMap& map = maps_[std::min(local_bucket(id), buckets_)];
+  return map.find(hash_of(id), [&](Slot slot) { return records_[slot].id == id; });
+}
+
+// Three passes, so that the cache misses of a whole block overlap: hash and fetch the groups;
+// match tags and fetch the records; compare IDs.
+template <bool kVector>
+void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
+  std::uint64_t mixed[kBlock], hashes[kBlock];
+  const IdMap* maps[kBlock];
+  const Group* homes[kBlock];
+  const Record* records = records_.data();
+  for (std::size_t i = 0; i < size; ++i) {
+    mixed[i] = mix_id(ids[i]);
+    hashes[i] = probe_(mixed[i]);
+  }
+  for (std::size_t i = 0; i < size; ++i) {
+    maps[i] = &maps_[std::min(bucket_of_mixed(mixed[i]) - first_bucket_, buckets_)];
+    homes[i] = &maps[i]->home(hashes[i]);
+    __builtin_prefetch(homes[i]);
+  }
+  for (std::size_t i = 0; i < size; ++i) {
+    const unsigned cells = homes[i]->match<kVector>(IdMap::tag_of(hashes[i]));
+    slots[i] = cells ? homes[i]->slots[std::countr_zero(cells)] : kNoSlot;
+    __builtin_prefetch(cells ? static_cast<const void*>(records + slots[i])
+                             : homes[i] + (homes[i]->passed != 0));
+  }
+  for (std::size_t i = 0; i < size; ++i) {
+    const auto owns = [&](Slot slot) { return records[slot].id == ids[i]; };
+    if (slots[i] == kNoSlot ? homes[i]->passed == 0 : owns(slots[i])) continue;
+    slots[i] = maps[i]->find<kVector>(hashes[i], owns);
+  }
+}
+
+void RecordSet::find(std::span<const Id> ids, Slot* slots) const {
+  const bool portable = simd_level() == Simd::kPortable;
+  parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
+    for (std::size_t at = begin; at < end; at += kBlock) {
+      const std::size_t size = std::min(kBlock, end - at);
+      if (portable) {
+        find_block<false>(&ids[at], size, slots + at);
+      } else {
+        vectorized([&] { find_block<true>(&ids[at], size, slots + at); });
+      }
+    }
+  });
+}
+
+void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {
+  if (records <= maps_[bucket].capacity()) return;
+  IdMap grown(groups_for(records, first_bucket_ + bucket));
+  scan(bucket, [&](Slot slot, const Record& record) { grown.insert(hash_of(record.id), slot); });
+  maps_[bucket] = std::move(grown);
+}
+
+void RecordSet::reserve_slots(std::size_t slot_end) {
+  if (slot_end > std::numeric_limits<Slot>::max()) throw std::bad_alloc();
+  records_.reserve(slot_end);
+}
+
+Slot RecordSet::take_slot(std::uint32_t bucket) {
+  if (slots_per_bucket_ > 0) {
+    while (records_[lowest_free_[bucket]].count != 0) ++lowest_free_[bucket];
+    return lowest_free_[bucket];
+  }
+  if (free_list_ == kNoSlot) {
+    reserve_slots(slot_end_ + 1);
+    return slot_end_++;
+  }
+  const Slot slot = free_list_;
+  free_list_ = records_[slot].id;
+  return slot;
+}
+
+Slot RecordSet::insert(std::uint32_t bucket, const Record& record) {
+  const Slot slot = take_slot(bucket);
+  insert_at(bucket, slot, record);
+  return slot;
+}
+
+void RecordSet::insert_at(std::uint32_t bucket, Slot slot, const Record& record) {
+  reserve_bucket(bucket, size(bucket) + 1);
+  records_[slot] = record;
+  maps_[bucket].insert(hash_of(record.id), slot);
+  ++size_;
+}
+
+void RecordSet::erase(std::uint32_t bucket, Slot slot) {
+  maps_[bucket].erase(hash_of(records_[slot].id), slot);
+  records_[slot] = {};
+  --size_;
+  if (slots_per_bucket_ > 0) {
+    lowest_free_[bucket] = std::min(lowest_free_[bucket], slot);
+  } else {
+    records_[slot].id = free_list_;
+    free_list_ = slot;
+  }
+}
+
+std::vector<Slot> RecordSet::sorted_slots(std::uint32_t first, std::uint32_t last) const {
+  if (first > last || last > buckets_) throw std::invalid_argument("not this shard's buckets");
+  std::vector<Slot> slots;
+  std::vector<std::pair<Id, Slot>> entries;
+  for (std::uint32_t bucket = first; bucket < last; ++bucket) {
+    entries.clear();
+    scan(bucket, [&](Slot slot, const Record& record) { entries.emplace_back(+record.id, slot); });
+    std::ranges::sort(entries);
+    for (const auto& entry : entries) slots.push_back(entry.second);
+  }
+  return slots;
+}
+
+}  // namespace zch

@@ -1,0 +1,99 @@
+// The records of a range of buckets, without their rows: one IdMap per bucket over one array.
+// Const calls may overlap each other; the others need the set to themselves.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "id_map.hpp"
+#include "memory.hpp"
+
+namespace zch {
+
+#pragma pack(push, 4)
+struct Record {
+  Id id;
+  std::int64_t last_step;
+  std::int64_t last_clock;
+  std::uint32_t count;  // Saturates. Zero marks a free slot.
+};
+#pragma pack(pop)
+
+class RecordSet {
+ public:
+  // With `slots_per_bucket`, each bucket has that many consecutive slots and fills the lowest
+  // free one. With 0, all buckets share one dense array that grows.
+  RecordSet(std::uint32_t first_bucket, std::uint32_t buckets, std::size_t slots_per_bucket);
+
+  // Buckets are numbered from the set's first. An ID of another shard gives buckets() or more.
+  std::uint32_t buckets() const { return buckets_; }
+  std::uint32_t local_bucket(Id id) const { return bucket_of(id) - first_bucket_; }
+
+  std::size_t size() const { return size_; }
+  std::size_t size(std::uint32_t bucket) const { return maps_[bucket].size(); }
+  // Every slot in use is below this.
+  std::size_t slot_end() const { return slot_end_; }
+  // The same, at most, after `inserts` more records.
+  std::size_t slot_end_after(std::size_t inserts) const;
+  std::size_t bytes() const;
+
+  Record& operator[](Slot slot) { return records_[slot]; }
+  const Record& operator[](Slot slot) const { return records_[slot]; }
+
+  Slot find(Id id) const;
+  void find(std::span<const Id> ids, Slot* slots) const;
+
+  // After both, inserts up to those sizes allocate nothing.
+  void reserve_bucket(std::uint32_t bucket, std::size_t records);
+  void reserve_slots(std::size_t slot_end);
+
+  // The ID is absent, and belongs to `bucket`.
+  Slot insert(std::uint32_t bucket, const Record& record);
+  void insert_at(std::uint32_t bucket, Slot slot, const Record& record);
+  void erase(std::uint32_t bucket, Slot slot);
+  void prefetch_home(std::uint32_t bucket, Id id) const {
+    __builtin_prefetch(&maps_[bucket].home(hash_of(id)));
+  }
+
+  // Calls visit(slot, record) for a bucket's records, in no fixed order.
+  template <class Visit>
+  void scan(std::uint32_t bucket, const Visit& visit) const {
+    constexpr std::size_t kLookAhead = 32;
+    Slot waiting[kLookAhead];
+    std::size_t met = 0;
+    maps_[bucket].for_each([&](Slot slot) {
+      Slot& cell = waiting[met % kLookAhead];
+      if (met++ >= kLookAhead) visit(cell, records_[cell]);
+      prefetch(cell = slot);
+    });
+    for (std::size_t i = 0; i < std::min(met, kLookAhead); ++i) {
+      visit(waiting[i], records_[waiting[i]]);
+    }
+  }
+
+  void prefetch(Slot slot) const {
+    // A record may lie across two cache lines.
+    __builtin_prefetch(&records_[slot]);
+    __builtin_prefetch(reinterpret_cast<const char*>(&records_[slot] + 1) - 1);
+  }
+
+  // The slots of buckets [first, last), by bucket and then by ID.
+  std::vector<Slot> sorted_slots(std::uint32_t first, std::uint32_t last) const;
+
+ private:
+  std::uint64_t hash_of(Id id) const { return probe_(mix_id(id)); }
+  Slot take_slot(std::uint32_t bucket);
+  template <bool kVector>
+  void find_block(const Id* ids, std::size_t size, Slot* slots) const;
+
+  std::uint32_t first_bucket_, buckets_;
+  std::size_t slots_per_bucket_;
+  ProbeHash probe_ = ProbeHash::of_process();
+  std::vector<IdMap> maps_;  // One more than buckets_: other shards' IDs search the last.
+  PageArray<Record> records_;
+  std::size_t size_ = 0, slot_end_ = 0;
+  Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `id`.
+  std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.
+};
+
+}  // namespace zch

@@ -1,0 +1,47 @@
+// One table's weights and optimizer state in host memory, addressed by slot.
+// `read` and `copy_out` may overlap each other; every other call needs the table to itself.
+#pragma once
+
+#include <span>
+
+#include "hash.hpp"
+#include "initial.hpp"
+#include "memory.hpp"
+#include "optimizers.hpp"
+
+namespace zch {
+
+class Rows {
+ public:
+  Rows(std::size_t dim, Rule rule, const Initializer& initializer);
+
+  std::size_t dim() const { return dim_; }
+  std::size_t state_dim() const { return state_dim_; }
+
+  void reserve(std::size_t slots);
+
+  // An ID with kNoSlot reads its initial vector, or zeros.
+  void read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,
+            float* out) const;
+
+  // Slots are distinct; kNoSlot is skipped. A `fresh` row first gets its ID's initial vector.
+  void apply(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
+             const float* gradients, const Hyperparameters& hyperparameters);
+
+  // A null `state` is left out by `copy_out`, and stands for zeros in `copy_in`.
+  void copy_out(std::span<const Slot> slots, float* weights, float* state) const;
+  void copy_in(std::span<const Slot> slots, const float* weights, const float* state);
+
+ private:
+  float* weights_at(Slot slot) const { return weights_.data() + slot * dim_; }
+  float* state_at(Slot slot) const { return state_.data() + slot * state_dim_; }
+  void check_slots(std::span<const Slot> slots, Slot lowest) const;
+
+  std::size_t dim_, state_dim_;
+  Rule rule_;
+  Initializer initializer_;
+  std::size_t slots_ = 0;
+  PageArray<float> weights_, state_;
+};
+
+}  // namespace zch

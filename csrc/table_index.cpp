@@ -1,0 +1,309 @@
+#include "table_index.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+
+#include "threads.hpp"
+
+namespace zch {
+namespace {
+
+constexpr std::size_t kLookAhead = 16;
+constexpr std::size_t kIdsPerTask = 8192;
+
+std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
+  return std::min<std::uint64_t>(std::uint64_t{a} + b, std::numeric_limits<std::uint32_t>::max());
+}
+
+}  // namespace
+
+Slot TableIndex::Aging::oldest(std::uint32_t bucket, std::int64_t step) {
+  by_age.resize(records.buckets());
+  return by_age[bucket].first(records, bucket, step);
+}
+
+// The clock never decreases, so the oldest by step is also the oldest by clock.
+std::size_t TableIndex::Aging::expire(std::uint32_t bucket, std::int64_t step,
+                                      std::int64_t cutoff) {
+  if (records.size(bucket) == 0) return 0;
+  oldest_clock.resize(records.buckets());
+  std::size_t gone = 0;
+  while (oldest_clock[bucket] < cutoff) {
+    const Slot slot = oldest(bucket, step);
+    if (slot == kNoSlot) break;
+    oldest_clock[bucket] = records[slot].last_clock;
+    if (oldest_clock[bucket] >= cutoff) break;
+    records.erase(bucket, slot);
+    ++gone;
+  }
+  return gone;
+}
+
+TableIndex::TableIndex(std::uint32_t first_bucket, std::uint32_t buckets, const Policy& policy)
+    : policy_(policy),
+      live_{RecordSet(first_bucket, buckets, policy.aligned_slots ? policy.quota.value() + 1 : 0)},
+      pending_{RecordSet(first_bucket, buckets, 0)},
+      by_count_(policy.quota && policy.eviction == Eviction::kLfu ? buckets : 0),
+      counters_(buckets) {}
+
+std::size_t TableIndex::bytes() const {
+  std::size_t total = live().bytes() + pending().bytes();
+  for (const auto& queue : live_.by_age) total += queue.bytes();
+  for (const auto& queue : pending_.by_age) total += queue.bytes();
+  for (const auto& queue : by_count_) total += queue.bytes();
+  return total;
+}
+
+std::size_t TableIndex::pending_limit(std::uint32_t bucket) const {
+  return 4096 + 4 * policy_.quota.value_or(live().size(bucket));
+}
+
+std::uint32_t TableIndex::own_bucket(Id id) const {
+  const std::uint32_t bucket = live().local_bucket(id);
+  if (bucket >= live().buckets()) throw std::invalid_argument("an ID belongs to another shard");
+  return bucket;
+}
+
+std::size_t TableIndex::find_aligned(std::span<const Id> ids, std::int64_t* out) const {
+  const std::int64_t stride = policy_.quota.value() + 1;
+  std::vector<Slot> slots(ids.size());
+  live().find(ids, slots.data());
+  std::size_t missing = 0;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    out[i] = slots[i];
+    if (slots[i] != kNoSlot) continue;
+    out[i] = (own_bucket(ids[i]) + 1) * stride - 1;
+    ++missing;
+  }
+  return missing;
+}
+
+Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock,
+                      bool forced) const {
+  Plan plan;
+  plan.step = step, plan.clock = clock, plan.forced = forced, plan.generation = generation_;
+  plan.slots.resize(ids.size());
+  live().find(ids, plan.slots.data());
+  if (policy_.ttl) {
+    for (Slot& slot : plan.slots) {
+      if (slot != kNoSlot && expired(live()[slot], clock)) slot = kNoSlot;
+    }
+  }
+  group_newcomers(ids, plan);
+
+  std::size_t inserts = 0;
+  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
+    const std::size_t room = quota() - std::min(quota(), live().size(b));
+    inserts += std::min<std::size_t>(plan.starts[b + 1] - plan.starts[b], room);
+  }
+  plan.slot_end = live().slot_end_after(inserts);
+  const bool waits = policy_.min_count > 1 && !forced;
+  plan.pending_slot_end = pending().slot_end_after(waits ? plan.newcomers.size() : 0);
+  if (forced) plan.overflow = find_overflow(plan);
+  return plan;
+}
+
+void TableIndex::group_newcomers(std::span<const Id> ids, Plan& plan) const {
+  const auto count = std::ranges::count(plan.slots, kNoSlot);
+  if (count == 0) return;
+  plan.newcomers.resize(count);
+  plan.starts.assign(live().buckets() + 1, 0);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (plan.slots[i] == kNoSlot) ++plan.starts[own_bucket(ids[i])];
+  }
+  std::partial_sum(plan.starts.begin(), plan.starts.end(), plan.starts.begin());
+  for (std::uint32_t i = ids.size(); i-- > 0;) {
+    if (plan.slots[i] == kNoSlot) plan.newcomers[--plan.starts[own_bucket(ids[i])]] = {ids[i], i};
+  }
+  // Where everyone is admitted, the order shows nowhere.
+  if (!policy_.quota && policy_.min_count == 1) return;
+  for (std::uint32_t b = 0; b < live().buckets(); ++b) {
+    std::ranges::sort(plan.newcomers.begin() + plan.starts[b],
+                      plan.newcomers.begin() + plan.starts[b + 1], {}, &Plan::Newcomer::id);
+  }
+}
+
+std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
+  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
+    std::size_t size = live().size(b) + (plan.starts[b + 1] - plan.starts[b]);
+    if (size <= quota()) continue;
+    live().scan(b, [&](Slot, const Record& record) { size -= expired(record, plan.clock); });
+    if (size > quota()) return plan.newcomers[plan.starts[b + 1] - 1].id;
+  }
+  return std::nullopt;
+}
+
+void TableIndex::reserve(const Plan& plan) {
+  live_.records.reserve_slots(plan.slot_end);
+  pending_.records.reserve_slots(plan.pending_slot_end);
+  const bool waits = policy_.min_count > 1 && !plan.forced;
+  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
+    const std::size_t arrivals = plan.starts[b + 1] - plan.starts[b];
+    live_.records.reserve_bucket(b, std::min(live().size(b) + arrivals, quota()));
+    if (waits) {
+      pending_.records.reserve_bucket(b, std::min(pending().size(b) + arrivals, pending_limit(b)));
+    }
+  }
+}
+
+void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
+                        std::uint8_t* outcomes) {
+  if (plan.generation != generation_) throw std::logic_error("the plan is out of date");
+  expire(plan.step, plan.clock);
+
+  const std::size_t size = plan.slots.size();
+  std::ranges::copy(plan.slots, slots);
+  std::fill_n(outcomes, size, kKept);
+  parallel_for(size, kIdsPerTask, [&](std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i) {
+      if (i + kLookAhead < end && slots[i + kLookAhead] != kNoSlot) {
+        live().prefetch(slots[i + kLookAhead]);
+      }
+      if (slots[i] == kNoSlot) continue;
+      Record& record = live_.records[slots[i]];
+      record.count = saturating_add(record.count, counts[i]);
+      record.last_step = plan.step;
+      record.last_clock = plan.clock;
+    }
+  });
+
+  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
+    admit_bucket(plan, b, counts, slots, outcomes);
+  }
+
+  if (by_count_.empty()) return;
+  for (Slot slot : std::span(slots, size)) {
+    if (slot == kNoSlot) continue;
+    const std::uint32_t bucket = live().local_bucket(live()[slot].id);
+    by_count_[bucket].note(live(), bucket, slot);
+  }
+}
+
+void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
+                              Slot* slots, std::uint8_t* outcomes) {
+  const std::span arrivals(plan.newcomers.data() + plan.starts[bucket],
+                           plan.newcomers.data() + plan.starts[bucket + 1]);
+  for (const auto& arrival : arrivals) live().prefetch_home(bucket, arrival.id);
+
+  std::vector<Record> waiting;
+  bool victims_left = policy_.eviction != Eviction::kNone;
+  for (const auto& [id, position] : arrivals) {
+    Record record{id, plan.step, plan.clock, counts[position]};
+    if (const Slot slot = pending().size(bucket) ? pending().find(id) : kNoSlot; slot != kNoSlot) {
+      record.count = saturating_add(record.count, pending()[slot].count);
+      pending_.records.erase(bucket, slot);
+    }
+    if (!plan.forced && record.count < policy_.min_count) {
+      waiting.push_back(record);
+      continue;
+    }
+    Outcome outcome = kTookFreeSlot;
+    if (live().size(bucket) >= quota()) {
+      const Slot slot = victims_left ? victim(bucket, plan.step) : kNoSlot;
+      if (slot == kNoSlot) {
+        victims_left = false;
+        ++counters_[bucket][kRejected], ++rejected_;
+        if (policy_.min_count > 1) waiting.push_back(record);
+        continue;
+      }
+      live_.records.erase(bucket, slot);
+      ++counters_[bucket][kEvicted];
+      outcome = kTookVictimSlot;
+    }
+    slots[position] = live_.records.insert(bucket, record);
+    outcomes[position] = outcome;
+  }
+  keep_pending(bucket, waiting, plan.step);
+}
+
+Slot TableIndex::victim(std::uint32_t bucket, std::int64_t step) {
+  return by_count_.empty() ? live_.oldest(bucket, step)
+                           : by_count_[bucket].first(live(), bucket, step);
+}
+
+// In a full bucket the oldest count gives way. If all are of this step, the higher IDs do.
+void TableIndex::keep_pending(std::uint32_t bucket, std::span<const Record> waiting,
+                              std::int64_t step) {
+  for (const Record& record : waiting) {
+    if (pending().size(bucket) >= pending_limit(bucket)) {
+      const Slot slot = pending_.oldest(bucket, step);
+      if (slot == kNoSlot) return;
+      pending_.records.erase(bucket, slot);
+    }
+    pending_.records.insert(bucket, record);
+  }
+}
+
+std::size_t TableIndex::expire(std::int64_t step, std::int64_t clock) {
+  ++generation_;
+  if (!policy_.ttl) return 0;
+  std::size_t total = 0;
+  for (std::uint32_t b = 0; b < live().buckets(); ++b) {
+    const std::size_t gone = live_.expire(b, step, clock - *policy_.ttl);
+    counters_[b][kExpired] += gone;
+    total += gone;
+    pending_.expire(b, step, clock - *policy_.ttl);
+  }
+  return total;
+}
+
+void TableIndex::remove(std::span<const Id> ids) {
+  ++generation_;
+  for (RecordSet* records : {&live_.records, &pending_.records}) {
+    for (Id id : ids) {
+      if (const Slot slot = records->find(id); slot != kNoSlot) {
+        records->erase(records->local_bucket(id), slot);
+      }
+    }
+  }
+}
+
+void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* slots) {
+  ++generation_;
+  RecordSet& target = to_pending ? pending_.records : live_.records;
+  target.reserve_slots(target.slot_end_after(records.size()));
+  std::vector<std::size_t> arrivals(target.buckets());
+  for (const Record& record : records) ++arrivals[own_bucket(record.id)];
+  for (std::uint32_t b = 0; b < target.buckets(); ++b) {
+    target.reserve_bucket(b, target.size(b) + arrivals[b]);
+  }
+  for (const Record& record : records) {
+    if (live().find(record.id) != kNoSlot || pending().find(record.id) != kNoSlot) {
+      throw std::invalid_argument("an ID has two records");
+    }
+    *slots++ = target.insert(own_bucket(record.id), record);
+  }
+}
+
+std::size_t TableIndex::trim(std::int64_t step, std::int64_t clock) {
+  std::size_t dropped = expire(step + 1, clock);
+  for (std::uint32_t b = 0; b < live().buckets(); ++b) {
+    for (; live().size(b) > quota(); ++dropped, ++counters_[b][kEvicted]) {
+      const Slot slot = victim(b, step + 1);
+      if (slot == kNoSlot) throw std::invalid_argument("a record is newer than the store");
+      live_.records.erase(b, slot);
+    }
+  }
+  return dropped;
+}
+
+void TableIndex::load_aligned(std::span<const Record> records) {
+  ++generation_;
+  const std::size_t stride = policy_.quota.value() + 1;
+  if (records.size() != live().slot_end() || live().size() != 0) {
+    throw std::invalid_argument("the number of slots differs");
+  }
+  for (std::size_t slot = 0; slot < records.size(); ++slot) {
+    const Record& record = records[slot];
+    if (record.count == 0) continue;
+    if (own_bucket(record.id) != slot / stride || slot % stride == stride - 1) {
+      throw std::invalid_argument("an ID is in a slot that its bucket does not give out");
+    }
+    if (live().find(record.id) != kNoSlot) throw std::invalid_argument("an ID has two slots");
+    live_.records.insert_at(slot / stride, slot, record);
+  }
+}
+
+}  // namespace zch
