@@ -1,0 +1,97 @@
+"""Deduplicated IDs, and sums over them in a fixed order."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from zch.limits import MAX_COUNT
+from zch.native import Counts, Floats, Int32s, Int64s, core, empty_rows
+from zch.routing import BUCKETS
+
+
+class Batch:
+    """The distinct IDs of a flat array, ordered by bucket so that a shard's share is one slice."""
+
+    def __init__(self, ids: Int64s) -> None:
+        distinct = np.empty(ids.size, np.int64)
+        counts = np.empty(ids.size, np.uint32)
+        self.inverse: Int32s = np.empty(ids.size, np.int32)
+        self.bucket_starts: Int32s = np.empty(BUCKETS + 1, np.int32)
+        size = core.deduplicate(ids, distinct, counts, self.inverse, self.bucket_starts)
+        self.ids: Int64s = distinct[:size]
+        self.counts: Counts = counts[:size]
+
+    @functools.cached_property
+    def occurrences(self) -> tuple[Int32s, Int32s]:
+        """(positions, starts): ID k stands at `positions[starts[k]:starts[k + 1]]`, ascending."""
+        positions = np.empty(self.inverse.size, np.int32)
+        starts = np.empty(self.ids.size + 1, np.int32)
+        core.group_positions(self.inverse, starts, positions)
+        return positions, starts
+
+    def first_positions(self) -> Int32s:
+        positions, starts = self.occurrences
+        return positions[starts[:-1]]
+
+    def expand(self, rows: Floats) -> Floats:
+        """From one row per distinct ID to one per position."""
+        return gather(rows, self.inverse)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """One summed gradient per distinct ID, ordered by bucket."""
+
+    ids: Int64s
+    counts: Counts
+    values: Floats
+    bucket_starts: Int32s
+    finite: bool
+
+    @staticmethod
+    def summed(
+        batch: Batch, rows: Floats, row_of: Int32s | None = None, weights: Floats | None = None
+    ) -> "Gradients":
+        """Position p adds `weights[p] * rows[row_of[p]]` to its ID, in batch order."""
+        positions, starts = batch.occurrences
+        values = empty_rows(batch.ids.size, rows.shape[1])
+        finite = core.sum_segments(
+            rows,
+            positions if row_of is None else row_of.take(positions),
+            starts,
+            None if weights is None else weights.take(positions),
+            values,
+        )
+        return Gradients(batch.ids, batch.counts, values, batch.bucket_starts, finite)
+
+    @staticmethod
+    def merged(parts: Sequence[tuple[Int64s, Counts, Floats]]) -> "Gradients":
+        """Adds up (ids, counts, values) by ID, in the order of `parts`."""
+        ids, counts, values = zip(*parts, strict=True)
+        batch = Batch(np.concatenate(ids))
+        total = Gradients.summed(batch, join_rows(values))
+        occurrences = np.bincount(batch.inverse, np.concatenate(counts), batch.ids.size)
+        capped = np.minimum(occurrences, MAX_COUNT).astype(np.uint32)
+        return Gradients(total.ids, capped, total.values, total.bucket_starts, total.finite)
+
+
+def squares_by_bucket(ids: Int64s, values: Floats) -> "np.typing.NDArray[np.float64]":
+    """Each bucket's sum of squared values. IDs are distinct, and keep their order in a bucket."""
+    batch = Batch(ids)
+    squares = np.empty(BUCKETS, np.float64)
+    core.sum_squares(values, batch.first_positions(), batch.bucket_starts, squares)
+    return squares
+
+
+def gather(rows: Floats, index: Int32s) -> Floats:
+    out = empty_rows(index.size, rows.shape[1])
+    core.gather_rows(rows, index, out)
+    return out
+
+
+def join_rows(parts: Sequence[Floats]) -> Floats:
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts, out=empty_rows(sum(map(len, parts)), parts[0].shape[1]))

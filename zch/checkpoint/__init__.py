@@ -1,0 +1,1 @@
+"""The checkpoint format: write, read, reshard. Only `extra` imports torch."""

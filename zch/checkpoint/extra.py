@@ -1,0 +1,157 @@
+"""`extra`: a nest of tensors and plain values, as one safetensors file and with no pickle.
+
+The tensor "structure" is UTF-8 JSON. In it, a value that JSON holds exactly stands as itself, and
+any other as [kind, content].
+"""
+
+import base64
+import collections
+import json
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from zch.checkpoint.files import File, PathLike
+from zch.checkpoint.manifest import damaged
+from zch.checkpoint.reader import open_checkpoint
+from zch.checks import show
+from zch.errors import InvalidInput
+
+_STRUCTURE = "structure"
+# Subclasses come before their bases.
+_SEQUENCES: dict[str, type] = {
+    "size": torch.Size,
+    "tuple": tuple,
+    "list": list,
+    "set": set,
+    "frozenset": frozenset,
+}
+_MAPPINGS: dict[str, type] = {
+    "counter": collections.Counter,
+    "ordered_dict": collections.OrderedDict,
+    "dict": dict,
+}
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        # Tied weights are stored once. Holding the original keeps its address from being reused.
+        self._seen: dict[object, tuple[str, torch.Tensor]] = {}
+
+    def encode(self, value: Any, where: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool | int | str):
+            return value
+        if isinstance(value, float):
+            return ["float", value.hex()]
+        if isinstance(value, bytes):
+            return ["bytes", base64.b64encode(value).decode()]
+        if isinstance(value, torch.dtype | torch.device):
+            return [type(value).__name__, str(value).removeprefix("torch.")]
+        if isinstance(value, torch.Tensor) and _is_plain(value):
+            return ["tensor", self._store(value)]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return ["array", self._store(torch.from_numpy(value.copy()))]
+        for kind, sequence in _SEQUENCES.items():
+            if isinstance(value, sequence):
+                items: Any = value
+                return [kind, [self.encode(v, f"{where}[{i}]") for i, v in enumerate(items)]]
+        for kind, mapping in _MAPPINGS.items():
+            if isinstance(value, mapping):
+                return [kind, self._encode_mapping(value, where)]
+        raise InvalidInput(
+            f"{where} is a {type(value).__name__}, but extra holds only dense tensors and plain "
+            "values; pass its state_dict(), or convert it"
+        )
+
+    def _encode_mapping(self, mapping: Any, where: str) -> Any:
+        pairs = [
+            [self.encode(key, f"a key of {where}"), self.encode(value, f"{where}[{show(key)}]")]
+            for key, value in mapping.items()
+        ]
+        # A state_dict keeps its modules' versions in this attribute.
+        return [pairs, self.encode(getattr(mapping, "_metadata", None), where)]
+
+    def _store(self, tensor: torch.Tensor) -> str:
+        view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        key = (tensor.device, tensor.data_ptr(), view)
+        if key not in self._seen:
+            name = str(len(self.tensors))
+            self._seen[key] = name, tensor
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self.tensors[name] = copy.copy_(tensor.detach())
+        return self._seen[key][0]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    whole = type(tensor.detach()) is torch.Tensor  # Not a DTensor or a ShardedTensor.
+    return whole and tensor.layout == torch.strided and not special
+
+
+def encode_extra(extra: Any) -> bytes:
+    encoder = _Encoder()
+    try:
+        structure = json.dumps(encoder.encode(extra, "extra")).encode()
+    except RecursionError:
+        raise InvalidInput("extra contains itself, or is nested too deeply; flatten it") from None
+    encoder.tensors[_STRUCTURE] = torch.frombuffer(bytearray(structure), dtype=torch.uint8)
+    try:
+        return safetensors.torch.save(encoder.tensors)
+    except (KeyError, safetensors.SafetensorError) as error:
+        raise InvalidInput(f"extra has a dtype that safetensors lacks: {error}; cast it") from None
+
+
+def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if not isinstance(node, list):
+        return node
+    kind, content = node
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](_decode(item, tensors) for item in content)
+    if kind in _MAPPINGS:
+        pairs, metadata = content
+        mapping = _MAPPINGS[kind]({_decode(k, tensors): _decode(v, tensors) for k, v in pairs})
+        if metadata is not None and kind != "dict":
+            mapping._metadata = _decode(metadata, tensors)
+        return mapping
+    leaves: dict[str, Any] = {
+        "float": float.fromhex,
+        "bytes": base64.b64decode,
+        "device": torch.device,
+        "dtype": _dtype_named,
+        "tensor": tensors.__getitem__,
+        "array": lambda name: tensors[name].numpy(),
+    }
+    return leaves[kind](content)
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch)[name], torch.dtype):
+        raise ValueError(f"{show(name)} is no dtype")
+    return dtype
+
+
+def load_extra(path: PathLike) -> Any:
+    """What was passed to `Store.save` as `extra`, with its tensors on the CPU; None if nothing."""
+    with open_checkpoint(path) as checkpoint:
+        if (entry := checkpoint.manifest.extra) is None:
+            return None
+        with File.open_checked(checkpoint.directory, entry) as file:
+            try:
+                # The loaded tensors map the file; copies outlive it.
+                tensors = {k: v.clone() for k, v in safetensors.torch.load_file(file.path).items()}
+                return _decode(json.loads(tensors[_STRUCTURE].numpy().tobytes()), tensors)
+            except (
+                safetensors.SafetensorError,
+                ValueError,
+                TypeError,
+                LookupError,
+                RuntimeError,
+                ArithmeticError,
+            ) as error:
+                raise damaged(file.path, error) from None

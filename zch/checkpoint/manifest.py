@@ -1,0 +1,129 @@
+"""manifest.json: the one file that says what a checkpoint is."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from zch import checks
+from zch.digest import canonical_json
+from zch.errors import CheckpointError
+from zch.records import StoreState
+from zch.routing import check_world_size
+from zch.tables import by_name, from_json, to_json
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+DATA_FILE_NAME = re.compile(r"(shard-\d{3}-of-\d{3}|extra)-[0-9a-f]{16}\.safetensors", re.ASCII)
+
+_FORMAT = "zch-checkpoint"
+_DTYPES = {"ids": "int64", "weights": "float32", "state": "float32"}
+_MAX_MANIFEST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    """`checksum` covers the first `checked_bytes`; in a shard, those checksum the rest."""
+
+    name: str
+    size: int
+    checked_bytes: int
+    checksum: str
+
+    def __post_init__(self) -> None:
+        # This also keeps a manifest from naming a file outside its directory.
+        if not DATA_FILE_NAME.fullmatch(self.name):
+            raise ValueError(f"{checks.show(self.name)} is no name of a checkpoint's file")
+        checks.integer("a file's size", self.size, 8, 2**63 - 1)
+        checks.integer("checked_bytes", self.checked_bytes, 8, self.size)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    state: StoreState
+    shards: tuple[FileEntry, ...]
+    extra: FileEntry | None = None
+
+    @property
+    def world_size(self) -> int:
+        return len(self.shards)
+
+    @property
+    def file_names(self) -> set[str]:
+        return {entry.name for entry in (*self.shards, self.extra) if entry is not None}
+
+    @property
+    def checksum(self) -> str:
+        return _checksum(self._body())
+
+    def encode(self) -> bytes:
+        body = self._body()
+        return (json.dumps({**body, "checksum": _checksum(body)}, indent=1) + "\n").encode()
+
+    def _body(self) -> dict[str, Any]:
+        state = self.state
+        return {
+            "format": _FORMAT,
+            "format_version": FORMAT_VERSION,
+            "step": state.step,
+            "clock": state.clock,
+            "own_clock": state.own_clock,
+            "seed": state.seed,
+            "world_size": self.world_size,
+            "dtypes": _DTYPES,
+            "tables": [to_json(state.tables[name]) for name in sorted(state.tables)],
+            "shards": [dataclasses.asdict(entry) for entry in self.shards],
+            "extra": dataclasses.asdict(self.extra) if self.extra else None,
+        }
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(canonical_json(body))
+
+
+def damaged(path: Path, reason: object) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is damaged: {reason}. Copy it again from its source, or use another checkpoint"
+    )
+
+
+def read_manifest(directory: Path) -> Manifest:
+    path = directory / MANIFEST
+    if not path.is_file():
+        raise CheckpointError(
+            f"{path} is missing, so {directory} is no checkpoint; "
+            "give the directory that was passed to save()"
+        )
+    if path.stat().st_size > _MAX_MANIFEST_BYTES:
+        raise damaged(path, "it is too large for a manifest")
+    try:
+        # The checksum is over the values, so an editor's line ends or encoding do no harm.
+        body = json.loads(path.read_bytes())
+        if not isinstance(body, dict) or body.get("format") != _FORMAT:
+            raise CheckpointError(f"{path} is damaged, or is not from zch; use another directory")
+        version = checks.integer("format_version", body["format_version"], 1, 2**31)
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
+                "release reads; upgrade zch"
+            )
+        if body.pop("checksum") != _checksum(body):
+            raise ValueError("its checksum does not match")
+        return _decode(body)
+    except KeyError as error:
+        raise damaged(path, f"it lacks {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise damaged(path, error) from None
+
+
+def _decode(body: dict[str, Any]) -> Manifest:
+    tables = by_name(from_json(form) for form in body["tables"])
+    state = StoreState(body["seed"], tables, body["step"], body["clock"], body["own_clock"])
+    shards = tuple(FileEntry(**entry) for entry in body["shards"])
+    if check_world_size(body["world_size"]) != len(shards) or body["dtypes"] != _DTYPES:
+        raise ValueError("its world size or dtypes do not fit its files")
+    return Manifest(state, shards, FileEntry(**body["extra"]) if body["extra"] else None)

@@ -1,0 +1,74 @@
+"""Whole-checkpoint jobs that stream in bounded memory: reshard and verify."""
+
+from collections.abc import Callable, Iterator
+
+from zch.checkpoint.commit import Draft, drafting
+from zch.checkpoint.files import File, PathLike, as_path, check_size
+from zch.checkpoint.manifest import FileEntry, Manifest
+from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.checkpoint.writer import write_shard
+from zch.records import Chunk, columns_of
+from zch.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
+
+# Told the bytes of records done so far, and their total.
+Progress = Callable[[int, int], None]
+
+
+class _Meter:
+    def __init__(self, source: Checkpoint, progress: Progress | None) -> None:
+        self._source, self._progress, self._done = source, progress, 0
+        for entry in source.manifest.shards:  # Fail before the long part.
+            check_size(source.directory, entry)
+        self._total = sum(entry.size - entry.checked_bytes for entry in source.manifest.shards)
+
+    def chunks(self, buckets: range) -> Iterator[Chunk]:
+        for chunk in self._source.chunks(buckets):
+            yield chunk
+            columns = columns_of(self._source.state.tables[chunk.table])
+            self._done += sum(getattr(chunk, column.name).nbytes for column in columns)
+            if self._progress:
+                self._progress(self._done, self._total)
+
+
+def reshard(
+    path: PathLike, world_size: int, out: PathLike | None = None, progress: Progress | None = None
+) -> Manifest:
+    """Rewrites a checkpoint for another world size: in place, or into `out`."""
+    world_size = check_world_size(world_size)
+    with open_checkpoint(path) as source:  # Create nothing for a path that is no checkpoint.
+        target = source.directory if out is None else as_path(out)
+    # The reader closes first, so that the draft can retire its files.
+    with drafting(target) as draft, open_checkpoint(path) as source:
+        meter = _Meter(source, progress)
+        extra = _carry_extra(source, draft)
+        shards = []
+        for rank, file in enumerate(draft.shard_paths(world_size)):
+            buckets = buckets_of_rank(rank, world_size)
+            sizes, chunks = source.sizes(buckets), meter.chunks(buckets)
+            shards.append(write_shard(file, source.state.tables, buckets, sizes, chunks))
+        manifest = Manifest(source.state, tuple(shards), extra)
+        draft.publish(manifest)
+    return manifest
+
+
+def _carry_extra(source: Checkpoint, draft: Draft) -> FileEntry | None:
+    if (entry := source.manifest.extra) is None:
+        return None
+    with File.open_checked(source.directory, entry) as original:
+        if source.directory.samefile(draft.directory):
+            return entry
+        with File.create(draft.extra_path()) as copy:
+            offset = 0
+            for block in original.blocks(entry.size):
+                copy.write(block, offset)
+                offset += len(block)
+            return copy.seal()
+
+
+def verify(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
+    """Reads every byte, and raises CheckpointError at the first that is wrong."""
+    for _ in _Meter(checkpoint, progress).chunks(ALL_BUCKETS):
+        pass
+    if entry := checkpoint.manifest.extra:
+        with File.open_checked(checkpoint.directory, entry):
+            pass

@@ -1,0 +1,23 @@
+"""Opening a checkpoint with changed or added tables."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from zch.errors import InvalidInput
+from zch.records import StoreState
+from zch.tables import Table, by_name, differences, with_stored_quota
+
+
+def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState:
+    """Saved tables that `tables` leaves out stay as they were."""
+    merged = dict(state.tables)
+    for name, table in by_name(() if tables is None else tables).items():
+        saved = state.tables.get(name, table)
+        if changed := differences(table, saved, ("dim", "optimizer", "init")):
+            raise InvalidInput(
+                f"table {name!r} differs from the checkpoint's: {changed}. Only capacity, "
+                "eviction, ttl, min_count and the learning rate can change; for more, export "
+                "the rows and assign them to a new table"
+            )
+        merged[name] = with_stored_quota(table, saved)
+    return dataclasses.replace(state, tables=by_name(merged.values()))

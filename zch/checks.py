@@ -1,0 +1,55 @@
+"""Checks of users' scalar arguments."""
+
+import math
+import numbers
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from zch.errors import InvalidInput
+
+T = TypeVar("T")
+
+_FLOAT32_MAX = 3.4028234e38
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 300
+
+
+def show(value: object) -> str:
+    """A repr short enough for a message, whatever the value."""
+    return _brief.repr(value)
+
+
+def integer(what: str, value: Any, low: int, high: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise InvalidInput(f"{what} must be an integer from {low:,} to {high:,}, not {show(value)}")
+    return number
+
+
+def real(what: str, value: Any, *, low: float = -math.inf, below: float = math.inf) -> float:
+    """A number that is finite in float32, with low <= value < below."""
+    if getattr(value, "shape", None) in ((), (1,)):  # Schedulers may hold rates as tensors.
+        value = value.item()
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not -_FLOAT32_MAX <= value <= _FLOAT32_MAX  # type: ignore[operator]
+        or not low <= float(value) < below
+    ):
+        bounds = f", at least {low:g}" if low > -math.inf else ""
+        bounds += f" and below {below:g}" if below < math.inf else ""
+        raise InvalidInput(f"{what} must be a finite number{bounds}, not {show(value)}")
+    return float(value) + 0.0  # -0.0 would be written differently from 0.0.
+
+
+def one_of(what: str, value: Any, choices: Sequence[T]) -> T:
+    for choice in choices:
+        if isinstance(value, type(choice)) and value == choice:
+            return choice
+    raise InvalidInput(f"{what} must be one of {', '.join(map(repr, choices))}, not {show(value)}")

@@ -1,0 +1,17 @@
+"""Size limits, checked before anything is allocated. docs/reference.md lists them."""
+
+MAX_DIM = 16_384
+MAX_TABLES = 10_000
+MAX_NAME_LENGTH = 256
+MAX_CAPACITY = 10**12
+MAX_COUNT = 2**32 - 1
+MAX_CLOCK = 2**63 - 1
+MAX_TRAINERS = 4_096
+# Positions in a batch and slots in a shard are int32.
+MAX_IDS_PER_CALL = 2**28
+MAX_SLOTS = 2**31 - 1
+# The rows that one lookup returns, and the part of them that one worker sends.
+MAX_LOOKUP_BYTES = 16 * 2**30
+MAX_REPLY_BYTES = 2**30
+# What streams and files move at a time.
+CHUNK_BYTES = 8 * 2**20

@@ -1,0 +1,111 @@
+"""A store's state in the form in which it moves between shards, files and the wire."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zch import checks, limits
+from zch.errors import InvalidInput
+from zch.native import Floats, Int64s
+from zch.routing import buckets_of
+from zch.tables import Table, Tables, state_dim
+
+
+@dataclass(frozen=True)
+class StoreState:
+    """All that a store is, apart from its records."""
+
+    seed: int
+    tables: Tables
+    step: int = 0
+    clock: int = 0
+    # Whether a trainer has set the clock. Until then it follows the step.
+    own_clock: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", check_seed(self.seed))
+        checks.integer("the step", self.step, 0, limits.MAX_CLOCK - 1)
+        checks.integer("the clock", self.clock, 0, limits.MAX_CLOCK)
+        checks.one_of("own_clock", self.own_clock, (False, True))
+
+
+def check_seed(seed: object) -> int:
+    return checks.integer("the seed", seed, -(2**63), 2**64 - 1) % 2**64
+
+
+class Size(NamedTuple):
+    """How many records, and how many pending counts, some buckets of a table hold."""
+
+    rows: int
+    pending: int
+
+
+class Column(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    line: tuple[int, ...]  # The shape of one record's part.
+    of_pending: bool = False
+
+    @property
+    def line_bytes(self) -> int:
+        return self.dtype.itemsize * (self.line[0] if self.line else 1)
+
+
+_INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
+
+
+def columns_of(table: Table) -> tuple[Column, ...]:
+    """The checksummed arrays of a `Chunk`, in the order of their checksums."""
+    return (
+        Column("ids", _INT64, ()),
+        Column("usage", _INT64, (3,)),
+        Column("weights", _FLOAT32, (table.dim,)),
+        Column("state", _FLOAT32, (state_dim(table),)),
+        Column("pending", _INT64, (4,), of_pending=True),
+    )
+
+
+def rows_per_chunk(table: Table) -> int:
+    return limits.CHUNK_BYTES // sum(column.line_bytes for column in columns_of(table))
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of one table. Along a stream, its records go by bucket, then by ID.
+
+    Any part may be empty. An export leaves out `usage` and `state`.
+    """
+
+    table: str
+    ids: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+    # Lines of (count, last step, last clock).
+    usage: Int64s = field(default_factory=lambda: np.empty((0, 3), np.int64))
+    weights: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    state: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    # Lines of (id, count, last step, last clock), for IDs that have not reached `min_count`.
+    pending: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    # Lines of (bucket, evicted, expired, rejected).
+    counters: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+
+
+def check_chunk(chunk: Chunk, table: Table, state: StoreState, buckets: range) -> None:
+    """Refuses records that `buckets` of a store in that state could not have held."""
+    rows = len(chunk.ids)
+    for column in (*columns_of(table), Column("counters", _INT64, (4,), of_pending=True)):
+        array = getattr(chunk, column.name)
+        shape = (len(array) if column.of_pending else rows, *column.line)
+        if array.shape != shape and (array.size or 0 not in shape):
+            raise InvalidInput(f"table {table.name!r}: {column.name} must have shape {shape}")
+    for usage in (chunk.usage, chunk.pending[:, 1:]):
+        if usage.size and (
+            usage.min() < 0
+            or usage[:, 0].min() < 1
+            or (usage.max(axis=0) > (limits.MAX_COUNT, state.step, state.clock)).any()
+        ):
+            raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
+    if (chunk.counters < 0).any():
+        raise InvalidInput(f"table {table.name!r}: a counter is negative")
+    for found in (buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0]), chunk.counters[:, 0]):
+        if found.size and (found.min() < buckets.start or found.max() >= buckets.stop):
+            raise InvalidInput(f"table {table.name!r}: a record belongs to another bucket")
