@@ -1,0 +1,1 @@
+"""A worker: a thin gRPC skin over one local shard."""

@@ -1,0 +1,74 @@
+"""The `zch-server` command."""
+
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+from zch import checks
+from zch.cli.common import Command, worker_options
+from zch.routing import check_world_size
+from zch_server.worker import Settings, run
+
+
+class _WorkerCommand(Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            if not ctx.params["launched"]:
+                raise
+            # All workers may fail alike, and their launcher shows one message.
+            click.echo(" ".join(error.message.splitlines()))
+            ctx.exit(1)
+
+
+@click.command("zch-server", cls=_WorkerCommand)
+@click.option(
+    "--rank",
+    type=int,
+    envvar=["ZCH_RANK", "RANK"],
+    show_envvar=True,
+    help="This worker's rank; required unless the world size is 1.",
+)
+@worker_options(
+    world_size_variables=["ZCH_WORLD_SIZE", "WORLD_SIZE"],
+    port_help="The port, or 0 for any free one. Under torchrun, LOCAL_RANK is added to it.",
+)
+@click.option("--launched", is_flag=True, hidden=True)
+def main(
+    rank: int | None,
+    world_size: int,
+    host: str,
+    port: int,
+    device: str,
+    checkpoint: Path | None,
+    launched: bool,
+) -> None:
+    """Serve one shard of a store over gRPC."""
+    # Until the server takes the signal over, there is nothing to finish.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if launched:
+        threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
+    check_world_size(world_size)
+    checks.one_of("--device", device, ("cpu",))
+    if rank is None and world_size > 1:
+        raise click.UsageError(f"give this worker's --rank, from 0 to {world_size - 1}")
+    source = click.get_current_context().get_parameter_source("rank")
+    # torchrun gives every worker the same flags.
+    if port and source != click.core.ParameterSource.COMMANDLINE and "ZCH_RANK" not in os.environ:
+        text = os.environ.get("LOCAL_RANK") or "0"
+        port += checks.integer("LOCAL_RANK", int(text) if text.isdecimal() else text, 0, 767)
+    rank = checks.integer(f"at world size {world_size}, --rank", rank or 0, 0, world_size - 1)
+    run(Settings(rank, world_size, host, port, checkpoint))
+
+
+def _stop_at_end_of_input() -> None:
+    """The launcher holds the pipe's other end, so this works even if it is killed outright."""
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

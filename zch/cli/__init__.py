@@ -1,0 +1,1 @@
+"""The `zch` and `zch-reshard` commands."""

@@ -1,0 +1,16 @@
+"""The `zch` command."""
+
+import click
+
+from zch.cli.inspect import inspect, verify
+from zch.cli.serve import serve
+
+
+@click.group(
+    "zch",
+    commands=[serve, inspect, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="zch")
+def main() -> None:
+    """Zero-collision embedding tables that move between world sizes."""

@@ -1,0 +1,36 @@
+"""The `zch serve` command."""
+
+import contextlib
+import signal
+import time
+from pathlib import Path
+
+import click
+
+from zch.cli.common import Command, worker_options
+from zch.errors import Unavailable
+from zch.rpc.launch import local_workers
+
+
+@click.command("serve", cls=Command)
+@worker_options(
+    world_size_variables=["ZCH_WORLD_SIZE"],
+    port_help="The first of the workers' consecutive ports, or 0 for any free ones.",
+)
+def serve(world_size: int, host: str, port: int, device: str, checkpoint: Path | None) -> None:
+    """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    flags = [f"--host={host}", f"--device={device}"]
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        local_workers(world_size, port=port, checkpoint=checkpoint, flags=flags) as workers,
+    ):
+        click.echo(f"serving on {','.join(workers.addresses)}")
+        while True:
+            for rank, process in enumerate(workers.processes):
+                if (status := process.poll()) is not None:
+                    raise Unavailable(
+                        f"worker {rank} ended with status {status}, so the others were stopped; "
+                        "start again with --checkpoint"
+                    )
+            time.sleep(0.2)

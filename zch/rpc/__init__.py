@@ -1,0 +1,1 @@
+"""The wire: generated stubs, the codec, and a shard at the far end."""

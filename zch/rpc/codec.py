@@ -1,0 +1,344 @@
+"""Between the shard interface's values and the wire's messages. Decoders trust nothing."""
+
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from zch import checks, limits
+from zch.errors import InvalidInput
+from zch.native import Int64s
+from zch.records import Chunk, Size, StoreState
+from zch.rpc import shard_pb2 as pb
+from zch.shard.interface import (
+    Change,
+    Found,
+    Header,
+    Kind,
+    Lookup,
+    Missing,
+    Seat,
+    ShardInfo,
+    Status,
+    Step,
+    Stream,
+    TableStats,
+    Version,
+)
+from zch.shard.merge import join_changes
+from zch.tables import Tables, by_name, from_json, to_json
+
+_INT64, _FLOAT32, _UINT32, _BOOL = pb.Array.INT64, pb.Array.FLOAT32, pb.Array.UINT32, pb.Array.BOOL
+_DTYPES: dict[int, np.dtype[Any]] = {
+    _INT64: np.dtype("<i8"),
+    _FLOAT32: np.dtype("<f4"),
+    _UINT32: np.dtype("<u4"),
+    _BOOL: np.dtype("?"),
+}
+_DTYPE_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _DTYPES.items()}
+
+# Each array's dtype and number of axes.
+_CHANGE_ARRAYS = {
+    "ids": (_INT64, 1),
+    "values": (_FLOAT32, 2),
+    "counts": (_UINT32, 1),
+    "state": (_FLOAT32, 2),
+}
+_CHUNK_ARRAYS = {
+    "ids": (_INT64, 1),
+    "usage": (_INT64, 2),
+    "weights": (_FLOAT32, 2),
+    "state": (_FLOAT32, 2),
+    "pending": (_INT64, 2),
+    "counters": (_INT64, 2),
+}
+_STATS_FIELDS = tuple(pb.StatusReply.Table.DESCRIPTOR.fields_by_name)
+
+
+def put_array(target: pb.Array, array: Any) -> None:
+    """Fills a field in place; to pass a message to a constructor would copy it again."""
+    target.dtype = _DTYPE_CODES[array.dtype]
+    target.shape.extend(array.shape)
+    target.data = array.tobytes()
+
+
+def get_array(message: pb.Array, what: str, dtype: int, axes: int) -> Any:
+    """A read-only array."""
+    shape, data = tuple(message.shape[: axes + 1]), message.data
+    if (
+        message.dtype != dtype
+        or len(shape) != axes
+        or max(shape) > limits.MAX_SLOTS
+        or math.prod(shape) * _DTYPES[dtype].itemsize != len(data)
+    ):
+        raise InvalidInput(
+            f"{what} must be {pb.Array.DType.Name(dtype)} with {axes} axes and data to fill them, "
+            f"but has dtype {message.dtype}, shape {shape} and {len(data):,} bytes"
+        )
+    return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+
+
+def _get_arrays(message: Any, kinds: Mapping[str, tuple[int, int]]) -> dict[str, Any]:
+    where = f"table {checks.show(message.table)}"
+    return {
+        field: get_array(getattr(message, field), f"{where}: {field}", *kind)
+        for field, kind in kinds.items()
+        if message.HasField(field)
+    }
+
+
+def encode_version(version: Version) -> pb.Version:
+    return pb.Version(epoch=version.epoch, attempt=version.attempt, step=version.step)
+
+
+def decode_version(message: pb.Version) -> Version:
+    if message.step >= limits.MAX_CLOCK - 1:
+        raise InvalidInput(f"step {message.step} is out of range")
+    return Version(message.epoch, message.attempt, message.step)
+
+
+def encode_buckets(buckets: range) -> pb.BucketRange:
+    return pb.BucketRange(start=buckets.start, stop=buckets.stop)
+
+
+def decode_buckets(message: pb.BucketRange) -> range:
+    return range(message.start, message.stop)
+
+
+def encode_header(header: Header, buckets: range) -> pb.Header:
+    return pb.Header(
+        identity=header.identity,
+        epoch=header.epoch,
+        version=encode_version(header.version),
+        buckets=encode_buckets(buckets),
+    )
+
+
+def decode_header(message: pb.Header) -> Header:
+    return Header(message.identity, message.epoch, decode_version(message.version))
+
+
+def encode_tables(tables: Tables) -> str:
+    return json.dumps([to_json(table) for table in tables.values()])
+
+
+@functools.lru_cache(maxsize=2)  # Every worker of a store sends the same text.
+def decode_tables(text: str) -> Tables:
+    if len(text) > limits.MAX_TABLES * 4096:
+        raise InvalidInput(f"tables_json is too long for {limits.MAX_TABLES:,} tables")
+    try:
+        forms = json.loads(text or "[]")
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"tables_json is not JSON: {error}") from None
+    if not isinstance(forms, list):
+        raise InvalidInput("tables_json must be a JSON list of tables")
+    return by_name(from_json(form) for form in forms)
+
+
+def encode_state(state: StoreState) -> pb.StoreState:
+    return pb.StoreState(
+        seed=state.seed,
+        tables_json=encode_tables(state.tables),
+        step=state.step,
+        clock=state.clock,
+        own_clock=state.own_clock,
+    )
+
+
+def decode_state(message: pb.StoreState) -> StoreState:
+    tables = decode_tables(message.tables_json)
+    return StoreState(message.seed, tables, message.step, message.clock, message.own_clock)
+
+
+def encode_info(info: ShardInfo) -> pb.ShardInfo:
+    return pb.ShardInfo(
+        rank=info.rank,
+        world_size=info.world_size,
+        incarnation=info.incarnation,
+        origin=info.origin,
+        identity=info.identity,
+        state=encode_state(info.state) if info.state else None,
+        epoch=info.epoch,
+        version=encode_version(info.version),
+        staged=encode_version(info.staged) if info.staged else None,
+    )
+
+
+def decode_info(message: pb.ShardInfo) -> ShardInfo:
+    return ShardInfo(
+        message.rank,
+        message.world_size,
+        message.incarnation,
+        message.origin,
+        message.identity,
+        decode_state(message.state) if message.HasField("state") else None,
+        message.epoch,
+        decode_version(message.version),
+        decode_version(message.staged) if message.HasField("staged") else None,
+    )
+
+
+def encode_status(status: Status) -> pb.StatusReply:
+    tables = {
+        name: pb.StatusReply.Table(**{field: getattr(stats, field) for field in _STATS_FIELDS})
+        for name, stats in status.tables.items()
+    }
+    version = encode_version(status.version)
+    return pb.StatusReply(
+        version=version, clock=status.clock, own_clock=status.own_clock, tables=tables
+    )
+
+
+def decode_status(message: pb.StatusReply) -> Status:
+    tables = {
+        name: TableStats(**{field: getattr(stats, field) for field in _STATS_FIELDS})
+        for name, stats in message.tables.items()
+    }
+    return Status(decode_version(message.version), message.clock, message.own_clock, tables)
+
+
+def encode_lookup_request(
+    header: pb.Header, ids: Mapping[str, Int64s], missing: Missing
+) -> pb.LookupRequest:
+    request = pb.LookupRequest(header=header, missing=missing.name)
+    for name, part in ids.items():
+        put_array(request.tables.add(name=name).ids, part)
+    return request
+
+
+def decode_lookup_request(request: pb.LookupRequest) -> tuple[dict[str, Int64s], Missing]:
+    _check_table_count(request.tables)
+    ids = {
+        table.name: get_array(table.ids, f"table {checks.show(table.name)}: ids", _INT64, 1)
+        for table in request.tables
+    }
+    if len(ids) != len(request.tables):
+        raise InvalidInput("a lookup names a table twice; join its IDs")
+    return ids, Missing(checks.integer("missing", request.missing, 0, max(Missing)))
+
+
+def _check_table_count(tables: Sequence[Any]) -> None:
+    if len(tables) > limits.MAX_TABLES:
+        raise InvalidInput(f"a request names more than {limits.MAX_TABLES:,} tables")
+
+
+def encode_lookup(lookup: Lookup) -> pb.LookupReply:
+    reply = pb.LookupReply(version=encode_version(lookup.version))
+    for name, (rows, found) in lookup.tables.items():
+        table = reply.tables.add(name=name)
+        put_array(table.rows, rows)
+        put_array(table.found, found)
+    return reply
+
+
+def decode_lookup(reply: pb.LookupReply) -> Lookup:
+    tables = {
+        t.name: Found(get_array(t.rows, "rows", _FLOAT32, 2), get_array(t.found, "found", _BOOL, 1))
+        for t in reply.tables
+    }
+    return Lookup(decode_version(reply.version), tables)
+
+
+def put_chunk(target: pb.Chunk, chunk: Chunk) -> None:
+    target.table = chunk.table
+    for field in _CHUNK_ARRAYS:
+        if len(array := getattr(chunk, field)):
+            put_array(getattr(target, field), array)
+
+
+def get_chunk(message: pb.Chunk) -> Chunk:
+    return Chunk(message.table, **_get_arrays(message, _CHUNK_ARRAYS))
+
+
+def encode_stream_head(stream: Stream[Any]) -> pb.DumpReply:
+    sizes = {name: pb.DumpReply.Size(**size._asdict()) for name, size in stream.sizes.items()}
+    version, state = encode_version(stream.version), encode_state(stream.state)
+    return pb.DumpReply(head=pb.DumpReply.Head(version=version, state=state, sizes=sizes))
+
+
+def decode_stream_head(head: pb.DumpReply.Head) -> tuple[Version, StoreState, dict[str, Size]]:
+    sizes = {name: Size(size.rows, size.pending) for name, size in head.sizes.items()}
+    return decode_version(head.version), decode_state(head.state), sizes
+
+
+def encode_seat(seat: Seat, wait_seconds: float) -> pb.Seat:
+    return pb.Seat(rank=seat.rank, trainers=seat.trainers, wait_seconds=wait_seconds)
+
+
+def decode_seat(message: pb.Seat) -> tuple[Seat, float]:
+    trainers = checks.integer("trainers", message.trainers or 1, 1, limits.MAX_TRAINERS)
+    seat = Seat(checks.integer("the trainer's rank", message.rank, 0, trainers - 1), trainers)
+    return seat, checks.real("wait_seconds", message.wait_seconds, low=0)
+
+
+def change_bytes(change: Change) -> int:
+    arrays = (getattr(change, field) for field in _CHANGE_ARRAYS)
+    return sum(array.nbytes for array in arrays if array is not None)
+
+
+def encode_step(
+    header: pb.Header, step: Step, wait_seconds: float, message_bytes: int
+) -> Iterator[pb.PrepareRequest]:
+    """One message if the arrays fit in `message_bytes`, and else as many as it takes."""
+    request = pb.PrepareRequest(
+        header=header,
+        version=encode_version(step.version),
+        kind=step.kind.name,
+        clock=step.clock,
+        seat=encode_seat(step.seat, wait_seconds),
+        refusal=step.refusal,
+    )
+    filled = 0
+    for name, change in step.changes.items():
+        size = change.ids.size
+        lines = max(1, size * message_bytes // max(1, change_bytes(change)))
+        for start in range(0, max(1, size), lines):
+            part = change[start : start + lines]
+            if filled and filled + change_bytes(part) > message_bytes:
+                request.more = True
+                yield request
+                request, filled = pb.PrepareRequest(), 0
+            filled += change_bytes(part)
+            target = request.changes.add(table=name, lr=part.lr, momentum=part.momentum)
+            for field in _CHANGE_ARRAYS:
+                if (array := getattr(part, field)) is not None:
+                    put_array(getattr(target, field), array)
+    yield request
+
+
+def decode_changes(request: pb.PrepareRequest) -> list[tuple[str, Change]]:
+    _check_table_count(request.changes)
+    changes = []
+    for message in request.changes:
+        arrays = _get_arrays(message, _CHANGE_ARRAYS)
+        if "ids" not in arrays or any(len(a) != len(arrays["ids"]) for a in arrays.values()):
+            raise InvalidInput(
+                f"table {checks.show(message.table)}: a change needs ids, and a line per ID in "
+                "each other array"
+            )
+        changes.append((message.table, Change(**arrays, lr=message.lr, momentum=message.momentum)))
+    return changes
+
+
+def decode_step(first: pb.PrepareRequest, changes: Iterable[tuple[str, Change]]) -> Step:
+    pieces: dict[str, list[Change]] = {}
+    for name, change in changes:
+        pieces.setdefault(name, []).append(change)
+        if _form(change) != _form(pieces[name][0]):
+            raise InvalidInput(f"table {checks.show(name)}: its changes differ in arrays or rates")
+    return Step(
+        Kind(checks.integer("kind", first.kind, min(Kind), max(Kind))),
+        decode_version(first.version),
+        first.clock if first.HasField("clock") else None,
+        {name: join_changes(parts) for name, parts in pieces.items()},
+        decode_seat(first.seat)[0],
+        first.refusal,
+    )
+
+
+def _form(change: Change) -> object:
+    arrays = [getattr(change, field) for field in _CHANGE_ARRAYS]
+    return [None if a is None else a.shape[1:] for a in arrays], repr((change.lr, change.momentum))

@@ -1,0 +1,229 @@
+"""A shard in a worker, behind the same interface as one in this process."""
+
+import os
+import secrets
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import grpc
+
+from zch.errors import InvalidInput
+from zch.limits import CHUNK_BYTES
+from zch.native import Int64s
+from zch.records import Chunk, StoreState
+from zch.routing import buckets_of_rank, check_world_size
+from zch.rpc import codec
+from zch.rpc import shard_pb2 as pb
+from zch.rpc.retry import Watchdog, translated, with_retries
+from zch.rpc.shard_pb2_grpc import ShardStub
+from zch.rpc.status import SHARED_OPTIONS
+from zch.shard.interface import (
+    Header,
+    Lookup,
+    Missing,
+    Seat,
+    Selection,
+    ShardInfo,
+    Status,
+    Step,
+    Stream,
+    Version,
+)
+from zch.tables import Tables
+
+T = TypeVar("T")
+
+_OPTIONS = (
+    *SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+_UNARY_STEP_BYTES = 4 * CHUNK_BYTES
+# The worker gives up on a meeting first, so that its answer can name who is missing.
+_MEETING_GRACE_SECONDS = 2.0
+
+
+class RemoteShard:
+    def __init__(self, address: str, timeout: float) -> None:
+        self.name = f"worker {address}"
+        self.buckets = range(0)  # Known after `describe`.
+        self._timeout = timeout
+        self._process = os.getpid()
+        self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        self._stub: Any = ShardStub(self._channel)  # type: ignore[no-untyped-call]
+
+    def describe(self) -> ShardInfo:
+        info = codec.decode_info(self._call(self._stub.Describe, pb.DescribeRequest()))
+        if not self.buckets:
+            self.buckets = buckets_of_rank(info.rank, check_world_size(info.world_size))
+        return info
+
+    def open(self, identity: str, seed: int, tables: Tables) -> ShardInfo:
+        text = codec.encode_tables(tables)
+        request = pb.OpenRequest(identity=identity, seed=seed, tables_json=text)
+        return codec.decode_info(self._call(self._stub.Open, request))
+
+    def status(self, header: Header, with_tables: bool) -> Status:
+        request = pb.StatusRequest(header=self._header(header), with_tables=with_tables)
+        return codec.decode_status(self._call(self._stub.Status, request))
+
+    def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
+        request = codec.encode_lookup_request(self._header(header), ids, missing)
+        return codec.decode_lookup(self._call(self._stub.Lookup, request))
+
+    def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
+        buckets = None if selection.buckets is None else codec.encode_buckets(selection.buckets)
+        request = pb.DumpRequest(
+            header=self._header(header), table=selection.table, buckets=buckets
+        )
+        return self._download(self._stub.Dump, request, lambda reply: codec.get_chunk(reply.chunk))
+
+    def digest(self, header: Header) -> Stream[bytes]:
+        request = pb.DigestRequest(header=self._header(header))
+        return self._download(self._stub.Digest, request, lambda reply: reply.digests)
+
+    def claim(self, header: Header, writer: str) -> ShardInfo:
+        request = pb.ClaimRequest(header=self._header(header), writer=writer)
+        return codec.decode_info(self._call(self._stub.Claim, request))
+
+    def prepare(self, header: Header, step: Step) -> None:
+        if sum(map(codec.change_bytes, step.changes.values())) > _UNARY_STEP_BYTES:
+            self._send_step(self._stub.PrepareBulk, header, step)
+        else:
+            (request,) = codec.encode_step(
+                self._header(header), step, self._timeout, _UNARY_STEP_BYTES
+            )
+            self._call(self._stub.Prepare, request, step.seat)
+
+    def measure(self, header: Header, step: Step) -> list[float]:
+        return list(self._send_step(self._stub.Measure, header, step).squares)
+
+    def prepare_restore(
+        self,
+        header: Header,
+        version: Version,
+        state: StoreState,
+        chunks: Callable[[], Iterable[Chunk]],
+        allow_drop: bool,
+    ) -> None:
+        head = pb.RestoreRequest.Head(
+            header=self._header(header),
+            version=codec.encode_version(version),
+            state=codec.encode_state(state),
+            allow_drop=allow_drop,
+        )
+
+        def requests() -> Iterator[pb.RestoreRequest]:
+            yield pb.RestoreRequest(head=head)
+            for chunk in chunks():
+                request = pb.RestoreRequest()
+                codec.put_chunk(request.chunk, chunk)
+                yield request
+            yield pb.RestoreRequest(end=pb.Done())
+
+        self._upload(self._stub.PrepareRestore, requests)
+
+    def commit(self, header: Header) -> Mapping[str, int]:
+        request = pb.CommitRequest(header=self._header(header))
+        return dict(self._call(self._stub.Commit, request).rejected)
+
+    def abort(self, header: Header, version: Version) -> None:
+        request = pb.AbortRequest(
+            header=self._header(header), version=codec.encode_version(version)
+        )
+        self._call(self._stub.Abort, request)
+
+    def exchange(self, header: Header, seat: Seat, topic: str, note: bytes) -> list[bytes]:
+        request = pb.ExchangeRequest(
+            header=self._header(header),
+            seat=codec.encode_seat(seat, self._timeout),
+            topic=topic,
+            nonce=secrets.token_hex(16),
+            note=note,
+        )
+        return list(self._call(self._stub.Exchange, request, seat).notes)
+
+    def close(self) -> None:
+        if os.getpid() == self._process:  # A forked child must leave its parent's sockets alone.
+            self._channel.close()
+
+    def _header(self, header: Header) -> pb.Header:
+        return codec.encode_header(header, self.buckets)
+
+    def _patience(self, seat: Seat | None) -> float:
+        return self._timeout + (_MEETING_GRACE_SECONDS if seat and seat.trainers > 1 else 0)
+
+    def _retrying(self, send: Callable[[float], T], seat: Seat | None = None) -> T:
+        if os.getpid() != self._process:
+            raise InvalidInput(
+                "a connection cannot be used in a forked process, such as a DataLoader worker; "
+                "look up rows in the main process, or spawn processes that call zch.connect"
+            )
+        return with_retries(send, self.name, self._patience(seat))
+
+    def _call(self, method: Any, request: Any, seat: Seat | None = None) -> Any:
+        return self._retrying(lambda left: method(request, timeout=left), seat)
+
+    def _send_step(self, method: Any, header: Header, step: Step) -> Any:
+        def requests() -> Iterator[pb.PrepareRequest]:
+            return codec.encode_step(self._header(header), step, self._timeout, CHUNK_BYTES)
+
+        return self._upload(method, requests, step.seat)
+
+    def _upload(
+        self, method: Any, requests: Callable[[], Iterator[Any]], seat: Seat | None = None
+    ) -> Any:
+        def send(left: float) -> Any:
+            watchdog = Watchdog(left)
+            failures: list[Exception] = []
+
+            # gRPC runs this on its own thread, and would log an error rather than raise it.
+            def fed() -> Iterator[Any]:
+                try:
+                    for request in requests():
+                        watchdog.feed()
+                        yield request
+                except Exception as error:
+                    failures.append(error)
+
+            future = method.future(fed())
+            watchdog.watch(future.cancel)
+            try:
+                return future.result()
+            except (grpc.RpcError, grpc.FutureCancelledError):
+                raise (failures[0] if failures else future) from None
+            finally:
+                watchdog.stop()
+                future.cancel()
+
+        return self._retrying(send, seat)
+
+    def _download(self, method: Any, request: Any, decode: Callable[[Any], T]) -> Stream[T]:
+        def start(left: float) -> Stream[T]:
+            replies, watchdog = method(request), Watchdog(self._timeout)
+            watchdog.watch(replies.cancel)
+
+            def close() -> None:
+                watchdog.stop()
+                replies.cancel()
+
+            def items() -> Generator[T, None, None]:
+                try:
+                    for reply in replies:
+                        watchdog.feed()
+                        yield decode(reply)
+                        watchdog.feed()
+                except grpc.RpcError as error:
+                    raise translated(error, self.name) from None
+                finally:
+                    close()
+
+            try:
+                return Stream(*codec.decode_stream_head(next(replies).head), items(), close)
+            except BaseException:
+                close()
+                raise
+
+        return self._retrying(start)

@@ -1,0 +1,403 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Version(_message.Message):
+    __slots__ = ("epoch", "attempt", "step")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    attempt: int
+    step: int
+    def __init__(self, epoch: _Optional[int] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Header(_message.Message):
+    __slots__ = ("identity", "epoch", "version", "buckets")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    epoch: int
+    version: Version
+    buckets: BucketRange
+    def __init__(self, identity: _Optional[str] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+
+class BucketRange(_message.Message):
+    __slots__ = ("start", "stop")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+
+class Array(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DTYPE_UNSPECIFIED: _ClassVar[Array.DType]
+        INT64: _ClassVar[Array.DType]
+        FLOAT32: _ClassVar[Array.DType]
+        UINT32: _ClassVar[Array.DType]
+        BOOL: _ClassVar[Array.DType]
+    DTYPE_UNSPECIFIED: Array.DType
+    INT64: Array.DType
+    FLOAT32: Array.DType
+    UINT32: Array.DType
+    BOOL: Array.DType
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: Array.DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[Array.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StoreState(_message.Message):
+    __slots__ = ("seed", "tables_json", "step", "clock", "own_clock")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TABLES_JSON_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    OWN_CLOCK_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    tables_json: str
+    step: int
+    clock: int
+    own_clock: bool
+    def __init__(self, seed: _Optional[int] = ..., tables_json: _Optional[str] = ..., step: _Optional[int] = ..., clock: _Optional[int] = ..., own_clock: bool = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ShardInfo(_message.Message):
+    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    world_size: int
+    incarnation: str
+    origin: str
+    identity: str
+    state: StoreState
+    epoch: int
+    version: Version
+    staged: Version
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+
+class OpenRequest(_message.Message):
+    __slots__ = ("identity", "seed", "tables_json")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TABLES_JSON_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    seed: int
+    tables_json: str
+    def __init__(self, identity: _Optional[str] = ..., seed: _Optional[int] = ..., tables_json: _Optional[str] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("header", "with_tables")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    WITH_TABLES_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    with_tables: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., with_tables: bool = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("version", "clock", "own_clock", "tables")
+    class Table(_message.Message):
+        __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected")
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        PENDING_FIELD_NUMBER: _ClassVar[int]
+        EVICTED_FIELD_NUMBER: _ClassVar[int]
+        EXPIRED_FIELD_NUMBER: _ClassVar[int]
+        REJECTED_FIELD_NUMBER: _ClassVar[int]
+        rows: int
+        bytes: int
+        pending: int
+        evicted: int
+        expired: int
+        rejected: int
+        def __init__(self, rows: _Optional[int] = ..., bytes: _Optional[int] = ..., pending: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., rejected: _Optional[int] = ...) -> None: ...
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: StatusReply.Table
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StatusReply.Table, _Mapping]] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    OWN_CLOCK_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    version: Version
+    clock: int
+    own_clock: bool
+    tables: _containers.MessageMap[str, StatusReply.Table]
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("header", "tables", "missing")
+    class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        INITIAL: _ClassVar[LookupRequest.Missing]
+        ZEROS: _ClassVar[LookupRequest.Missing]
+        NO_ROWS: _ClassVar[LookupRequest.Missing]
+    INITIAL: LookupRequest.Missing
+    ZEROS: LookupRequest.Missing
+    NO_ROWS: LookupRequest.Missing
+    class Table(_message.Message):
+        __slots__ = ("name", "ids")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        ids: Array
+        def __init__(self, name: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    tables: _containers.RepeatedCompositeFieldContainer[LookupRequest.Table]
+    missing: LookupRequest.Missing
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupRequest.Table, _Mapping]]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ...) -> None: ...
+
+class LookupReply(_message.Message):
+    __slots__ = ("version", "tables")
+    class Table(_message.Message):
+        __slots__ = ("name", "rows", "found")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        FOUND_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        rows: Array
+        found: Array
+        def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[Array, _Mapping]] = ..., found: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    version: Version
+    tables: _containers.RepeatedCompositeFieldContainer[LookupReply.Table]
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupReply.Table, _Mapping]]] = ...) -> None: ...
+
+class DumpRequest(_message.Message):
+    __slots__ = ("header", "table", "buckets")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    table: str
+    buckets: BucketRange
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+
+class DigestRequest(_message.Message):
+    __slots__ = ("header",)
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("table", "ids", "usage", "weights", "state", "pending", "counters")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Array
+    usage: Array
+    weights: Array
+    state: Array
+    pending: Array
+    counters: Array
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., usage: _Optional[_Union[Array, _Mapping]] = ..., weights: _Optional[_Union[Array, _Mapping]] = ..., state: _Optional[_Union[Array, _Mapping]] = ..., pending: _Optional[_Union[Array, _Mapping]] = ..., counters: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+
+class DumpReply(_message.Message):
+    __slots__ = ("head", "chunk", "digests")
+    class Size(_message.Message):
+        __slots__ = ("rows", "pending")
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        PENDING_FIELD_NUMBER: _ClassVar[int]
+        rows: int
+        pending: int
+        def __init__(self, rows: _Optional[int] = ..., pending: _Optional[int] = ...) -> None: ...
+    class Head(_message.Message):
+        __slots__ = ("version", "state", "sizes")
+        class SizesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: DumpReply.Size
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[DumpReply.Size, _Mapping]] = ...) -> None: ...
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        SIZES_FIELD_NUMBER: _ClassVar[int]
+        version: Version
+        state: StoreState
+        sizes: _containers.MessageMap[str, DumpReply.Size]
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., sizes: _Optional[_Mapping[str, DumpReply.Size]] = ...) -> None: ...
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    head: DumpReply.Head
+    chunk: Chunk
+    digests: bytes
+    def __init__(self, head: _Optional[_Union[DumpReply.Head, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., digests: _Optional[bytes] = ...) -> None: ...
+
+class ClaimRequest(_message.Message):
+    __slots__ = ("header", "writer")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    writer: str
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., writer: _Optional[str] = ...) -> None: ...
+
+class Seat(_message.Message):
+    __slots__ = ("rank", "trainers", "wait_seconds")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    trainers: int
+    wait_seconds: float
+    def __init__(self, rank: _Optional[int] = ..., trainers: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class PrepareRequest(_message.Message):
+    __slots__ = ("header", "version", "kind", "clock", "changes", "seat", "refusal", "more")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[PrepareRequest.Kind]
+        UPDATE: _ClassVar[PrepareRequest.Kind]
+        ASSIGN: _ClassVar[PrepareRequest.Kind]
+        REMOVE: _ClassVar[PrepareRequest.Kind]
+    KIND_UNSPECIFIED: PrepareRequest.Kind
+    UPDATE: PrepareRequest.Kind
+    ASSIGN: PrepareRequest.Kind
+    REMOVE: PrepareRequest.Kind
+    class Change(_message.Message):
+        __slots__ = ("table", "ids", "values", "counts", "state", "lr", "momentum")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        COUNTS_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        LR_FIELD_NUMBER: _ClassVar[int]
+        MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        ids: Array
+        values: Array
+        counts: Array
+        state: Array
+        lr: float
+        momentum: float
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., values: _Optional[_Union[Array, _Mapping]] = ..., counts: _Optional[_Union[Array, _Mapping]] = ..., state: _Optional[_Union[Array, _Mapping]] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ...) -> None: ...
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    version: Version
+    kind: PrepareRequest.Kind
+    clock: int
+    changes: _containers.RepeatedCompositeFieldContainer[PrepareRequest.Change]
+    seat: Seat
+    refusal: str
+    more: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[PrepareRequest.Change, _Mapping]]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ...) -> None: ...
+
+class MeasureReply(_message.Message):
+    __slots__ = ("squares",)
+    SQUARES_FIELD_NUMBER: _ClassVar[int]
+    squares: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, squares: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ExchangeRequest(_message.Message):
+    __slots__ = ("header", "seat", "topic", "nonce", "note")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    seat: Seat
+    topic: str
+    nonce: str
+    note: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., topic: _Optional[str] = ..., nonce: _Optional[str] = ..., note: _Optional[bytes] = ...) -> None: ...
+
+class ExchangeReply(_message.Message):
+    __slots__ = ("notes",)
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    notes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, notes: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class RestoreRequest(_message.Message):
+    __slots__ = ("head", "chunk", "end")
+    class Head(_message.Message):
+        __slots__ = ("header", "version", "state", "allow_drop")
+        HEADER_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        ALLOW_DROP_FIELD_NUMBER: _ClassVar[int]
+        header: Header
+        version: Version
+        state: StoreState
+        allow_drop: bool
+        def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., allow_drop: bool = ...) -> None: ...
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    head: RestoreRequest.Head
+    chunk: Chunk
+    end: Done
+    def __init__(self, head: _Optional[_Union[RestoreRequest.Head, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
+
+class CommitRequest(_message.Message):
+    __slots__ = ("header",)
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class CommitReply(_message.Message):
+    __slots__ = ("rejected",)
+    class RejectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    rejected: _containers.ScalarMap[str, int]
+    def __init__(self, rejected: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class AbortRequest(_message.Message):
+    __slots__ = ("header", "version")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    version: Version
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,49 @@
+"""The one mapping between our errors and gRPC's status codes, and the channel options."""
+
+import grpc
+
+from zch import errors
+from zch.limits import MAX_REPLY_BYTES
+
+_Code = grpc.StatusCode
+
+
+class TrainersMissing(errors.Unavailable):
+    """The worker has given up on a meeting of trainers, so to send again would not help."""
+
+
+# Subclasses come before their bases.
+_CODES: dict[type[errors.ZchError], grpc.StatusCode] = {
+    errors.InvalidInput: _Code.INVALID_ARGUMENT,
+    errors.OutOfStep: _Code.FAILED_PRECONDITION,
+    errors.OutOfMemory: _Code.RESOURCE_EXHAUSTED,
+    errors.Unauthorized: _Code.UNAUTHENTICATED,
+    errors.CheckpointError: _Code.DATA_LOSS,
+    TrainersMissing: _Code.ABORTED,
+    errors.Unavailable: _Code.UNAVAILABLE,
+}
+_ERRORS = {code: error for error, code in _CODES.items()}
+_ERRORS[_Code.PERMISSION_DENIED] = errors.Unauthorized
+
+# These say nothing of what the worker did with the request.
+RETRYABLE = frozenset({_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED})
+
+_MAX_MESSAGE_BYTES = MAX_REPLY_BYTES + 2**24
+SHARED_OPTIONS = (
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    # Pings find a peer that vanished without closing its connection.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+def code_of(error: errors.ZchError) -> grpc.StatusCode:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), _Code.INTERNAL)
+
+
+def error_of(code: grpc.StatusCode, message: str) -> errors.ZchError:
+    if code == _Code.UNIMPLEMENTED:
+        return errors.InvalidInput(f"{message}; it is no zch worker, or an older one")
+    # After a failure that we do not know, the outcome is unknown too.
+    return _ERRORS.get(code, errors.Unavailable)(message)

@@ -1,0 +1,1 @@
+"""Deduplicate, fan out, merge: the only router."""

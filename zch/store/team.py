@@ -1,0 +1,64 @@
+"""The trainers of one job. They talk through the first worker, so they need no other channel."""
+
+import concurrent.futures
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zch import errors
+from zch.rpc.remote import RemoteShard
+from zch.shard.interface import Seat
+from zch.store.fleet import Fleet
+
+_MAX_MESSAGE_LENGTH = 2000
+
+
+class Team:
+    def __init__(self, fleet: Fleet, seat: Seat) -> None:
+        self.seat = seat
+        self.alone = seat.trainers == 1
+        self._fleet = fleet
+
+    def exchange(self, topic: str, note: Any) -> Sequence[Any]:
+        """Every trainer's note, in rank order. Notes are JSON values."""
+        if self.alone:
+            return [note]
+        self._fleet.check_open()
+        host = self._fleet.shards[0]
+        assert isinstance(host, RemoteShard)
+        # Without the epoch, which the leader may be raising meanwhile.
+        header = self._fleet.header()._replace(epoch=0)
+        return [
+            json.loads(n)
+            for n in host.exchange(header, self.seat, topic, json.dumps(note).encode())
+        ]
+
+    def lead(self, topic: str, work: Callable[[], Any]) -> Any:
+        """Rank 0 works, once all have come. Each gets its JSON result, or its error.
+
+        The work may outlast the timeout, as the leader shows signs of life meanwhile.
+        """
+        if self.alone:
+            return work()
+        self.exchange(topic, None)
+        if self.seat.rank > 0:
+            while (outcome := self.exchange(topic, None)[0]) is None:
+                pass
+            if "error" in outcome:
+                kind = getattr(errors, outcome["error"], errors.ZchError)
+                raise kind(f"on trainer 0: {outcome['message']}")
+            return outcome["result"]
+        with concurrent.futures.ThreadPoolExecutor(1, "zch-lead") as pool:
+            future = pool.submit(work)
+            while not concurrent.futures.wait([future], self._fleet.timeout / 4).done:
+                self.exchange(topic, None)
+        if (error := future.exception()) is None:
+            self.exchange(topic, {"result": future.result()})
+        else:
+            name = next((k.__name__ for k in type(error).__mro__ if k.__name__ in vars(errors)), "")
+            self.exchange(topic, {"error": name, "message": brief(error)})
+        return future.result()
+
+
+def brief(error: BaseException) -> str:
+    return str(error)[:_MAX_MESSAGE_LENGTH] or type(error).__name__

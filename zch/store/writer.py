@@ -1,0 +1,260 @@
+"""The writer's side of the step protocol: claim, prepare everywhere, commit."""
+
+import contextlib
+import math
+import secrets
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from zch.errors import CheckpointError, InvalidInput, OutOfMemory, OutOfStep, ZchError, warn
+from zch.native import Int32s
+from zch.routing import ALL_BUCKETS
+from zch.rpc.remote import RemoteShard
+from zch.shard.contents import next_clock
+from zch.shard.interface import Change, Header, Kind, Shard, ShardInfo, Step, Version
+from zch.shard.merge import measure
+from zch.store import reads
+from zch.store.fleet import Fleet
+from zch.store.team import Team, brief
+
+# A clock that grows more than this many times over, in one step, is suspect.
+_LEAP_FACTOR = 100
+_LEAP_TICKS = 100_000
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One trainer's checked input for a step. Each change is ordered by bucket."""
+
+    changes: Mapping[str, tuple[Change, Int32s]] = field(default_factory=dict)
+    clock: int | None = None
+    allow_clock_leap: bool = False
+
+
+class Writer:
+    """One call at a time. With several trainers, every call is collective."""
+
+    def __init__(self, fleet: Fleet, team: Team) -> None:
+        self._fleet, self._team = fleet, team
+        self._name = secrets.token_hex(16)
+        self._last_epoch = 0  # Kept while `fleet.epoch` is 0 after an unknown outcome.
+        self._attempt = 0
+        self._clock, self._own_clock = 0, False
+        self._warned: set[str] = set()
+
+    def step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
+        proposal, refusal = self._checked(propose)
+        version = self._next_version(self._fleet.version.step + 1)
+        with self._telling(refusal):
+            self._prepare(
+                version,
+                lambda shard, header: shard.prepare(
+                    header, self._part(shard, kind, version, proposal, refusal)
+                ),
+            )
+        self._clock = next_clock(self._clock, self._own_clock, version.step, proposal.clock)
+        self._own_clock |= proposal.clock is not None
+        self._commit(version)
+
+    def gradient_norm(self, propose: Callable[[], Proposal]) -> float:
+        """The norm of the gradients that `step` would apply, the same at every world size."""
+        if self._team.alone:
+            changes = propose().changes
+            squares = measure((changes[name][0] for name in sorted(changes)), ALL_BUCKETS)
+            return math.sqrt(math.fsum(squares))
+        proposal, refusal = self._checked(propose)
+        version = self._next_version(self._fleet.version.step + 1)
+
+        def ask(shard: RemoteShard) -> list[float]:
+            part = self._part(shard, Kind.UPDATE, version, proposal, refusal)
+            return shard.measure(self._fleet.header(), part)
+
+        with self._telling(refusal), self._outcome_known():
+            return math.sqrt(math.fsum(s for part in self._fleet.each(ask) for s in part))
+
+    def replace(self, step: int, prepare: Callable[[Shard, Header, Version], None]) -> None:
+        """Replaces all contents, under a new epoch. Only the leader's `prepare` runs."""
+        self.claim(take_over=True)
+        version = self._next_version(step)
+
+        def lead() -> None:
+            self._prepare(version, lambda shard, header: prepare(shard, header, version))
+
+        with self._outcome_known():
+            self._team.lead("restore", lead)
+        self._commit(version)
+        self._fleet.tables = {}  # The learning rates too are replaced.
+        self._fleet.refresh()
+        status = reads.statuses(self._fleet, with_tables=False)[0]
+        self._clock, self._own_clock = status.clock, status.own_clock
+
+    def settle(self) -> None:
+        """After an unknown outcome, a lone trainer finds out whether its step happened."""
+        if self._last_epoch and not self._fleet.epoch and self._team.alone:
+            self.claim()
+
+    def claim(self, take_over: bool = False) -> None:
+        fleet = self._fleet
+        fleet.epoch = 0
+        epoch, version, self._clock, self._own_clock = self._team.lead(
+            "claim", lambda: self._claim_shards(take_over)
+        )
+        fleet.epoch = self._last_epoch = epoch
+        fleet.version, self._attempt = max(fleet.version, Version(*version)), 0
+
+    def _claim_shards(self, take_over: bool) -> tuple[int, Version, int, bool]:
+        fleet = self._fleet
+        epoch = self._last_epoch + 1
+        # A writer that comes back from an unknown outcome must not depose its successor.
+        if take_over or not self._last_epoch:
+            epoch = 1 + max(info.epoch for info in fleet.each(lambda shard: shard.describe()))
+        header = fleet.header()._replace(epoch=epoch)
+        infos = fleet.first_then_rest(lambda shard: shard.claim(header, self._name))
+        self._last_epoch = epoch
+        fleet.adopt(infos)
+        fleet.version = max(fleet.version, _decided(infos))
+        header = header._replace(version=fleet.version)
+
+        def finish(rank: int) -> None:
+            shard, staged = fleet.shards[rank], infos[rank].staged
+            if staged == header.version:
+                shard.commit(header)
+            elif staged is not None:
+                shard.abort(header, staged)
+
+        fleet.each(finish, range(len(infos)))
+        status = reads.statuses(fleet, with_tables=False)[0]
+        return epoch, status.version, status.clock, status.own_clock
+
+    def _checked(self, propose: Callable[[], Proposal]) -> tuple[Proposal, InvalidInput | None]:
+        """A lone trainer's bad input raises at once. In a team, the others must hear of it."""
+        self._fleet.check_open()
+        if not self._fleet.epoch and not self._team.alone:
+            self.claim()
+        try:
+            proposal = propose()
+            if not self._fleet.epoch:
+                tables = self._fleet.tables
+                self.claim()
+                if self._fleet.tables != tables:
+                    proposal = propose()
+            self._check_leap(proposal)
+        except InvalidInput as error:
+            if self._team.alone:
+                raise
+            return Proposal(), error
+        return proposal, None
+
+    @contextlib.contextmanager
+    def _telling(self, refusal: InvalidInput | None) -> Iterator[None]:
+        """The trainer at fault raises its own error, not the workers' echo of it."""
+        try:
+            yield
+        except InvalidInput as error:
+            raise (refusal or error) from None
+
+    def _check_leap(self, proposal: Proposal) -> None:
+        clock = proposal.clock
+        if clock is None or proposal.allow_clock_leap or clock <= _LEAP_FACTOR * self._clock:
+            return
+        advance = clock - self._clock
+        wiped = [
+            table
+            for table in self._fleet.tables.values()
+            if table.ttl and advance > max(table.ttl, min(_LEAP_FACTOR * table.ttl, _LEAP_TICKS))
+        ]
+        stats = reads.stats(self._fleet) if wiped else {}
+        for table in wiped:
+            if rows := stats[table.name].rows:
+                raise InvalidInput(
+                    f"clock={clock} leaps from {self._clock}, and would expire all {rows:,} rows "
+                    f"of table {table.name!r} (ttl={table.ttl}). Check its unit: milliseconds "
+                    "among seconds? If it is right, pass allow_clock_leap=True"
+                )
+
+    def _part(
+        self,
+        shard: Shard,
+        kind: Kind,
+        version: Version,
+        proposal: Proposal,
+        refusal: InvalidInput | None,
+    ) -> Step:
+        changes = {}
+        for name in sorted(proposal.changes):
+            change, bucket_starts = proposal.changes[name]
+            share = reads.share_of(shard, bucket_starts)
+            # In a team an empty share goes too, so that every worker compares the learning rates.
+            if share.stop > share.start or not self._team.alone:
+                changes[name] = change[share]
+        reason = brief(refusal) if refusal else ""
+        return Step(kind, version, proposal.clock, changes, self._team.seat, reason)
+
+    def _next_version(self, step: int) -> Version:
+        self._attempt += 1
+        return Version(self._fleet.epoch, self._attempt, step)
+
+    @contextlib.contextmanager
+    def _outcome_known(self) -> Iterator[None]:
+        """After anything but an answer, the next write claims again, which settles the step."""
+        try:
+            yield
+        except (InvalidInput, OutOfMemory, OutOfStep, CheckpointError):
+            raise
+        except BaseException:
+            self._fleet.epoch = 0
+            raise
+
+    def _prepare(self, version: Version, prepare: Callable[[Shard, Header], None]) -> None:
+        fleet, header = self._fleet, self._fleet.header()
+        try:
+            with self._outcome_known():
+                fleet.each(lambda shard: prepare(shard, header))
+        except BaseException:
+            # After a refusal this only frees memory. In one process nothing is ever unknown.
+            if fleet.epoch or not fleet.remote:
+                with contextlib.suppress(ZchError):
+                    fleet.each(lambda shard: shard.abort(header, version))
+            raise
+
+    def _commit(self, version: Version) -> None:
+        fleet = self._fleet
+        with contextlib.nullcontext() if fleet.remote else _uninterrupted():
+            fleet.version = version  # From here on, any call of ours implies the commit.
+            header = fleet.header()
+            replies = fleet.each(lambda shard: shard.commit(header))
+        for name in sorted({name for reply in replies for name in reply} - self._warned):
+            self._warned.add(name)
+            warn(
+                f"table {name!r} is full: {sum(reply.get(name, 0) for reply in replies):,} new IDs "
+                "were rejected, and keep their initial vectors. Raise its capacity; stats() "
+                "counts further rejections",
+            )
+
+
+def _decided(infos: list[ShardInfo]) -> Version:
+    """The version that must stand: one that all have staged, or else the newest committed."""
+    staged = {info.staged for info in infos}
+    if len(staged) == 1 and (version := staged.pop()) is not None:
+        return version
+    return max(info.version for info in infos)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C and SIGTERM, whose handlers often save, until the step is whole."""
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    held: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: held.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in held:
+            signal.raise_signal(caught)
