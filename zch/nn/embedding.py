@@ -1,0 +1,70 @@
+"""Stand-ins for `torch.nn.Embedding` and `torch.nn.EmbeddingBag` that take raw IDs."""
+
+from typing import Any, Literal
+
+import torch
+
+from zch import checks
+from zch.nn.bags import POOLINGS, Feature, read_bags
+from zch.nn.module import StoreModule
+from zch.store.store import Store
+
+
+class _OneFeature(StoreModule):
+    def __init__(self, store: Store, feature: Feature) -> None:
+        super().__init__(store, [feature.table])
+        self._feature = feature
+        self.embedding_dim = store.tables[feature.table].dim
+
+    # A compiled graph would drop our backward, whose only result is a side effect.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read(self, *arguments: Any) -> torch.Tensor:
+        bags = read_bags(f"table {self._feature.table!r}", self._feature, *arguments)
+        return self._embed({"": bags})[""]
+
+    def extra_repr(self) -> str:
+        return f"{self._feature}, dim={self.embedding_dim}"
+
+
+class Embedding(_OneFeature):
+    """A row per ID, of shape `input.shape + (dim,)`. `zch.StoreOptimizer` trains the rows.
+
+    Args:
+        padding_idx: An ID that reads zeros and never gets a row.
+    """
+
+    def __init__(self, store: Store, table: str, *, padding_idx: int | None = None) -> None:
+        super().__init__(store, Feature(table, None, padding_idx))
+
+    def forward(self, input: Any) -> torch.Tensor:
+        rows: torch.Tensor = self._read(input)
+        return rows
+
+
+class EmbeddingBag(_OneFeature):
+    """A row per bag of IDs: 2-D input, or 1-D input with offsets. An empty bag gives zeros.
+
+    Args:
+        include_last_offset: The offsets end with the number of IDs.
+        padding_idx: An ID that counts for nothing in a bag.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        table: str,
+        *,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__(store, Feature(table, checks.one_of("mode", mode, POOLINGS), padding_idx))
+        self._include_last_offset = include_last_offset
+
+    def forward(
+        self, input: Any, offsets: Any = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows: torch.Tensor = self._read(
+            input, offsets, per_sample_weights, self._include_last_offset
+        )
+        return rows

@@ -1,0 +1,165 @@
+"""`ManagedCollisionHash`: collision-free slots for a table that the caller owns."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from zch import checks, limits, native
+from zch.batch import Batch
+from zch.errors import InvalidInput, warn
+from zch.ids import as_ids
+from zch.native import Int64s, core
+from zch.routing import BUCKETS, bucket_quota
+from zch.shard.locks import ReadWriteLock
+from zch.shard.table import read_records
+from zch.tables import EVICTIONS, Eviction
+
+_MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.
+_TOOK_VICTIM_SLOT = 2
+_STATE = ("ids", "counts", "last_steps")
+
+
+class ManagedCollisionHash(torch.nn.Module):
+    """Maps raw IDs to slots in `range(num_slots)`, and no two to the same one.
+
+    Bucket `b` owns the `b`-th 768th of the slots. In training mode, an ID takes its bucket's
+    lowest free slot on first sight, or else a victim's. An unknown ID in eval mode, or one with no
+    room, gets its bucket's last slot, which no ID owns.
+
+    Args:
+        capacity: So many distinct IDs are sure to fit. Size the table by `num_slots`.
+        eviction: "lru", "lfu", or None to keep the first IDs for good.
+
+    Attributes:
+        unknown: How often an ID got a last slot in eval mode.
+        rejected: How often a distinct ID of a batch got one in training mode.
+    """
+
+    def __init__(self, capacity: int, eviction: Eviction = "lru") -> None:
+        super().__init__()
+        native.configure()
+        self.capacity = checks.integer("capacity", capacity, 1, _MAX_CAPACITY)
+        self.eviction = checks.one_of("eviction", eviction, EVICTIONS)
+        self.num_slots = BUCKETS * (bucket_quota(self.capacity) + 1)
+        self.unknown = self.rejected = 0
+        self._index, self._step = self._new_index(), 0
+        self._evicted: list[Int64s] = []
+        self._evicted_count = 0
+        self._lock = ReadWriteLock()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, ids: Any) -> torch.Tensor:
+        """Int64 slots, in the shape and on the device of `ids`."""
+        array = as_ids(ids)
+        slots = np.empty(array.shape, np.int64)
+        if self.training:
+            batch = Batch(array.reshape(-1))
+            with self._lock.writing():
+                self._admit(batch).take(batch.inverse, out=slots.reshape(-1), mode="wrap")
+        else:
+            with self._lock.reading():
+                self.unknown += self._index.find_aligned(array, slots)
+        result = torch.from_numpy(slots)
+        return result.to(ids.device) if isinstance(ids, torch.Tensor) else result
+
+    def evicted(self) -> torch.Tensor:
+        """The slots that changed owner since the last call, ascending. Reset their rows."""
+        with self._lock.writing():
+            slots, self._evicted, self._evicted_count = self._evicted_slots(), [], 0
+        return torch.from_numpy(slots)
+
+    def _evicted_slots(self) -> Int64s:
+        return np.unique(np.concatenate([np.empty(0, np.int64), *self._evicted]))
+
+    def _admit(self, batch: Batch) -> Int64s:
+        self._step += 1
+        plan = self._index.plan(batch.ids, self._step, self._step, False)
+        self._index.reserve(plan)
+        taken, outcomes = np.empty(batch.ids.size, np.int32), np.empty(batch.ids.size, np.uint8)
+        self._index.commit(plan, batch.counts, taken, outcomes)
+        slots = taken.astype(np.int64)
+        if (evicted := slots[outcomes == _TOOK_VICTIM_SLOT]).size:
+            self._evicted.append(evicted)
+            self._evicted_count += evicted.size
+            if self._evicted_count > self.num_slots:  # The caller may never ask.
+                self._evicted, self._evicted_count = [self._evicted_slots()], 0
+        if (taken < 0).any():
+            first = not self.rejected
+            self.rejected += self._index.find_aligned(batch.ids, slots)
+            if first:
+                warn(
+                    f"ManagedCollisionHash is full: {self.rejected:,} new IDs share their buckets' "
+                    f"last slots. Raise its capacity of {self.capacity:,}",
+                )
+        return slots
+
+    def _new_index(self) -> core.TableIndex:
+        quota, eviction = self.num_slots // BUCKETS - 1, core.Eviction[self.eviction or "none"]
+        return core.TableIndex(0, BUCKETS, core.Policy(quota, eviction, None, 1, True))
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        """Each has a value per slot. A count of zero marks a free one."""
+        with self._lock.reading():
+            ids, usage = read_records(self._index, np.arange(self.num_slots, dtype=np.int32))
+        columns = (ids, usage[:, 0].copy(), usage[:, 1].copy())
+        return dict(zip(_STATE, map(torch.from_numpy, columns), strict=True))
+
+    def _load(self, state: dict[str, torch.Tensor]) -> None:
+        ids, counts, steps = (as_ids(state[key], key) for key in _STATE)
+        if {ids.shape, counts.shape, steps.shape} != {(self.num_slots,)}:
+            raise InvalidInput(
+                f"it has {ids.size:,} slots, but capacity={self.capacity} gives "
+                f"{self.num_slots:,}; use the capacity that it was saved with"
+            )
+        index = self._new_index()
+        index.load_aligned(ids, np.column_stack([counts, steps, steps]))
+        # Only the order of steps matters, so the counter itself is no state.
+        step = checks.integer("the last step", steps.max(), 0, limits.MAX_CLOCK // 2)
+        with self._lock.writing():
+            self._index, self._step = index, step
+
+    # The index lives on the host whatever the module's device, and DDP must not overwrite it
+    # with another rank's. So its state is no buffer, and passes through these.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in self._state().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        ours = [prefix + key for key in _STATE]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in ours]
+        if lacking := [key for key in ours if key not in state_dict]:
+            missing_keys += lacking
+            return
+        try:
+            self._load({key: state_dict[prefix + key] for key in _STATE})
+        except ValueError as error:
+            raise InvalidInput(
+                f"cannot load {prefix}ids into ManagedCollisionHash: {error}"
+            ) from None
+        self._evicted, self._evicted_count = [], 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**attributes, "_index": self._state(), "_lock": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        native.configure()
+        self._lock = ReadWriteLock()
+        self._load(attributes["_index"])
+
+    def __getattr__(self, name: str) -> Any:
+        # torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
+        return self._state()[name] if name in _STATE else super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        return f"capacity={self.capacity}, eviction={self.eviction!r}, num_slots={self.num_slots}"

@@ -1,0 +1,179 @@
+"""`StoreOptimizer`: the rows' side of a training loop."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from zch import checks
+from zch.errors import InvalidInput
+from zch.nn.ledger import Ledger
+from zch.store.store import Store
+from zch.tables import momentum_of
+
+# Too small to show in a norm, and a power of two, so that scaling it is exact.
+_PROBE_VALUE = 2.0**-40
+
+
+class StoreOptimizer(torch.optim.Optimizer):
+    """Applies the gradients of a store's modules, each table with its own optimizer.
+
+    It has one param group per table, with the keys "table", "lr" and "momentum" (Adam's first
+    beta; without effect on optimizers that were declared with none). Schedulers may change them.
+    The optimizer's state is in the store, and is saved with it.
+    """
+
+    # GradScaler then always calls `step`, so that trainers can agree to skip it.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, store: Store) -> None:
+        self._ledger = Ledger.of(store)
+        store._check_may_write()
+        groups = [
+            {
+                "params": [],
+                "table": name,
+                "lr": t.optimizer.lr,
+                "momentum": momentum_of(t.optimizer),
+            }
+            for name, t in sorted(store.tables.items())
+        ]
+        if not groups:
+            raise InvalidInput("the store has no tables; pass them to zch.Store or zch.connect")
+        super().__init__(groups, {"lr": groups[0]["lr"], "momentum": 0.0})
+        # While gradients wait, this stands among our parameters with a known gradient. Whatever
+        # `GradScaler.unscale_` does to it, we do to the rows' gradients. An anchor would not
+        # serve: the dense optimizer may hold it too, and unscale it a second time.
+        self._probe: torch.Tensor | None = None
+        self._ledger.listeners.add(self)
+        self._attach_anchors()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        clock: int | None = None,
+        allow_clock_leap: bool = False,
+    ) -> Any:
+        """Sends one update, even an empty one, and uses up the gradients. See `Store.update`."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._read_probe()
+        if not self._unscale():
+            self._clear()
+            return loss
+        store = self._ledger.store
+        groups = [group for group in self.param_groups if group["table"] in store.tables]
+        lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
+        store._update(self._ledger.gradients, lr, momentum, clock, allow_clock_leap)
+        self._clear()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._clear()
+        super().zero_grad(set_to_none)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def clip_grad_norm_(
+        self, dense_parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float
+    ) -> torch.Tensor:
+        """`torch.nn.utils.clip_grad_norm_` over the dense parameters and the rows together.
+
+        With several trainers it is collective, and all get the 2-norm of the averaged gradients.
+        Under a `GradScaler`, call `unscale_` on both optimizers first. If the norm is not finite,
+        nothing is clipped.
+        """
+        if max_norm != math.inf:
+            max_norm = checks.real("max_norm", max_norm, low=1e-30)
+        if isinstance(dense_parameters, torch.Tensor):
+            dense_parameters = [dense_parameters]
+        grads = [p.grad for p in dense_parameters if p.grad is not None]
+        self._read_probe()
+        store, gradients = self._ledger.store, self._ledger.gradients()
+        finite = all(g.finite for g in gradients.values())
+        own = float(torch.nn.utils.get_total_norm(grads)) if finite else math.inf
+        dense_norms = store._team.exchange("clip", own)
+        if not all(map(math.isfinite, dense_norms)):
+            return torch.tensor(sum(dense_norms))
+        norm = math.hypot(max(dense_norms), store._gradient_norm(gradients))
+        if (divisor := (norm + 1e-6) / max_norm) > 1:
+            self._ledger.divide(divisor)
+            for grad in grads:
+                grad.detach().div_(divisor)
+        return torch.tensor(norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        waiting = self._read_probe()
+        try:
+            return super().state_dict()
+        finally:
+            if waiting:
+                self._attach_probe()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the param groups' settings, by table. Other tables keep theirs."""
+        ours = {group["table"]: group for group in self.param_groups}
+        for saved in state_dict["param_groups"]:
+            if saved.get("table") not in ours:
+                raise InvalidInput(
+                    f"the state_dict has a group for table {saved.get('table')!r}, which this "
+                    "optimizer lacks; restore the store first, then make the StoreOptimizer"
+                )
+        for saved in state_dict["param_groups"]:
+            ours[saved["table"]].update({k: v for k, v in saved.items() if k != "params"})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `deepcopy`, which copies the store too."""
+        self._read_probe()
+        return {**super().__getstate__(), "_ledger": self._ledger, "_probe": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ledger.listeners.add(self)
+
+    def _attach_anchors(self) -> None:
+        waiting = self._read_probe()
+        self.state.clear()
+        for group in self.param_groups:
+            if (anchor := self._ledger.anchors.get(group["table"])) is not None:
+                group["params"] = [anchor]
+                # torch.distributed.checkpoint would take a dummy step to fill an empty state.
+                self.state[anchor] = {"in_store": True}
+        if waiting:
+            self._attach_probe()
+
+    def _attach_probe(self) -> None:
+        self._read_probe()
+        device = next(iter(self._ledger.anchors.values())).device
+        self._probe = torch.zeros(1, dtype=torch.float32, device=device)
+        self._probe.grad = torch.full_like(self._probe, _PROBE_VALUE)
+        self.param_groups[0]["params"].append(self._probe)
+
+    def _read_probe(self) -> bool:
+        """Takes the probe out, if it is in, and does to the rows' gradients what was done to it."""
+        if (probe := self._probe) is None:
+            return False
+        self._probe = None
+        self.param_groups[0]["params"].pop()
+        if probe.grad is None or (value := probe.grad.item()) == 0:
+            self._ledger.clear()
+        else:
+            self._ledger.divide(_PROBE_VALUE / value)
+        return True
+
+    def _unscale(self) -> bool:
+        """False if a `GradScaler` found an overflow, on this trainer or another."""
+        if not hasattr(self, "found_inf"):  # It sets both attributes for the length of its call.
+            return True
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            self._ledger.divide(float(scale))
+        overflow = bool(self.found_inf) or not all(
+            g.finite for g in self._ledger.gradients().values()
+        )
+        return not any(self._ledger.store._team.exchange("overflow", overflow))
+
+    def _clear(self) -> None:
+        self._ledger.clear()
+        self._read_probe()

@@ -1,0 +1,144 @@
+"""From bags of IDs to output tensors, and their gradients back to the ledger.
+
+Both directions are our own sums, whose order is fixed; torch's vary with its threads.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from zch.batch import Batch, Gradients, gather, join_rows
+from zch.errors import InvalidInput
+from zch.limits import MAX_IDS_PER_CALL
+from zch.native import Floats, Int32s, core, empty_rows
+from zch.nn.bags import Bags
+from zch.nn.ledger import Ledger
+from zch.store import reads
+
+
+class _TableInput:
+    """The bags of all features on one table, end to end, as segments to sum."""
+
+    def __init__(self, bags: Sequence[Bags]) -> None:
+        self.bags = bags
+        # A maximum is no sum: there each ID is a segment, and `_finish` compares them.
+        starts = [
+            np.arange(b.ids.size + 1) if b.feature.pooling == "max" else b.starts for b in bags
+        ]
+        self.segment_counts = [s.size - 1 for s in starts]
+        size = sum(b.ids.size for b in bags)
+        if size > MAX_IDS_PER_CALL:
+            raise InvalidInput(
+                f"{size:,} IDs exceed the limit of {MAX_IDS_PER_CALL:,}; split the batch"
+            )
+        self.lengths = np.concatenate([np.diff(s) for s in starts])
+        self.starts: Int32s = np.concatenate([[0], self.lengths.cumsum()]).astype(np.int32)
+        self.batch = Batch(np.concatenate([b.ids for b in bags]))
+
+    def weights(self) -> torch.Tensor | None:
+        if all(b.weights is None for b in self.bags):
+            return None
+        return torch.cat(
+            [
+                torch.from_numpy(np.ones(b.ids.size, np.float32))
+                if b.weights is None
+                else b.weights
+                for b in self.bags
+            ]
+        )
+
+    def segment_of_position(self) -> Int32s:
+        return np.arange(self.lengths.size, dtype=np.int32).repeat(self.lengths)
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: torch.Tensor,
+        weights: torch.Tensor | None,
+        table_input: _TableInput,
+        rows: Floats,
+        ledger: Ledger,
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.table_input, ctx.ledger, ctx.ticket = table_input, ledger, ledger.ticket()
+        ctx.weights = None if weights is None else weights.numpy(force=True)
+        ctx.rows = rows if ctx.needs_input_grad[1] else None
+        ctx.anchor = anchor
+        out = empty_rows(table_input.lengths.size, rows.shape[1])
+        core.sum_segments(rows, table_input.batch.inverse, table_input.starts, ctx.weights, out)
+        # To torch these are separate tensors, not views, so users may change them in place.
+        ends = np.cumsum(table_input.segment_counts)
+        return tuple(torch.from_numpy(part) for part in np.split(out, ends[:-1]))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_outs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        table_input: _TableInput = ctx.table_input
+        batch, segments = table_input.batch, table_input.segment_of_position()
+        grads = join_rows([grad.contiguous().numpy(force=True) for grad in grad_outs])
+        grad_anchor = grad_weights = None
+        if ctx.needs_input_grad[0] and _accumulates(ctx):
+            gradients = Gradients.summed(batch, grads, segments, ctx.weights)
+            ctx.ledger.record(table_input.bags[0].feature.table, ctx.anchor, ctx.ticket, gradients)
+        if ctx.needs_input_grad[0]:
+            grad_anchor = torch.full_like(ctx.anchor, -0.0)
+        if ctx.needs_input_grad[1]:
+            products = gather(grads, segments) * batch.expand(ctx.rows)
+            grad_weights = torch.from_numpy(products.sum(axis=1))
+        return grad_anchor, grad_weights, None, None, None
+
+
+def _accumulates(ctx: Any) -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`, which must not touch the rows."""
+    try:
+        return bool(torch._C._will_engine_execute_node(ctx.next_functions[0][0]))
+    except RuntimeError:  # It refuses to say for a leaf whose gradient `autograd.grad` returns.
+        return False
+
+
+def embed(
+    ledger: Ledger, anchors: Mapping[str, torch.Tensor], bags: Mapping[str, Bags]
+) -> dict[str, torch.Tensor]:
+    """One call per worker, for all features. An ID's gradients add up in the order of `bags`."""
+    names: dict[str, list[str]] = {}
+    for name, one in bags.items():
+        names.setdefault(one.feature.table, []).append(name)
+    inputs = {table: _TableInput([bags[name] for name in names[table]]) for table in names}
+    fleet = ledger.store._fleet
+    reads.check_lookup_size(
+        fleet, {table: max(i.lengths.size, i.batch.ids.size) for table, i in inputs.items()}
+    )
+    rows = reads.lookup_distinct(fleet, {table: i.batch for table, i in inputs.items()})
+
+    outputs = {}
+    for table, one_input in inputs.items():
+        parts = _Pool.apply(anchors[table], one_input.weights(), one_input, rows[table], ledger)  # type: ignore[no-untyped-call]
+        outputs.update(
+            {
+                name: _finish(bags[name], part)
+                for name, part in zip(names[table], parts, strict=True)
+            }
+        )
+    return {name: outputs[name] for name in bags}
+
+
+def _finish(bags: Bags, sums: torch.Tensor) -> torch.Tensor:
+    if bags.feature.pooling == "mean":
+        sums = (
+            sums / torch.from_numpy(np.maximum(np.diff(bags.starts), 1).astype(np.float32))[:, None]
+        )
+    elif bags.feature.pooling == "max":
+        sums = _maximum(sums, bags)
+    return sums.reshape(*bags.shape, sums.shape[1]).to(bags.device)
+
+
+def _maximum(rows: torch.Tensor, bags: Bags) -> torch.Tensor:
+    """Each row is read once, so no sum's order is at stake."""
+    if not len(rows):  # The sum of no rows is zeros, and keeps the graph whole for DDP.
+        return rows.sum(0, keepdim=True).repeat(bags.starts.size - 1, 1)
+    index, offsets = torch.arange(len(rows), device="cpu"), torch.from_numpy(bags.starts[:-1])
+    return torch.nn.functional.embedding_bag(index, rows, offsets, mode="max")

@@ -1,0 +1,1 @@
+"""Models, training loops and benchmarks, on top of the public interface."""
