@@ -1,0 +1,34 @@
+import importlib.util
+import sys
+
+import click
+import torch
+
+from zch import native
+from zch.cli.common import Command
+from zch.workloads.bench.cases import CASES, overhead_bytes
+from zch.workloads.bench.timing import Workload
+
+
+@click.command(cls=Command)
+@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "memory"]))
+def main(cases: tuple[str, ...]) -> None:
+    """Time zch beside its peers on one thread, in millions of IDs a second: median (range)."""
+    if not all(map(importlib.util.find_spec, ("torchrec", "fbgemm_gpu"))):
+        raise click.ClickException("the peers are not installed; run `make bench`")
+    native.configure()
+    native.core.set_thread_count(1)
+    torch.set_num_threads(1)
+    workload = Workload()
+    click.echo(f"{workload}, SIMD level {native.core.simd_name()}\n")
+    click.echo("| Work | Beside | zch | Peer | Ratio |\n|---|---|---|---|---|")
+    for name, case in CASES.items():
+        for work, peer, ours, theirs in case(workload) if name in (cases or CASES) else ():
+            click.echo(
+                f"| {work} | {peer} | {ours} | {theirs} | {ours.median / theirs.median:.2f}x |"
+            )
+    if "memory" in (cases or ["memory"]) and sys.platform == "linux":
+        click.echo(f"\n{overhead_bytes(workload):.1f} bytes per ID beyond weights and state")
+
+
+main()

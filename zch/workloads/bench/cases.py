@@ -1,0 +1,116 @@
+"""The comparisons. Each first checks that both sides compute the same thing."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+import zch
+from zch.workloads.bench.timing import Rate, Workload, race
+
+_OPTIMIZER = zch.optim.RowwiseAdagrad(lr=0.01, eps=1e-8)
+
+
+class Comparison(NamedTuple):
+    work: str
+    peer: str
+    ours: Rate
+    theirs: Rate
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise zch.ZchError(f"the benchmark is not valid: {what}")
+
+
+def _filled_store(workload: Workload, table: zch.Table, ids: torch.Tensor) -> zch.Store:
+    store, zeros = zch.Store([table]), torch.zeros(workload.batch, workload.dim)
+    for batch in ids.split(workload.batch):
+        store.update({table.name: (batch, zeros[: len(batch)])})
+    return store
+
+
+def _train(store: zch.Store, ids: torch.Tensor, gradients: torch.Tensor) -> None:
+    store.lookup({"t": ids})
+    store.update({"t": (ids, gradients)})
+
+
+def hash_in_eval(workload: Workload) -> Iterator[Comparison]:
+    from zch.workloads.bench import peers
+
+    ids = workload.population()
+    ours, theirs = zch.ManagedCollisionHash(len(ids)), peers.filled_hash_module(ids)
+    ours(ids)
+    ours.eval()
+    for remap in (ours, theirs):
+        _require(len(remap(ids).unique()) == len(ids), "some IDs share a slot")
+    for name, population in (("hits", ids), ("misses", workload.population(seed=2))):
+        rates = race(
+            workload,
+            {
+                "zch": (workload.batches(population), ours),
+                "peer": (workload.batches(population), theirs),
+            },
+        )
+        yield Comparison(f"ManagedCollisionHash, eval, {name}", "TorchRec hash module", *rates)
+
+
+def lookup_and_update(workload: Workload) -> Iterator[Comparison]:
+    from zch.workloads.bench import peers
+
+    ids, gradients = workload.population(), torch.randn(workload.batch, workload.dim)
+    store = _filled_store(workload, zch.Table("t", workload.dim, optimizer=_OPTIMIZER), ids)
+    remap, slots = peers.filled_mch(workload, ids)
+    table = peers.FusedTable(workload, slots, _OPTIMIZER.lr, _OPTIMIZER.eps)
+
+    sample = workload.batches(ids)()
+    rows = remap(sample)
+    table.weights[rows] = store.lookup({"t": sample})["t"]
+    table.step(rows, gradients)
+    _train(store, sample, gradients)
+    agree = torch.allclose(table.weights[rows], store.lookup({"t": sample})["t"], atol=1e-6)
+    _require(agree, "a step gives other rows than FBGEMM's")
+
+    for name, zipf in (("uniform", False), ("Zipf", True)):
+        draw_rows = workload.batches(torch.arange(len(ids)), zipf)
+        ours, with_mch, alone = race(
+            workload,
+            {
+                "zch": (workload.batches(ids, zipf), lambda batch: _train(store, batch, gradients)),
+                "mch": (workload.batches(ids, zipf), lambda b: table.step(remap(b), gradients)),
+                "op": (draw_rows, lambda batch: table.step(batch, gradients)),
+            },
+        )
+        yield Comparison(f"Lookup + update, {name}", "TorchRec MCH, then FBGEMM", ours, with_mch)
+        yield Comparison(f"Lookup + update, {name}", "FBGEMM on ready row numbers", ours, alone)
+
+
+_MEMORY_PROBE = """
+import resource, sys, torch, zch
+live, batch, dim = map(int, sys.argv[1:])
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+def fill(count):
+    store, zeros = zch.Store([zch.Table("t", dim)]), torch.zeros(batch, dim)
+    for start in range(0, count, batch):
+        ids = torch.arange(start, min(count, start + batch))
+        store.update({"t": (ids, zeros[: len(ids)])})
+    return store
+fill(2 * batch).close()
+before, store = resident(), fill(live)
+print((resident() - before) / live - 4 * (dim + 1))
+"""
+
+
+def overhead_bytes(workload: Workload) -> float:
+    """Resident bytes per ID beyond weights and optimizer state, in a fresh Linux process.
+
+    A first, small store warms the buffers that follow the batch size rather than the table's.
+    """
+    sizes = map(str, (workload.live_ids, workload.batch, workload.dim))
+    return float(subprocess.check_output([sys.executable, "-P", "-c", _MEMORY_PROBE, *sizes]))
+
+
+CASES = {"hash": hash_in_eval, "train": lookup_and_update}
