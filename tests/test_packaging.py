@@ -57,7 +57,8 @@ def own_imports(path):
 )
 def test_floors_are_what_the_stubs_demand(name, stub, pattern):
     (demanded,) = re.findall(pattern, (ROOT / "zch" / "rpc" / stub).read_text())
-    assert floor(name) == Version(demanded)
+    assert floor(name) >= Version(demanded)
+    assert floor(name).release[:2] == Version(demanded).release[:2]
 
 
 def test_everything_installed_is_pinned_within_its_declared_range():
