@@ -27,6 +27,8 @@ def as_ids(values: Any, what: str = "IDs") -> Int64s:
         values = _from_tensor(values, what)
     elif not isinstance(values, np.ndarray) or values.dtype == object:
         values = _from_sequence(values, what)
+    elif type(values) is not np.ndarray and np.ma.is_masked(values):
+        raise InvalidInput(f"{what} have masked entries; fill them with an ID, or leave them out")
     _check_count(values.size, what)
     if values.dtype.kind not in "iu" and values.size:
         raise InvalidInput(f"{what} have dtype {values.dtype}. {_REMEDY}")
@@ -41,8 +43,16 @@ def _check_count(count: int, what: str) -> None:
         )
 
 
+def is_plain(tensor: "torch.Tensor") -> bool:
+    """Whether NumPy can hold its values as they are."""
+    import torch
+
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return tensor.layout == torch.strided and not special
+
+
 def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:
-    if tensor.is_nested or tensor.is_sparse or tensor.is_meta:
+    if not is_plain(tensor):
         raise InvalidInput(f"{what} must be a dense tensor that holds data")
     _check_count(tensor.numel(), what)
     if tensor.numel() == 0:  # torch.tensor([]) is float32.
@@ -53,7 +63,9 @@ def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:
 
 
 def _from_sequence(values: Any, what: str) -> Any:
-    if isinstance(values, range | list | tuple):
+    if isinstance(values, range):  # `len` overflows on a huge one.
+        _check_count(-((values.start - values.stop) // values.step), what)
+    elif isinstance(values, list | tuple):
         _check_count(len(values), what)
     try:
         array = np.asarray(values)

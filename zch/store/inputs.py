@@ -10,7 +10,7 @@ from zch import checks, limits
 from zch.batch import Batch, Gradients, gather
 from zch.checks import show
 from zch.errors import InvalidInput
-from zch.ids import as_ids
+from zch.ids import as_ids, is_plain
 from zch.native import Floats, Int32s, Int64s, core
 from zch.shard.interface import Change
 from zch.shard.validation import check_state_signs
@@ -32,7 +32,12 @@ def ids_for(table: Table, values: Any) -> Int64s:
 def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Floats:
     """One float32 row per ID, flat. It may share the input's memory."""
     where, shape = f"table {table.name!r}: {what}", (*ids.shape, width)
-    if not isinstance(values, torch.Tensor):
+    if isinstance(values, torch.Tensor):
+        if values.is_complex() or not is_plain(values):
+            raise InvalidInput(f"{where} must be a dense tensor of real numbers")
+    elif np.ma.is_masked(values):
+        raise InvalidInput(f"{where} must have no masked entries; fill them")
+    else:
         try:
             values = np.asarray(values)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -42,14 +47,23 @@ def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> F
             f"{where} must have shape {shape}, one row per ID, not {tuple(values.shape)}"
         )
     if isinstance(values, torch.Tensor):
-        if values.is_complex() or values.is_meta or values.layout != torch.strided:
-            raise InvalidInput(f"{where} must be a dense tensor of real numbers")
-        values = values.detach().to(torch.float32).numpy(force=True)
+        dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+        values = values.detach().to(dtype).numpy(force=True)
     elif values.dtype.kind not in "fiu":
         raise InvalidInput(f"{where} must be real numbers, not {values.dtype}")
-    with np.errstate(over="ignore"):  # The infinities are refused later.
+    return _as_float32(values).reshape(ids.size, width)
+
+
+def _as_float32(values: Any) -> Floats:
+    """Rounds to nearest, whatever `torch.set_flush_denormal` has done to this thread."""
+    with np.errstate(over="ignore", under="ignore"):  # The infinities are refused later.
         rows: Floats = np.require(values, np.float32, ("C", "A", "E"))
-    return rows.reshape(ids.size, width)
+        if values.dtype.kind == "f" and values.itemsize > 4 and np.float32(2.0**-140) == 0:
+            # A denormal's bits are its multiple of 2^-149, and the flushed zero kept its sign.
+            tiny = np.abs(values) < 2.0**-126
+            multiples = np.rint(np.abs(values[tiny]) * 2.0**149).astype(np.uint32)
+            rows.view(np.uint32)[tiny] |= multiples
+    return rows
 
 
 def summed_gradients(fleet: Fleet, gradients: Any) -> dict[str, Gradients]:
