@@ -1,5 +1,6 @@
 """`ManagedCollisionHash`: collision-free slots for a table that the caller owns."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from zch.tables import EVICTIONS, Eviction
 _MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.
 _TOOK_VICTIM_SLOT = 2
 _STATE = ("ids", "counts", "last_steps")
+# Readers run side by side, so their additions to `unknown` take turns here.
+_COUNTING = threading.Lock()
 
 
 class ManagedCollisionHash(torch.nn.Module):
@@ -59,7 +62,10 @@ class ManagedCollisionHash(torch.nn.Module):
                 self._admit(batch).take(batch.inverse, out=slots.reshape(-1), mode="wrap")
         else:
             with self._lock.reading():
-                self.unknown += self._index.find_aligned(array, slots)
+                unknown = self._index.find_aligned(array, slots)
+            if unknown:
+                with _COUNTING:
+                    self.unknown += unknown
         result = torch.from_numpy(slots)
         return result.to(ids.device) if isinstance(ids, torch.Tensor) else result
 
@@ -107,11 +113,12 @@ class ManagedCollisionHash(torch.nn.Module):
 
     def _load(self, state: dict[str, torch.Tensor]) -> None:
         ids, counts, steps = (as_ids(state[key], key) for key in _STATE)
-        if {ids.shape, counts.shape, steps.shape} != {(self.num_slots,)}:
-            raise InvalidInput(
-                f"it has {ids.size:,} slots, but capacity={self.capacity} gives "
-                f"{self.num_slots:,}; use the capacity that it was saved with"
-            )
+        for key, column in zip(_STATE, (ids, counts, steps), strict=True):
+            if column.shape != (self.num_slots,):
+                raise InvalidInput(
+                    f"{key} has shape {column.shape}, but capacity={self.capacity} gives "
+                    f"{self.num_slots:,} slots; use the capacity that it was saved with"
+                )
         index = self._new_index()
         index.load_aligned(ids, np.column_stack([counts, steps, steps]))
         # Only the order of steps matters, so the counter itself is no state.
