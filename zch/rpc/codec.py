@@ -150,7 +150,8 @@ def encode_state(state: StoreState) -> pb.StoreState:
 
 def decode_state(message: pb.StoreState) -> StoreState:
     tables = decode_tables(message.tables_json)
-    return StoreState(message.seed, tables, message.step, message.clock, message.own_clock)
+    clock = checks.integer("the clock", message.clock, 0, limits.MAX_CLOCK)
+    return StoreState(message.seed, tables, message.step, clock, message.own_clock)
 
 
 def encode_info(info: ShardInfo) -> pb.ShardInfo:

@@ -143,6 +143,8 @@ class ShardServicer(object):
         """Streams records, all at one version: first a head, then chunks, by table name, bucket and ID.
         While the stream is open the worker answers Commit with UNAVAILABLE. A reader that takes no
         chunk for 20 seconds loses that hold, and gets FAILED_PRECONDITION if a step then commits.
+        While a Commit waits, rank 0 answers new streams with UNAVAILABLE, so that readers cannot
+        starve the writer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

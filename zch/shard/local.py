@@ -47,6 +47,7 @@ class LocalShard:
         self._version = self._last_attempt = Version(0, 0, 0)
         self._contents: Contents | None = None
         self._staged: _Staged | None = None
+        self._held_up: Version | None = None  # The last commit that open streams delayed.
         self._rejected: Mapping[str, int] = {}
         self._half_committed = False
         self._lock = ReadWriteLock()
@@ -95,6 +96,10 @@ class LocalShard:
         buckets = self.buckets
         if selection.buckets is not None:
             buckets = overlap(buckets, selection.buckets) or range(buckets.start, buckets.start)
+        # Streams that overlap could delay a commit for ever, so a new one waits behind it. Only
+        # at rank 0, or two readers could each hold a shard that the other waits for.
+        if self._rank == 0 and (staged := self._staged) and staged.version == self._held_up:
+            header = header._replace(version=max(header.version, staged.version))
         pin = object()
         with self._reading(header) as contents:
             exporting = selection.table is not None
@@ -188,6 +193,8 @@ class LocalShard:
     def abort(self, header: Header, version: Version) -> None:
         with self._lock.writing():
             self._check(header, writes=True)
+            if version.epoch > header.epoch:
+                raise InvalidInput("a writer cannot abort a version of a later epoch")
             if self._staged and self._staged.version == version:
                 self._staged = None
             # A copy of the request may still be on its way.
@@ -254,6 +261,7 @@ class LocalShard:
                 f"{self._version.step}; start all workers again from one checkpoint"
             )
         if self._pins.held():
+            self._held_up = version
             raise Unavailable(
                 f"a save, export or digest is still reading step {self._version.step}; "
                 "raise the timeout, or run those from the trainer"

@@ -3,6 +3,7 @@
 import concurrent.futures
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -33,7 +34,8 @@ class Fleet:
         self.remote = isinstance(shards[0], RemoteShard)
         self.identity = ""
         self.epoch = 0  # Above 0 while this client is the writer.
-        self.version = Version(0, 0, 0)
+        self._version = Version(0, 0, 0)
+        self._advancing = threading.Lock()
         self.seed = 0
         self.tables: Tables = {}
         self._tables_epoch = 0  # A restore, which may replace the tables, raises the epoch.
@@ -48,9 +50,29 @@ class Fleet:
             [RemoteShard(address, timeout) for address in parse_addresses(addresses)], timeout
         )
 
+    @property
+    def version(self) -> Version:
+        """The latest that this client knows to be committed."""
+        return self._version
+
+    def advance(self, version: Version) -> None:
+        """Under a lock, or a lookup could undo a step that another thread takes meanwhile."""
+        if version != self._version:
+            with self._advancing:
+                self._version = max(self._version, version)
+
     def open(self, tables: Tables, seed: int | None) -> None:
         """Two calls per shard, however many tables there are. All is checked before the second."""
         infos = self.describe()
+        try:
+            self._open(infos, tables, seed)
+        except InvalidInput:
+            if seed is not None or any(info.state for info in infos):
+                raise
+            # Another client may have opened the empty workers first, with a seed to adopt.
+            self._open(self.describe(), tables, seed)
+
+    def _open(self, infos: list[ShardInfo], tables: Tables, seed: int | None) -> None:
         self.identity = hashlib.sha256(",".join(i.incarnation for i in infos).encode()).hexdigest()
         held = self._agreed_state(infos) or StoreState(seed or 0, {})
         ours = {name: with_stored_quota(t, held.tables.get(name, t)) for name, t in tables.items()}
@@ -97,18 +119,18 @@ class Fleet:
                 state = declared(state or info.state, info.state.seed, info.state.tables)
         return state
 
-    def adopt(self, infos: Sequence[ShardInfo]) -> None:
-        """Takes on the newest shard's tables. Our own learning rates stay."""
+    def adopt(self, infos: Sequence[ShardInfo], keep_rates: bool = True) -> None:
+        """Takes on the newest shard's tables, by default with our own learning rates."""
         newest = max(infos, key=lambda info: info.version)
         if newest.identity != self.identity or newest.state is None:
             raise OutOfStep("the workers were restarted; connect again")
         self.seed = newest.state.seed
-        self.tables = with_rates(newest.state.tables, self.tables)
+        self.tables = with_rates(newest.state.tables, self.tables if keep_rates else {})
         self._tables_epoch = newest.version.epoch
-        self.version = max(self.version, newest.version)
+        self.advance(newest.version)
 
-    def refresh(self) -> None:
-        self.adopt(self.each(lambda shard: shard.describe()))
+    def refresh(self, keep_rates: bool = True) -> None:
+        self.adopt(self.each(lambda shard: shard.describe()), keep_rates)
 
     def table(self, name: object) -> Table:
         self.check_open()
@@ -154,13 +176,19 @@ class Fleet:
         replies: dict[Shard, V] = {}
 
         def ask(shard: Shard) -> None:
-            replies[shard] = call(shard, self.header())
+            header = self.header()
+            try:
+                replies[shard] = call(shard, header)
+            except OutOfStep:
+                if header.epoch in (0, self.epoch):
+                    raise
+                ask(shard)  # The new writer is this very client, on another thread.
 
         try:
             for _ in attempts(self.timeout):
                 self.each(ask, [shard for shard in shards if shard not in replies])
                 versions = {reply.version for reply in replies.values()}
-                self.version = max([self.version, *versions])
+                self.advance(max(versions, default=self.version))
                 if len(versions) < 2:
                     if self.version.epoch != self._tables_epoch:
                         self.refresh()

@@ -85,8 +85,7 @@ class Writer:
         with self._outcome_known():
             self._team.lead("restore", lead)
         self._commit(version)
-        self._fleet.tables = {}  # The learning rates too are replaced.
-        self._fleet.refresh()
+        self._fleet.refresh(keep_rates=False)
         status = reads.statuses(self._fleet, with_tables=False)[0]
         self._clock, self._own_clock = status.clock, status.own_clock
 
@@ -102,7 +101,8 @@ class Writer:
             "claim", lambda: self._claim_shards(take_over)
         )
         fleet.epoch = self._last_epoch = epoch
-        fleet.version, self._attempt = max(fleet.version, Version(*version)), 0
+        fleet.advance(Version(*version))
+        self._attempt = 0
 
     def _claim_shards(self, take_over: bool) -> tuple[int, Version, int, bool]:
         fleet = self._fleet
@@ -114,7 +114,7 @@ class Writer:
         infos = fleet.first_then_rest(lambda shard: shard.claim(header, self._name))
         self._last_epoch = epoch
         fleet.adopt(infos)
-        fleet.version = max(fleet.version, _decided(infos))
+        fleet.advance(_decided(infos))
         header = header._replace(version=fleet.version)
 
         def finish(rank: int) -> None:
@@ -222,7 +222,7 @@ class Writer:
     def _commit(self, version: Version) -> None:
         fleet = self._fleet
         with contextlib.nullcontext() if fleet.remote else _uninterrupted():
-            fleet.version = version  # From here on, any call of ours implies the commit.
+            fleet.advance(version)  # From here on, any call of ours implies the commit.
             header = fleet.header()
             replies = fleet.each(lambda shard: shard.commit(header))
         for name in sorted({name for reply in replies for name in reply} - self._warned):
