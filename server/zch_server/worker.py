@@ -94,4 +94,7 @@ async def _serve(shard: LocalShard, settings: Settings) -> None:
     await stop.wait()
     await status.enter_graceful_shutdown()
     await server.stop(_GRACE_SECONDS)
+    # Calls that were cut off must unwind: gRPC prints a traceback if the loop ends them.
+    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(unwinding, timeout=_GRACE_SECONDS)
     service.close()
