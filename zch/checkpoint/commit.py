@@ -67,7 +67,10 @@ def drafting(directory: Path) -> Iterator[Draft]:
         directory.mkdir(parents=True, exist_ok=True)
         for path in missing:
             _sync_directory(path.parent)
-        _names_in_use(directory)  # Refuses to overwrite a manifest that is not ours.
+        try:
+            _names_in_use(directory)
+        except CheckpointError as error:
+            raise CheckpointError(f"nothing was written, as {error}") from None
         with _writer_lock(directory) as lock:
             _sweep(directory, lock)
             try:
@@ -82,10 +85,11 @@ def drafting(directory: Path) -> Iterator[Draft]:
 @contextlib.contextmanager
 def reading(directory: Path) -> Iterator[None]:
     """Keeps a save from deleting the files of the manifest that is read inside."""
-    if not directory.is_dir():
-        raise CheckpointError(
-            f"there is no directory {directory}; give the one that was passed to save()"
-        )
+    with naming(directory, "read"):
+        if not directory.is_dir():
+            raise CheckpointError(
+                f"there is no directory {directory}; give the one that was passed to save()"
+            )
     with File(directory, os.O_RDONLY) as handle:
         # Some network file systems lock no directories. A reader there may have to try again.
         with contextlib.suppress(OSError):
@@ -132,8 +136,11 @@ def _sweep(directory: Path, lock: File) -> bool:
     if not listed:
         return True
     unused = set(filter(DATA_FILE_NAME.fullmatch, listed)) - _names_in_use(directory)
-    if any((directory / name).exists() for name in unused) and _has_readers(directory):
-        return False
+    if any((directory / name).exists() for name in unused):
+        if _has_readers(directory):
+            return False
+        # A writer may have died between its rename and its fsync.
+        _sync_directory(directory)
     for name in unused:
         (directory / name).unlink(missing_ok=True)
     lock.resize(0)
@@ -152,7 +159,7 @@ def _has_readers(directory: Path) -> bool:
 
 
 def _names_in_use(directory: Path) -> set[str]:
-    return read_manifest(directory).file_names if (directory / MANIFEST).exists() else set()
+    return read_manifest(directory).file_names if os.path.lexists(directory / MANIFEST) else set()
 
 
 def _sync_directory(directory: Path) -> None:

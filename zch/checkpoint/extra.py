@@ -6,6 +6,7 @@ any other as [kind, content].
 
 import base64
 import collections
+import functools
 import json
 from typing import Any
 
@@ -45,6 +46,8 @@ class _Encoder:
     def encode(self, value: Any, where: str) -> Any:
         if isinstance(value, np.generic):
             value = value.item()
+        if isinstance(value, int) and value.bit_length() > 1024:
+            return ["int", hex(value)]  # Python limits the digits of a decimal.
         if value is None or isinstance(value, bool | int | str):
             return value
         if isinstance(value, float):
@@ -54,9 +57,12 @@ class _Encoder:
         if isinstance(value, torch.dtype | torch.device):
             return [type(value).__name__, str(value).removeprefix("torch.")]
         if isinstance(value, torch.Tensor) and _is_plain(value):
+            if not _survives(value.dtype):
+                raise InvalidInput(f"{where} is of {value.dtype}, which safetensors lacks; cast it")
             return ["tensor", self._store(value)]
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return ["array", self._store(torch.from_numpy(value.copy()))]
+        if isinstance(value, np.ndarray) and _is_plain_array(value):
+            native = np.array(value, value.dtype.newbyteorder("=").str)
+            return ["array", self._store(torch.from_numpy(native))]
         for kind, sequence in _SEQUENCES.items():
             if isinstance(value, sequence):
                 items: Any = value
@@ -75,7 +81,7 @@ class _Encoder:
             for key, value in mapping.items()
         ]
         # A state_dict keeps its modules' versions in this attribute.
-        return [pairs, self.encode(getattr(mapping, "_metadata", None), where)]
+        return [pairs, self.encode(getattr(mapping, "__dict__", {}).get("_metadata"), where)]
 
     def _store(self, tensor: torch.Tensor) -> str:
         view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
@@ -89,9 +95,27 @@ class _Encoder:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        return False
     special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
     whole = type(tensor.detach()) is torch.Tensor  # Not a DTensor or a ShardedTensor.
     return whole and tensor.layout == torch.strided and not special
+
+
+def _is_plain_array(array: Any) -> bool:
+    masked = isinstance(array, np.ma.MaskedArray)
+    return array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and not masked
+
+
+@functools.cache
+def _survives(dtype: torch.dtype) -> bool:
+    """The library's dtypes vary by release, and it writes some that it cannot read back."""
+    probe = torch.zeros(16, dtype=torch.uint8).view(dtype)
+    try:
+        back = safetensors.torch.load(safetensors.torch.save({"probe": probe}))["probe"]
+    except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
+        return False
+    return (back.dtype, back.shape) == (dtype, probe.shape)
 
 
 def encode_extra(extra: Any) -> bytes:
@@ -101,10 +125,7 @@ def encode_extra(extra: Any) -> bytes:
     except RecursionError:
         raise InvalidInput("extra contains itself, or is nested too deeply; flatten it") from None
     encoder.tensors[_STRUCTURE] = torch.frombuffer(bytearray(structure), dtype=torch.uint8)
-    try:
-        return safetensors.torch.save(encoder.tensors)
-    except (KeyError, safetensors.SafetensorError) as error:
-        raise InvalidInput(f"extra has a dtype that safetensors lacks: {error}; cast it") from None
+    return safetensors.torch.save(encoder.tensors)
 
 
 def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
@@ -120,6 +141,7 @@ def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
             mapping._metadata = _decode(metadata, tensors)
         return mapping
     leaves: dict[str, Any] = {
+        "int": lambda text: int(text, 16),
         "float": float.fromhex,
         "bytes": base64.b64decode,
         "device": torch.device,
@@ -143,8 +165,8 @@ def load_extra(path: PathLike) -> Any:
             return None
         with File.open_checked(checkpoint.directory, entry) as file:
             try:
-                # The loaded tensors map the file; copies outlive it.
-                tensors = {k: v.clone() for k, v in safetensors.torch.load_file(file.path).items()}
+                # Not load_file, whose tensors map the file, and which takes only UTF-8 paths.
+                tensors = safetensors.torch.load(bytes(file.read(0, entry.size)))
                 return _decode(json.loads(tensors[_STRUCTURE].numpy().tobytes()), tensors)
             except (
                 safetensors.SafetensorError,

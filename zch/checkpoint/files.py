@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -15,12 +16,20 @@ from zch.errors import CheckpointError, InvalidInput
 from zch.limits import CHUNK_BYTES
 
 PathLike = str | os.PathLike[str]
+# One slash is enough, as a Path has already folded the two.
+_URL = re.compile(r"[a-z][a-z0-9+]+:/")
 
 
 def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise InvalidInput(f"a checkpoint's path must name a directory, not {show(path)}")
-    return Path(path)
+    if _URL.match(text):  # Or a save would quietly make a local directory named "s3:".
+        raise InvalidInput(
+            f"a checkpoint's path must name a directory, not the URL {show(text)}; "
+            "use a local or mounted one, and copy it"
+        )
+    return Path(text)
 
 
 @contextlib.contextmanager

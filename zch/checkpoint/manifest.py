@@ -112,7 +112,10 @@ def read_manifest(directory: Path) -> Manifest:
                 "release reads; upgrade zch"
             )
         if body.pop("checksum") != _checksum(body):
-            raise ValueError("its checksum does not match")
+            raise CheckpointError(
+                f"{path} is damaged or was edited: its checksum does not match. Copy it again from "
+                "its source; change the world size with zch-reshard, and tables with tables="
+            )
         return _decode(body)
     except KeyError as error:
         raise damaged(path, f"it lacks {error}") from None

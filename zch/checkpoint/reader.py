@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zch.checkpoint.commit import reading
-from zch.checkpoint.files import File, PathLike, as_path, naming
+from zch.checkpoint.files import File, PathLike, as_path, check_size, naming
 from zch.checkpoint.layout import Layout
 from zch.checkpoint.manifest import Manifest, damaged, read_manifest
 from zch.checkpoint.writer import read_summary_tensor
@@ -90,6 +90,17 @@ class Checkpoint:
         with naming(directory, "read"):
             self.manifest: Manifest = read_manifest(directory)
         self.state = self.manifest.state
+
+    def check_sizes(self) -> None:
+        """Finds a missing or truncated file without reading any."""
+        for entry in (*self.manifest.shards, self.manifest.extra):
+            if entry is not None:
+                check_size(self.directory, entry)
+
+    def check_extra(self) -> None:
+        if self.manifest.extra is not None:
+            with File.open_checked(self.directory, self.manifest.extra):
+                pass
 
     def chunks(self, buckets: range = ALL_BUCKETS) -> Iterator[Chunk]:
         for shard in self._shard_files(buckets):

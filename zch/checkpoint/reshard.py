@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from zch.checkpoint.commit import Draft, drafting
-from zch.checkpoint.files import File, PathLike, as_path, check_size
+from zch.checkpoint.files import File, PathLike, as_path
 from zch.checkpoint.manifest import FileEntry, Manifest
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.writer import write_shard
@@ -17,8 +17,7 @@ Progress = Callable[[int, int], None]
 class _Meter:
     def __init__(self, source: Checkpoint, progress: Progress | None) -> None:
         self._source, self._progress, self._done = source, progress, 0
-        for entry in source.manifest.shards:  # Fail before the long part.
-            check_size(source.directory, entry)
+        source.check_sizes()  # Fail before the long part.
         self._total = sum(entry.size - entry.checked_bytes for entry in source.manifest.shards)
 
     def chunks(self, buckets: range) -> Iterator[Chunk]:
@@ -69,6 +68,4 @@ def verify(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
     """Reads every byte, and raises CheckpointError at the first that is wrong."""
     for _ in _Meter(checkpoint, progress).chunks(ALL_BUCKETS):
         pass
-    if entry := checkpoint.manifest.extra:
-        with File.open_checked(checkpoint.directory, entry):
-            pass
+    checkpoint.check_extra()

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from pathlib import Path
+import os
 from typing import Any
 
 import click
@@ -28,7 +28,8 @@ from zch.tables import to_json
 )
 def inspect(target: str, as_json: bool, timeout: float) -> None:
     """Show a checkpoint, or the store of the workers at comma-separated addresses."""
-    if is_address(target.partition(",")[0].strip()) and not Path(target).exists():
+    # Path.exists would raise for a list of addresses that is too long to be a file's name.
+    if is_address(target.partition(",")[0].strip()) and not os.path.exists(target):
         report = _of_workers(target, timeout)
     else:
         report = _of_checkpoint(target)
@@ -36,17 +37,19 @@ def inspect(target: str, as_json: bool, timeout: float) -> None:
 
 
 @click.command("verify", cls=Command)
-@click.argument("checkpoint", type=click.Path(path_type=Path))
-def verify(checkpoint: Path) -> None:
+@click.argument("checkpoint", type=click.Path())
+def verify(checkpoint: str) -> None:
     """Read all of CHECKPOINT, and check it against its checksums."""
     with open_checkpoint(checkpoint) as opened:
         with progress_bar("verifying") as progress:
             reshard.verify(opened, progress)
-        click.echo(f"{checkpoint} is whole: step {opened.state.step}, digest {opened.digest()}")
+        name = click.format_filename(checkpoint)
+        click.echo(f"{name} is whole: step {opened.state.step}, digest {opened.digest()}")
 
 
 def _of_checkpoint(path: str) -> dict[str, Any]:
     with open_checkpoint(path) as checkpoint:
+        checkpoint.check_sizes()
         rows = {name: size.rows for name, size in checkpoint.sizes().items()}
         return _report(checkpoint.state, checkpoint.manifest.world_size, checkpoint.digest(), rows)
 

@@ -1,7 +1,5 @@
 """The `zch-reshard` command."""
 
-from pathlib import Path
-
 import click
 
 from zch.checkpoint.reshard import reshard
@@ -9,14 +7,15 @@ from zch.cli.common import Command, progress_bar
 
 
 @click.command("zch-reshard", cls=Command)
-@click.argument("checkpoint", type=click.Path(path_type=Path))
+@click.argument("checkpoint", type=click.Path())
 @click.option("--to-world-size", type=int, required=True, help="A divisor of 768.")
-@click.option("--out", type=click.Path(path_type=Path), help="Write here, instead of in place.")
-def main(checkpoint: Path, to_world_size: int, out: Path | None) -> None:
+@click.option("--out", type=click.Path(), help="Write here, instead of in place.")
+def main(checkpoint: str, to_world_size: int, out: str | None) -> None:
     """Rewrite CHECKPOINT with one file per worker of another world size.
 
     No record changes. If the command is interrupted, the checkpoint stays as it was.
     """
     with progress_bar("resharding") as progress:
         manifest = reshard(checkpoint, to_world_size, out, progress)
-    click.echo(f"{out or checkpoint}: world size {manifest.world_size}, step {manifest.state.step}")
+    name = click.format_filename(out or checkpoint)
+    click.echo(f"{name}: world size {manifest.world_size}, step {manifest.state.step}")

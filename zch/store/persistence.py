@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from zch.checkpoint.commit import drafting
-from zch.checkpoint.files import File, PathLike, as_path, check_size
+from zch.checkpoint.files import File, PathLike, as_path
 from zch.checkpoint.manifest import FileEntry, Manifest
 from zch.checkpoint.reader import Checkpoint
 from zch.checkpoint.retable import with_tables
@@ -36,6 +36,7 @@ def save(fleet: Fleet, path: PathLike, extra: bytes | None) -> None:
 
 def state_to_load(checkpoint: Checkpoint, tables: Iterable[Table] | None) -> StoreState:
     """Makes the checks that are quick, before anything changes."""
-    for entry in checkpoint.manifest.shards:
-        check_size(checkpoint.directory, entry)
+    checkpoint.check_sizes()
+    # Or a restore would roll the rows back to a step whose dense weights are lost.
+    checkpoint.check_extra()
     return with_tables(checkpoint.state, tables)
