@@ -12,47 +12,63 @@
 namespace zch {
 namespace {
 
-struct Seen {
+struct Entry {
   Id id;
-  std::uint32_t count;
-  std::uint32_t bucket;  // Once the ID has its place in the output: that place.
+  std::int32_t position;
+  std::uint32_t hash;
 };
 
 struct Scratch {
-  std::vector<std::int32_t> cells;  // Open addressing; indices into `seen`, or -1.
-  std::vector<Seen> seen;
+  std::vector<std::uint64_t> keys;  // Per position: the probe hash above the bucket.
+  std::vector<Entry> entries;       // Grouped by bucket.
+  std::vector<std::int32_t> cells;  // One bucket's open addressing, of indices into the output.
 };
 
-// Fills `scratch.seen` in order of first sight, and `order` with each position's index in it.
-std::size_t collect(std::span<const Id> ids, Scratch& scratch, std::int32_t* order) {
-  scratch.cells.assign(std::bit_ceil(3 * ids.size() + 1), -1);
-  if (scratch.seen.size() < ids.size()) scratch.seen.resize(ids.size());
-  std::int32_t* cells = scratch.cells.data();
-  Seen* seen = scratch.seen.data();
-  const auto mask = static_cast<std::uint32_t>(scratch.cells.size() - 1);
+// A stable counting sort. Returns where each bucket ends.
+std::array<std::int32_t, kBuckets> sort_by_bucket(std::span<const Id> ids, Scratch& scratch) {
+  if (scratch.entries.size() < ids.size()) {
+    scratch.keys.resize(ids.size());
+    scratch.entries.resize(ids.size());
+  }
+  std::uint64_t* __restrict keys = scratch.keys.data();
+  Entry* entries = scratch.entries.data();
   const ProbeHash probe = ProbeHash::of_process();
-
-  constexpr std::size_t kBlock = 256;
-  std::int32_t distinct = 0;
-  for (std::size_t base = 0; base < ids.size(); base += kBlock) {
-    const std::size_t size = std::min(kBlock, ids.size() - base);
-    std::uint64_t mixed[kBlock];
-    std::uint32_t homes[kBlock];
-    for (std::size_t i = 0; i < size; ++i) {
-      mixed[i] = mix_id(ids[base + i]);
-      homes[i] = probe(mixed[i]) & mask;
+  vectorized([&] {
+    for (std::size_t i = 0, size = ids.size(); i < size; ++i) {
+      const std::uint64_t mixed = mix_id(ids[i]);
+      keys[i] = probe(mixed) << 32 | bucket_of_mixed(mixed);
     }
-    for (std::size_t i = 0; i < size; ++i) __builtin_prefetch(cells + homes[i]);
-    for (std::size_t i = 0; i < size; ++i) {
-      const Id id = ids[base + i];
-      std::uint32_t at = homes[i];
-      while (cells[at] >= 0 && seen[cells[at]].id != id) at = (at + 1) & mask;
-      if (cells[at] < 0) {
-        seen[distinct] = {id, 0, bucket_of_mixed(mixed[i])};
-        cells[at] = distinct++;
-      }
-      ++seen[cells[at]].count;
-      order[base + i] = cells[at];
+  });
+  std::array<std::int32_t, kBuckets> next{};
+  for (std::size_t i = 0; i < ids.size(); ++i) ++next[static_cast<std::uint32_t>(keys[i])];
+  std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+  for (std::int32_t i = 0; i < std::ssize(ids); ++i) {
+    Entry* entry = entries + next[static_cast<std::uint32_t>(keys[i])]++;
+    *entry = {ids[i], i, static_cast<std::uint32_t>(keys[i] >> 32)};
+    __builtin_prefetch(entry + 1, 1);
+  }
+  return next;
+}
+
+// Appends one bucket's distinct IDs to the `distinct` that `out` has, and returns the new number.
+std::int32_t collect(std::span<const Entry> entries, std::int32_t distinct, Scratch& scratch,
+                     const Distinct& out) {
+  // Sparse while it fits the first-level cache, as a collision costs a mispredicted branch.
+  const std::size_t size = std::bit_ceil((entries.size() <= 512 ? 16 : 2) * entries.size());
+  if (scratch.cells.size() < size) scratch.cells.resize(size, -1);
+  std::int32_t* cells = scratch.cells.data();
+  // What earlier buckets left in the cells is below this, and counts as free.
+  const std::int32_t first = distinct;
+  for (const Entry& entry : entries) {
+    std::size_t at = entry.hash & (size - 1);
+    while (cells[at] >= first && out.ids[cells[at]] != entry.id) at = (at + 1) & (size - 1);
+    if (cells[at] < first) {
+      out.ids[distinct] = entry.id;
+      out.counts[distinct] = 1;
+      out.inverse[entry.position] = cells[at] = distinct++;
+    } else {
+      ++out.counts[cells[at]];
+      out.inverse[entry.position] = cells[at];
     }
   }
   return distinct;
@@ -60,28 +76,23 @@ std::size_t collect(std::span<const Id> ids, Scratch& scratch, std::int32_t* ord
 
 }  // namespace
 
+// Routing comes first, so that each bucket's hash table is small enough to stay in the cache.
 std::size_t deduplicate(std::span<const Id> ids, const Distinct& out) {
-  constexpr std::size_t kMostKeptIds = 1 << 20;
+  constexpr std::size_t kMostKeptIds = 1 << 21;
   thread_local Scratch kept;
   Scratch temporary;
   Scratch& scratch = ids.size() <= kMostKeptIds ? kept : temporary;
+  scratch.cells.clear();
 
-  std::size_t distinct = 0;
-  vectorized([&] { distinct = collect(ids, scratch, out.inverse); });
-  const std::span seen(scratch.seen.data(), distinct);
-
-  std::array<std::int32_t, kBuckets + 1> next{};
-  for (const Seen& entry : seen) ++next[entry.bucket + 1];
-  std::partial_sum(next.begin(), next.end(), next.begin());
-  std::ranges::copy(next, out.bucket_starts);
-  for (Seen& entry : seen) {
-    const std::int32_t place = next[entry.bucket]++;
-    out.ids[place] = entry.id;
-    out.counts[place] = entry.count;
-    entry.bucket = place;
+  const auto ends = sort_by_bucket(ids, scratch);
+  std::int32_t distinct = 0, begin = 0;
+  for (std::uint32_t bucket = 0; bucket < kBuckets; begin = ends[bucket++]) {
+    out.bucket_starts[bucket] = distinct;
+    if (begin == ends[bucket]) continue;
+    const Entry* entries = scratch.entries.data();
+    distinct = collect({entries + begin, entries + ends[bucket]}, distinct, scratch, out);
   }
-  for (std::size_t i = 0; i < ids.size(); ++i) out.inverse[i] = seen[out.inverse[i]].bucket;
-  return distinct;
+  return out.bucket_starts[kBuckets] = distinct;
 }
 
 void group_positions(std::span<const std::int32_t> keys, std::span<std::int32_t> starts,

@@ -20,7 +20,13 @@ constexpr std::uint64_t mix(std::uint64_t x) {
 }
 
 constexpr std::uint64_t mix_id(Id id) { return mix(static_cast<std::uint64_t>(id)); }
-constexpr std::uint32_t bucket_of_mixed(std::uint64_t mixed) { return mixed % kBuckets; }
+
+// mixed mod 768, in steps that vectorize: 768 is 3 * 256, and 2^28 mod 3 is 1.
+constexpr std::uint32_t bucket_of_mixed(std::uint64_t mixed) {
+  const auto folded = static_cast<std::uint32_t>(((mixed >> 8) & 0xfffffff) + (mixed >> 36));
+  return folded % 3 * 256 + (mixed & 255);
+}
+
 constexpr std::uint32_t bucket_of(Id id) { return bucket_of_mixed(mix_id(id)); }
 
 // Anyone can invert `mix`, so positions in hash tables come from a key drawn per process.

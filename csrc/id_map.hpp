@@ -2,20 +2,21 @@
 //
 // The map is an array of groups, each one cache line:
 //
-//     | 12 tags, a byte each | passed: 4 bytes | 12 slots, 4 bytes each |
+//     | 12 tags, a byte each | passed, filter: 2 bytes each | 12 slots, 4 bytes each |
 //
 // An ID's probe hash picks its home group and its tag; tag 0 marks a free cell, so no ID is
 // reserved. One vector comparison finds the cells with the tag. The ID itself is only in its
 // record, which settles the match: a hit costs two cache lines, and most misses one.
 //
-// An ID whose home is full goes to the next group with room, and adds one to `passed` in each
-// group that it skips. A search ends at a group with `passed == 0`. Erasing takes those counts
-// back; otherwise a table that evicts would search further and further.
+// An ID whose home is full goes to the next group with room. In each group that it skips, it adds
+// one to `passed` and sets one bit of `filter`, chosen by its hash. A search ends at a group where
+// its bit is clear. Erasing takes the counts back, and at zero clears the filter; otherwise a
+// table that evicts would search further and further.
 #pragma once
 
 #include <bit>
 #include <cstdint>
-#include <memory>
+#include <span>
 
 #include "hash.hpp"
 
@@ -31,8 +32,11 @@ struct alignas(64) Group {
   static constexpr unsigned kCells = 12;
 
   std::uint8_t tags[kCells];
-  std::uint32_t passed;
+  std::uint16_t passed, filter;
   Slot slots[kCells];
+
+  static unsigned filter_bit(std::uint64_t hash) { return (hash >> 8) & 15; }
+  bool may_have_passed(std::uint64_t hash) const { return (filter >> filter_bit(hash)) & 1; }
 
   // Bit c is set if cell c has the tag.
   template <bool kVector = true>
@@ -55,14 +59,15 @@ struct alignas(64) Group {
   }
 };
 
+// A view of groups that a GroupArena owns.
 class IdMap {
  public:
   // Past four fifths full, probe chains grow quickly.
   static constexpr double kIdsPerGroup = 0.8 * Group::kCells;
 
   IdMap() = default;
-  explicit IdMap(std::uint32_t groups)
-      : owned_(new Group[groups]()), groups_(owned_.get()), count_(groups) {}
+  // The groups are zeroed.
+  IdMap(Group* groups, std::uint32_t count) : groups_(groups), count_(count) {}
 
   static std::uint8_t tag_of(std::uint64_t hash) {
     const auto tag = static_cast<std::uint8_t>(hash);
@@ -70,8 +75,9 @@ class IdMap {
   }
 
   std::size_t size() const { return size_; }
-  std::size_t capacity() const { return owned_ ? count_ * kIdsPerGroup : 0; }
-  std::size_t bytes() const { return owned_ ? count_ * sizeof(Group) : 0; }
+  std::size_t capacity() const { return groups().size() * kIdsPerGroup; }
+  std::span<Group> groups() const { return {groups_, groups_ == &empty_ ? 0 : count_}; }
+  void moved_to(Group* groups) { groups_ = groups; }
   const Group& home(std::uint64_t hash) const { return groups_[home_index(hash)]; }
 
   template <bool kVector = true, class Owns>
@@ -84,7 +90,7 @@ class IdMap {
         const Slot slot = group.slots[std::countr_zero(cells)];
         if (owns(slot)) return slot;
       }
-      if (group.passed == 0) break;
+      if (!group.may_have_passed(hash)) break;
     }
     return kNoSlot;
   }
@@ -92,7 +98,7 @@ class IdMap {
   // The ID is absent, and size() < capacity().
   void insert(std::uint64_t hash, Slot slot) {
     for (std::uint32_t at = home_index(hash);; at = next(at)) {
-      Group& group = owned_[at];
+      Group& group = groups_[at];
       if (const unsigned free = group.match(0)) {
         group.tags[std::countr_zero(free)] = tag_of(hash);
         group.slots[std::countr_zero(free)] = slot;
@@ -100,20 +106,21 @@ class IdMap {
         return;
       }
       ++group.passed;
+      group.filter |= 1 << Group::filter_bit(hash);
     }
   }
 
   // The ID is present.
   void erase(std::uint64_t hash, Slot slot) {
     for (std::uint32_t at = home_index(hash);; at = next(at)) {
-      Group& group = owned_[at];
+      Group& group = groups_[at];
       for (unsigned cells = group.match(tag_of(hash)); cells; cells &= cells - 1) {
         if (group.slots[std::countr_zero(cells)] != slot) continue;
         group.tags[std::countr_zero(cells)] = 0;
         --size_;
         return;
       }
-      --group.passed;
+      if (--group.passed == 0) group.filter = 0;
     }
   }
 
@@ -128,13 +135,12 @@ class IdMap {
 
  private:
   // Lets a search in an empty map take the same path as any other.
-  static constexpr Group kEmpty{};
+  static inline Group empty_{};
 
   std::uint32_t home_index(std::uint64_t hash) const { return ((hash >> 32) * count_) >> 32; }
   std::uint32_t next(std::uint32_t at) const { return at + 1 == count_ ? 0 : at + 1; }
 
-  std::unique_ptr<Group[]> owned_;
-  const Group* groups_ = &kEmpty;
+  Group* groups_ = &empty_;
   std::uint32_t count_ = 1, size_ = 0;
 };
 

@@ -29,6 +29,7 @@ template <class T>
 class PageArray {
  public:
   void reserve(std::size_t count) { pages_.reserve(count * sizeof(T)); }
+  std::size_t capacity() const { return pages_.size() / sizeof(T); }
   T* data() const { return static_cast<T*>(pages_.data()); }
   T& operator[](std::size_t index) const { return data()[index]; }
 

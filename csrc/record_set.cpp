@@ -40,48 +40,69 @@ std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
   return std::max(slot_end_, size_ + inserts);
 }
 
-std::size_t RecordSet::bytes() const {
-  std::size_t total = slot_end_ * sizeof(Record);
-  for (const IdMap& map : maps_) total += map.bytes();
-  return total;
-}
+std::size_t RecordSet::bytes() const { return slot_end_ * sizeof(Record) + arena_.bytes(); }
 
 Slot RecordSet::find(Id id) const {
   const IdMap& map = maps_[std::min(local_bucket(id), buckets_)];
   return map.find(hash_of(id), [&](Slot slot) { return records_[slot].id == id; });
 }
 
-// Three passes, so that the cache misses of a whole block overlap: hash and fetch the groups;
-// match tags and fetch the records; compare IDs.
+// In passes, so that the cache misses of a whole block overlap and no branch waits for one: hash
+// and fetch the groups; match tags and fetch the records; compare IDs. The few IDs that their
+// first match in their home group does not settle are then searched in full.
 template <bool kVector>
 void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
-  std::uint64_t mixed[kBlock], hashes[kBlock];
-  const IdMap* maps[kBlock];
+  std::uint64_t hashes[kBlock];
+  std::uint32_t buckets[kBlock], unsettled[kBlock];
+  bool unsure[kBlock];
   const Group* homes[kBlock];
+  const Record* candidates[kBlock];
   const Record* records = records_.data();
   for (std::size_t i = 0; i < size; ++i) {
-    mixed[i] = mix_id(ids[i]);
-    hashes[i] = probe_(mixed[i]);
+    const std::uint64_t mixed = mix_id(ids[i]);
+    hashes[i] = probe_(mixed);
+    buckets[i] = std::min(bucket_of_mixed(mixed) - first_bucket_, buckets_);
   }
   for (std::size_t i = 0; i < size; ++i) {
-    maps[i] = &maps_[std::min(bucket_of_mixed(mixed[i]) - first_bucket_, buckets_)];
-    homes[i] = &maps[i]->home(hashes[i]);
+    homes[i] = &maps_[buckets[i]].home(hashes[i]);
     __builtin_prefetch(homes[i]);
   }
   for (std::size_t i = 0; i < size; ++i) {
     const unsigned cells = homes[i]->match<kVector>(IdMap::tag_of(hashes[i]));
-    slots[i] = cells ? homes[i]->slots[std::countr_zero(cells)] : kNoSlot;
-    __builtin_prefetch(cells ? static_cast<const void*>(records + slots[i])
-                             : homes[i] + (homes[i]->passed != 0));
+    const Slot none = -Slot{cells == 0};  // All ones, as kNoSlot is.
+    const Slot slot = homes[i]->slots[std::countr_zero(cells | 1u << (Group::kCells - 1))];
+    slots[i] = slot | none;
+    candidates[i] = records + (slot & ~none);
+    unsure[i] = homes[i]->may_have_passed(hashes[i]);
+    __builtin_prefetch(candidates[i]);
+    __builtin_prefetch(reinterpret_cast<const char*>(candidates[i]) + sizeof(Id) - 1);
   }
+  // Two loops: a store whose address waits for a load would hold up the loads behind it.
   for (std::size_t i = 0; i < size; ++i) {
+    const bool matched = slots[i] != kNoSlot;
+    unsure[i] = (matched & (candidates[i]->id != ids[i])) | (!matched & unsure[i]);
+  }
+  std::size_t count = 0;
+  for (std::size_t i = 0; i < size; ++i) {
+    unsettled[count] = i;
+    count += unsure[i];
+  }
+  for (std::uint32_t i : std::span(unsettled, count)) __builtin_prefetch(homes[i] + 1);
+  for (std::uint32_t i : std::span(unsettled, count)) {
+    const auto fetch = [&](Slot slot) { return __builtin_prefetch(records + slot), false; };
+    maps_[buckets[i]].find<kVector>(hashes[i], fetch);
+  }
+  for (std::uint32_t i : std::span(unsettled, count)) {
     const auto owns = [&](Slot slot) { return records[slot].id == ids[i]; };
-    if (slots[i] == kNoSlot ? homes[i]->passed == 0 : owns(slots[i])) continue;
-    slots[i] = maps[i]->find<kVector>(hashes[i], owns);
+    slots[i] = maps_[buckets[i]].find<kVector>(hashes[i], owns);
   }
 }
 
 void RecordSet::find(std::span<const Id> ids, Slot* slots) const {
+  if (size_ == 0) {
+    std::fill_n(slots, ids.size(), kNoSlot);
+    return;
+  }
   const bool portable = simd_level() == Simd::kPortable;
   parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
     for (std::size_t at = begin; at < end; at += kBlock) {
@@ -97,9 +118,10 @@ void RecordSet::find(std::span<const Id> ids, Slot* slots) const {
 
 void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {
   if (records <= maps_[bucket].capacity()) return;
-  IdMap grown(groups_for(records, first_bucket_ + bucket));
+  IdMap grown = arena_.allocate(groups_for(records, first_bucket_ + bucket), maps_);
   scan(bucket, [&](Slot slot, const Record& record) { grown.insert(hash_of(record.id), slot); });
-  maps_[bucket] = std::move(grown);
+  arena_.retire(maps_[bucket]);
+  maps_[bucket] = grown;
 }
 
 void RecordSet::reserve_slots(std::size_t slot_end) {

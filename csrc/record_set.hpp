@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "id_map.hpp"
+#include "group_arena.hpp"
 #include "memory.hpp"
 
 namespace zch {
@@ -90,6 +90,7 @@ class RecordSet {
   std::size_t slots_per_bucket_;
   ProbeHash probe_ = ProbeHash::of_process();
   std::vector<IdMap> maps_;  // One more than buckets_: other shards' IDs search the last.
+  GroupArena arena_;
   PageArray<Record> records_;
   std::size_t size_ = 0, slot_end_ = 0;
   Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `id`.

@@ -1,6 +1,7 @@
 #include "table_index.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <numeric>
 #include <stdexcept>
@@ -15,6 +16,19 @@ constexpr std::size_t kIdsPerTask = 8192;
 
 std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
   return std::min<std::uint64_t>(std::uint64_t{a} + b, std::numeric_limits<std::uint32_t>::max());
+}
+
+// Without a branch, so that it vectorizes. Returns how many IDs had no slot.
+std::uint32_t or_last_slot(const RecordSet& records, std::uint32_t stride, std::span<const Id> ids,
+                           const Slot* slots, std::int64_t* __restrict out) {
+  std::uint32_t missing = 0;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const std::uint32_t none = slots[i] == kNoSlot;
+    // kNoSlot is -1, so this is the slot before the next bucket's first.
+    out[i] = slots[i] + none * (records.local_bucket(ids[i]) + 1) * stride;
+    missing += none;
+  }
+  return missing;
 }
 
 }  // namespace
@@ -67,16 +81,17 @@ std::uint32_t TableIndex::own_bucket(Id id) const {
 }
 
 std::size_t TableIndex::find_aligned(std::span<const Id> ids, std::int64_t* out) const {
-  const std::int64_t stride = policy_.quota.value() + 1;
-  std::vector<Slot> slots(ids.size());
-  live().find(ids, slots.data());
-  std::size_t missing = 0;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    out[i] = slots[i];
-    if (slots[i] != kNoSlot) continue;
-    out[i] = (own_bucket(ids[i]) + 1) * stride - 1;
-    ++missing;
-  }
+  const std::uint32_t stride = policy_.quota.value() + 1;
+  std::atomic<std::size_t> missing{0};
+  parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
+    constexpr std::size_t kPiece = 1024;
+    for (std::size_t at = begin; at < end; at += kPiece) {
+      const auto piece = ids.subspan(at, std::min(kPiece, end - at));
+      Slot slots[kPiece];
+      live().find(piece, slots);
+      vectorized([&] { missing += or_last_slot(live(), stride, piece, slots, out + at); });
+    }
+  });
   return missing;
 }
 

@@ -59,7 +59,8 @@ class TableIndex {
   std::int64_t rejected() const { return rejected_; }
   std::size_t bytes() const;
 
-  // For aligned slots: each ID's slot, or else its bucket's last. Returns how many got that.
+  // For aligned slots and this shard's IDs: each one's slot, or else its bucket's last. Returns
+  // how many got that.
   std::size_t find_aligned(std::span<const Id> ids, std::int64_t* out) const;
 
   // `ids` are distinct, and `step` is above every record's. Neither call changes a record.
