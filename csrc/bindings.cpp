@@ -257,7 +257,7 @@ void bind_records(nb::class_<TableIndex>& index) {
             int64_t* line = sized(usage, 3 * slots.size());
             for (Slot slot : view(slots)) {
               if (static_cast<size_t>(slot) >= records.slot_end()) throw std::out_of_range("slot");
-              const Record& record = records[slot];
+              const Record record = records[slot];
               *id++ = record.id;
               *line++ = record.count, *line++ = record.last_step, *line++ = record.last_clock;
             }

@@ -40,15 +40,17 @@ std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
   return std::max(slot_end_, size_ + inserts);
 }
 
-std::size_t RecordSet::bytes() const { return slot_end_ * sizeof(Record) + arena_.bytes(); }
+std::size_t RecordSet::bytes() const {
+  return slot_end_ * (sizeof(Id) + sizeof(Usage)) + arena_.bytes();
+}
 
 Slot RecordSet::find(Id id) const {
   const IdMap& map = maps_[std::min(local_bucket(id), buckets_)];
-  return map.find(hash_of(id), [&](Slot slot) { return records_[slot].id == id; });
+  return map.find(hash_of(id), [&](Slot slot) { return ids_[slot] == id; });
 }
 
 // In passes, so that the cache misses of a whole block overlap and no branch waits for one: hash
-// and fetch the groups; match tags and fetch the records; compare IDs. The few IDs that their
+// and fetch the groups; match tags and fetch their IDs; compare IDs. The few IDs that their
 // first match in their home group does not settle are then searched in full.
 template <bool kVector>
 void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
@@ -56,8 +58,8 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
   std::uint32_t buckets[kBlock], unsettled[kBlock];
   bool unsure[kBlock];
   const Group* homes[kBlock];
-  const Record* candidates[kBlock];
-  const Record* records = records_.data();
+  const Id* candidates[kBlock];
+  const Id* owners = ids_.data();
   for (std::size_t i = 0; i < size; ++i) {
     const std::uint64_t mixed = mix_id(ids[i]);
     hashes[i] = probe_(mixed);
@@ -72,15 +74,14 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
     const Slot none = -Slot{cells == 0};  // All ones, as kNoSlot is.
     const Slot slot = homes[i]->slots[std::countr_zero(cells | 1u << (Group::kCells - 1))];
     slots[i] = slot | none;
-    candidates[i] = records + (slot & ~none);
+    candidates[i] = owners + (slot & ~none);
     unsure[i] = homes[i]->may_have_passed(hashes[i]);
     __builtin_prefetch(candidates[i]);
-    __builtin_prefetch(reinterpret_cast<const char*>(candidates[i]) + sizeof(Id) - 1);
   }
   // Two loops: a store whose address waits for a load would hold up the loads behind it.
   for (std::size_t i = 0; i < size; ++i) {
     const bool matched = slots[i] != kNoSlot;
-    unsure[i] = (matched & (candidates[i]->id != ids[i])) | (!matched & unsure[i]);
+    unsure[i] = (matched & (*candidates[i] != ids[i])) | (!matched & unsure[i]);
   }
   std::size_t count = 0;
   for (std::size_t i = 0; i < size; ++i) {
@@ -89,11 +90,11 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
   }
   for (std::uint32_t i : std::span(unsettled, count)) __builtin_prefetch(homes[i] + 1);
   for (std::uint32_t i : std::span(unsettled, count)) {
-    const auto fetch = [&](Slot slot) { return __builtin_prefetch(records + slot), false; };
+    const auto fetch = [&](Slot slot) { return __builtin_prefetch(owners + slot), false; };
     maps_[buckets[i]].find<kVector>(hashes[i], fetch);
   }
   for (std::uint32_t i : std::span(unsettled, count)) {
-    const auto owns = [&](Slot slot) { return records[slot].id == ids[i]; };
+    const auto owns = [&](Slot slot) { return owners[slot] == ids[i]; };
     slots[i] = maps_[buckets[i]].find<kVector>(hashes[i], owns);
   }
 }
@@ -126,12 +127,13 @@ void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {
 
 void RecordSet::reserve_slots(std::size_t slot_end) {
   if (slot_end > std::numeric_limits<Slot>::max()) throw std::bad_alloc();
-  records_.reserve(slot_end);
+  ids_.reserve(slot_end);
+  usage_.reserve(slot_end);
 }
 
 Slot RecordSet::take_slot(std::uint32_t bucket) {
   if (slots_per_bucket_ > 0) {
-    while (records_[lowest_free_[bucket]].count != 0) ++lowest_free_[bucket];
+    while (usage_[lowest_free_[bucket]].count != 0) ++lowest_free_[bucket];
     return lowest_free_[bucket];
   }
   if (free_list_ == kNoSlot) {
@@ -139,7 +141,7 @@ Slot RecordSet::take_slot(std::uint32_t bucket) {
     return slot_end_++;
   }
   const Slot slot = free_list_;
-  free_list_ = records_[slot].id;
+  free_list_ = ids_[slot];
   return slot;
 }
 
@@ -151,19 +153,21 @@ Slot RecordSet::insert(std::uint32_t bucket, const Record& record) {
 
 void RecordSet::insert_at(std::uint32_t bucket, Slot slot, const Record& record) {
   reserve_bucket(bucket, size(bucket) + 1);
-  records_[slot] = record;
+  ids_[slot] = record.id;
+  usage_[slot] = {record.last_step, record.last_clock, record.count};
   maps_[bucket].insert(hash_of(record.id), slot);
   ++size_;
 }
 
 void RecordSet::erase(std::uint32_t bucket, Slot slot) {
-  maps_[bucket].erase(hash_of(records_[slot].id), slot);
-  records_[slot] = {};
+  maps_[bucket].erase(hash_of(ids_[slot]), slot);
+  ids_[slot] = 0;
+  usage_[slot] = {};
   --size_;
   if (slots_per_bucket_ > 0) {
     lowest_free_[bucket] = std::min(lowest_free_[bucket], slot);
   } else {
-    records_[slot].id = free_list_;
+    ids_[slot] = free_list_;
     free_list_ = slot;
   }
 }
@@ -174,7 +178,7 @@ std::vector<Slot> RecordSet::sorted_slots(std::uint32_t first, std::uint32_t las
   std::vector<std::pair<Id, Slot>> entries;
   for (std::uint32_t bucket = first; bucket < last; ++bucket) {
     entries.clear();
-    scan(bucket, [&](Slot slot, const Record& record) { entries.emplace_back(+record.id, slot); });
+    scan(bucket, [&](Slot slot, const Record& record) { entries.emplace_back(record.id, slot); });
     std::ranges::sort(entries);
     for (const auto& entry : entries) slots.push_back(entry.second);
   }

@@ -1,4 +1,4 @@
-// The records of a range of buckets, without their rows: one IdMap per bucket over one array.
+// The records of a range of buckets, without their rows: one IdMap per bucket over slot arrays.
 // Const calls may overlap each other; the others need the set to themselves.
 #pragma once
 
@@ -10,12 +10,19 @@
 
 namespace zch {
 
-#pragma pack(push, 4)
 struct Record {
   Id id;
   std::int64_t last_step;
   std::int64_t last_clock;
   std::uint32_t count;  // Saturates. Zero marks a free slot.
+};
+
+// A record without its ID. The IDs lie apart, so that those that searches read fit the cache.
+#pragma pack(push, 4)
+struct Usage {
+  std::int64_t last_step;
+  std::int64_t last_clock;
+  std::uint32_t count;
 };
 #pragma pack(pop)
 
@@ -37,8 +44,10 @@ class RecordSet {
   std::size_t slot_end_after(std::size_t inserts) const;
   std::size_t bytes() const;
 
-  Record& operator[](Slot slot) { return records_[slot]; }
-  const Record& operator[](Slot slot) const { return records_[slot]; }
+  Record operator[](Slot slot) const {
+    return {ids_[slot], usage_[slot].last_step, usage_[slot].last_clock, usage_[slot].count};
+  }
+  Usage& usage(Slot slot) { return usage_[slot]; }
 
   Slot find(Id id) const;
   void find(std::span<const Id> ids, Slot* slots) const;
@@ -63,18 +72,23 @@ class RecordSet {
     std::size_t met = 0;
     maps_[bucket].for_each([&](Slot slot) {
       Slot& cell = waiting[met % kLookAhead];
-      if (met++ >= kLookAhead) visit(cell, records_[cell]);
+      if (met++ >= kLookAhead) visit(cell, (*this)[cell]);
       prefetch(cell = slot);
     });
     for (std::size_t i = 0; i < std::min(met, kLookAhead); ++i) {
-      visit(waiting[i], records_[waiting[i]]);
+      visit(waiting[i], (*this)[waiting[i]]);
     }
   }
 
   void prefetch(Slot slot) const {
-    // A record may lie across two cache lines.
-    __builtin_prefetch(&records_[slot]);
-    __builtin_prefetch(reinterpret_cast<const char*>(&records_[slot] + 1) - 1);
+    __builtin_prefetch(&ids_[slot]);
+    prefetch_usage(slot);
+  }
+
+  void prefetch_usage(Slot slot) const {
+    // It may lie across two cache lines.
+    __builtin_prefetch(&usage_[slot]);
+    __builtin_prefetch(reinterpret_cast<const char*>(&usage_[slot] + 1) - 1);
   }
 
   // The slots of buckets [first, last), by bucket and then by ID.
@@ -91,9 +105,10 @@ class RecordSet {
   ProbeHash probe_ = ProbeHash::of_process();
   std::vector<IdMap> maps_;  // One more than buckets_: other shards' IDs search the last.
   GroupArena arena_;
-  PageArray<Record> records_;
+  PageArray<Id> ids_;
+  PageArray<Usage> usage_;
   std::size_t size_ = 0, slot_end_ = 0;
-  Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `id`.
+  Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.
   std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.
 };
 

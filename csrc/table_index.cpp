@@ -102,7 +102,11 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
   plan.slots.resize(ids.size());
   live().find(ids, plan.slots.data());
   if (policy_.ttl) {
-    for (Slot& slot : plan.slots) {
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (i + kLookAhead < ids.size() && plan.slots[i + kLookAhead] != kNoSlot) {
+        live().prefetch_usage(plan.slots[i + kLookAhead]);
+      }
+      Slot& slot = plan.slots[i];
       if (slot != kNoSlot && expired(live()[slot], clock)) slot = kNoSlot;
     }
   }
@@ -174,13 +178,11 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
   parallel_for(size, kIdsPerTask, [&](std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) {
       if (i + kLookAhead < end && slots[i + kLookAhead] != kNoSlot) {
-        live().prefetch(slots[i + kLookAhead]);
+        live().prefetch_usage(slots[i + kLookAhead]);
       }
       if (slots[i] == kNoSlot) continue;
-      Record& record = live_.records[slots[i]];
-      record.count = saturating_add(record.count, counts[i]);
-      record.last_step = plan.step;
-      record.last_clock = plan.clock;
+      Usage& usage = live_.records.usage(slots[i]);
+      usage = {plan.step, plan.clock, saturating_add(usage.count, counts[i])};
     }
   });
 

@@ -30,7 +30,7 @@ class VictimQueue {
       const bool from_noted =
           listed_.empty() || (!noted_.empty() && noted_.front() < listed_.back());
       const Entry& entry = from_noted ? noted_.front() : listed_.back();
-      const Record& record = records[entry.slot];
+      const Record record = records[entry.slot];
       if (record.count != 0 && record.id == entry.id && record.last_step == entry.last_step) {
         return entry.slot;
       }

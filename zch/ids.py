@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,6 +67,8 @@ def _from_sequence(values: Any, what: str) -> Any:
         _check_count(-((values.start - values.stop) // values.step), what)
     elif isinstance(values, list | tuple):
         _check_count(len(values), what)
+    elif isinstance(values, Set | Mapping | Iterator):
+        raise InvalidInput(f"{what} are a {type(values).__name__}; pass list(...) of them")
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -108,7 +110,7 @@ def ids_of(keys: Iterable[Any]) -> "torch.Tensor":
         if isinstance(key, bool) or not isinstance(key, str | bytes | int | np.integer):
             raise InvalidInput(
                 f"key {position} is {show(key)}, but ids_of takes text, bytes and integers; "
-                'give missing values a name of their own, such as ""'
+                'pass rows of equal length, and give missing values a name, such as ""'
             )
         ids[position] = _id_of_integer(
             hash_text(key) if isinstance(key, str | bytes) else key, "keys"

@@ -4,13 +4,13 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 import click
 
 from zch import checks
-from zch.cli.common import Command, worker_options
+from zch.cli.common import worker_options
+from zch.command import Command
 from zch.routing import check_world_size
 from zch_server.worker import Settings, run
 
@@ -46,7 +46,7 @@ def main(
     host: str,
     port: int,
     device: str,
-    checkpoint: Path | None,
+    checkpoint: str | None,
     launched: bool,
 ) -> None:
     """Serve one shard of a store over gRPC."""

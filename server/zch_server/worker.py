@@ -4,7 +4,6 @@ import asyncio
 import signal
 import socket
 from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -34,7 +33,7 @@ class Settings:
     world_size: int
     host: str
     port: int
-    checkpoint: Path | None
+    checkpoint: str | None
 
 
 def run(settings: Settings) -> None:

@@ -1,31 +1,12 @@
-"""What the commands share: errors as one message, options, and a progress bar."""
+"""What the commands share: options and a progress bar."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from zch.errors import ZchError
-
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Command(click.Command):
-    """Ends on one message and a non-zero status, with no traceback."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs["context_settings"] = {"help_option_names": ["-h", "--help"], "show_default": True}
-        super().__init__(*args, **kwargs)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects.
-        except (ZchError, OSError) as error:
-            raise click.ClickException(str(error)) from None
 
 
 def worker_options(world_size_variables: list[str], port_help: str) -> Callable[[F], F]:
@@ -49,7 +30,7 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
         option(
             "--checkpoint",
             "Start from this checkpoint, of any world size.",
-            type=click.Path(path_type=Path),
+            type=click.Path(),
         ),
     ]
 

@@ -9,7 +9,8 @@ import click
 
 from zch.checkpoint import reshard
 from zch.checkpoint.reader import open_checkpoint
-from zch.cli.common import Command, progress_bar
+from zch.cli.common import progress_bar
+from zch.command import Command
 from zch.records import StoreState
 from zch.rpc.addresses import is_address
 from zch.store import reads

@@ -3,7 +3,8 @@
 import click
 
 from zch.checkpoint.reshard import reshard
-from zch.cli.common import Command, progress_bar
+from zch.cli.common import progress_bar
+from zch.command import Command
 
 
 @click.command("zch-reshard", cls=Command)

@@ -3,11 +3,11 @@
 import contextlib
 import signal
 import time
-from pathlib import Path
 
 import click
 
-from zch.cli.common import Command, worker_options
+from zch.cli.common import worker_options
+from zch.command import Command
 from zch.errors import Unavailable
 from zch.rpc.launch import local_workers
 
@@ -17,7 +17,7 @@ from zch.rpc.launch import local_workers
     world_size_variables=["ZCH_WORLD_SIZE"],
     port_help="The first of the workers' consecutive ports, or 0 for any free ones.",
 )
-def serve(world_size: int, host: str, port: int, device: str, checkpoint: Path | None) -> None:
+def serve(world_size: int, host: str, port: int, device: str, checkpoint: str | None) -> None:
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     flags = [f"--host={host}", f"--device={device}"]

@@ -96,7 +96,7 @@ class Ledger:
     def _begin_pass(self) -> None:
         self.drop_zeroed()
         for listener in self.listeners:
-            listener._attach_probe()
+            listener._begin_pass()
         for table, entries in self._waiting.items():
             if len(entries) > _MOST_UNMERGED:
                 self._merge(table)

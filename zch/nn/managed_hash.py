@@ -18,7 +18,7 @@ from zch.tables import EVICTIONS, Eviction
 
 _MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.
 _TOOK_VICTIM_SLOT = 2
-_STATE = ("ids", "counts", "last_steps")
+_STATE = ("ids", "counts", "last_steps", "to_reset")
 # Readers run side by side, so their additions to `unknown` take turns here.
 _COUNTING = threading.Lock()
 
@@ -108,12 +108,15 @@ class ManagedCollisionHash(torch.nn.Module):
         """Each has a value per slot. A count of zero marks a free one."""
         with self._lock.reading():
             ids, usage = read_records(self._index, np.arange(self.num_slots, dtype=np.int32))
-        columns = (ids, usage[:, 0].copy(), usage[:, 1].copy())
+            to_reset = np.zeros(self.num_slots, bool)
+            to_reset[self._evicted_slots()] = True
+        columns = (ids, usage[:, 0].copy(), usage[:, 1].copy(), to_reset)
         return dict(zip(_STATE, map(torch.from_numpy, columns), strict=True))
 
     def _load(self, state: dict[str, torch.Tensor]) -> None:
-        ids, counts, steps = (as_ids(state[key], key) for key in _STATE)
-        for key, column in zip(_STATE, (ids, counts, steps), strict=True):
+        ids, counts, steps = (as_ids(state[key], key) for key in _STATE[:3])
+        to_reset = torch.as_tensor(state["to_reset"]).numpy(force=True)
+        for key, column in zip(_STATE, (ids, counts, steps, to_reset), strict=True):
             if column.shape != (self.num_slots,):
                 raise InvalidInput(
                     f"{key} has shape {column.shape}, but capacity={self.capacity} gives "
@@ -125,6 +128,7 @@ class ManagedCollisionHash(torch.nn.Module):
         step = checks.integer("the last step", steps.max(), 0, limits.MAX_CLOCK // 2)
         with self._lock.writing():
             self._index, self._step = index, step
+            self._evicted, self._evicted_count = [np.flatnonzero(to_reset)], 0
 
     # The index lives on the host whatever the module's device, and DDP must not overwrite it
     # with another rank's. So its state is no buffer, and passes through these.
@@ -152,7 +156,6 @@ class ManagedCollisionHash(torch.nn.Module):
             raise InvalidInput(
                 f"cannot load {prefix}ids into ManagedCollisionHash: {error}"
             ) from None
-        self._evicted, self._evicted_count = [], 0
 
     def __getstate__(self) -> dict[str, Any]:
         attributes: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

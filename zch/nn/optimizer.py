@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from zch import checks
-from zch.errors import InvalidInput
+from zch.errors import InvalidInput, OutOfMemory
 from zch.nn.ledger import Ledger
+from zch.shard.interface import Version
 from zch.store.store import Store
 from zch.tables import momentum_of
 
@@ -46,6 +47,8 @@ class StoreOptimizer(torch.optim.Optimizer):
         # `GradScaler.unscale_` does to it, we do to the rows' gradients. An anchor would not
         # serve: the dense optimizer may hold it too, and unscale it a second time.
         self._probe: torch.Tensor | None = None
+        # A step that may have applied the gradients that the ledger still holds.
+        self._in_doubt: Version | None = None
         self._ledger.listeners.add(self)
         self._attach_anchors()
 
@@ -57,19 +60,37 @@ class StoreOptimizer(torch.optim.Optimizer):
         clock: int | None = None,
         allow_clock_leap: bool = False,
     ) -> Any:
-        """Sends one update, even an empty one, and uses up the gradients. See `Store.update`."""
+        """Sends one update, even an empty one, and uses up the gradients. See `Store.update`.
+
+        After `Unavailable` or Ctrl-C, calling it again finishes that step, and never repeats it.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._read_probe()
-        if not self._unscale():
+        if self._settle_doubt() or not self._unscale():
             self._clear()
             return loss
         store = self._ledger.store
         groups = [group for group in self.param_groups if group["table"] in store.tables]
         lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
-        store._update(self._ledger.gradients, lr, momentum, clock, allow_clock_leap)
+        sent_before = store._writer.last_sent
+        try:
+            store._update(self._ledger.gradients, lr, momentum, clock, allow_clock_leap)
+        except (InvalidInput, OutOfMemory):
+            raise
+        except BaseException:
+            if store._writer.last_sent != sent_before:
+                self._in_doubt = store._writer.last_sent
+            raise
         self._clear()
         return loss
+
+    def _settle_doubt(self) -> bool:
+        """After a `step` that was cut short, whether the store took it all the same."""
+        if self._in_doubt is None:
+            return False
+        with self._ledger.store._writing():
+            return self._ledger.store._writer.has_happened(self._in_doubt)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._clear()
@@ -127,7 +148,12 @@ class StoreOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """For `deepcopy`, which copies the store too."""
         self._read_probe()
-        return {**super().__getstate__(), "_ledger": self._ledger, "_probe": None}
+        return {
+            **super().__getstate__(),
+            "_ledger": self._ledger,
+            "_probe": None,
+            "_in_doubt": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -174,6 +200,12 @@ class StoreOptimizer(torch.optim.Optimizer):
         )
         return not any(self._ledger.store._team.exchange("overflow", overflow))
 
+    def _begin_pass(self) -> None:
+        if self._in_doubt is not None:  # The loop has moved on from a step that was cut short.
+            self._clear()
+        self._attach_probe()
+
     def _clear(self) -> None:
+        self._in_doubt = None
         self._ledger.clear()
         self._read_probe()

@@ -118,8 +118,8 @@ class ShardServicer(object):
 
     def Open(self, request, context):
         """Gives the worker its store's identity and seed, and creates the tables that it lacks. It
-        refuses another identity, another seed, and a table that differs in more than learning rate.
-        Call rank 0 before the others, so that it settles a race between two clients.
+        refuses another identity, another seed once it has tables, and a table that differs in more
+        than learning rate. Call rank 0 first, so that it settles a race between two clients.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -84,6 +84,8 @@ def next_clock(clock: int, own_clock: bool, step: int, given: int | None) -> int
 
 def declared(state: StoreState, seed: int, tables: Tables) -> StoreState:
     """`state` with the tables that it lacks. Refuses another seed or a differing table."""
+    if not state.tables:  # A reader that came first must not choose the trainer's seed.
+        state = dataclasses.replace(state, seed=seed)
     if seed != state.seed:
         raise InvalidInput(
             f"the seed is {seed} here and {state.seed} in the store; pass seed={state.seed}, "

@@ -78,7 +78,8 @@ def check_state_signs(table: Table, change: Change) -> None:
     assert change.state is not None
     rule = rule_of(table.optimizer)
     first = table.dim if rule in (core.Rule.momentum, core.Rule.adam, core.Rule.adamw) else 0
-    if (change.state[:, first:] < 0).any():
+    # By the bits, as a comparison would miss a denormal where those are flushed.
+    if (change.state[:, first:].view("u4") > 0x8000_0000).any():
         raise InvalidInput(
             f"table {table.name!r}: state holds a negative sum of squares; check its column order"
         )

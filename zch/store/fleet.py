@@ -67,7 +67,7 @@ class Fleet:
         try:
             self._open(infos, tables, seed)
         except InvalidInput:
-            if seed is not None or any(info.state for info in infos):
+            if seed is not None or any(info.state and info.state.tables for info in infos):
                 raise
             # Another client may have opened the empty workers first, with a seed to adopt.
             self._open(self.describe(), tables, seed)
@@ -114,8 +114,12 @@ class Fleet:
                     f"{shard.name} and {self.shards[0].name} did not start from the same "
                     "checkpoint; start all workers with the same --checkpoint"
                 )
-            # Shards that a restore has not reached yet have no say.
-            if info.state and info.version.epoch == max(i.version.epoch for i in infos):
+            # Shards with no tables, or that a restore has not reached yet, have no say.
+            if (
+                info.state
+                and info.state.tables
+                and info.version.epoch == max(i.version.epoch for i in infos)
+            ):
                 state = declared(state or info.state, info.state.seed, info.state.tables)
         return state
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, Self
 
 import torch
@@ -13,6 +13,7 @@ from zch.batch import Gradients
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.checkpoint.reshard import verify
 from zch.errors import InvalidInput
 from zch.records import StoreState, check_seed
 from zch.routing import ALL_BUCKETS, BUCKETS, check_world_size
@@ -20,6 +21,7 @@ from zch.shard.interface import Header, Kind, Missing, Seat, Selection, Shard, T
 from zch.shard.local import LocalShard
 from zch.store import inputs, persistence, reads
 from zch.store.fleet import Fleet
+from zch.store.signals import uninterrupted
 from zch.store.team import Team
 from zch.store.writer import Proposal, Writer
 from zch.tables import Table, by_name
@@ -219,8 +221,13 @@ class Store:
 
     def _take_step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
         self._check_may_write()
-        with self._turn:
+        with self._writing():
             self._writer.step(kind, propose)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._turn, contextlib.nullcontext() if self._fleet.remote else uninterrupted():
+            yield
 
     def _check_may_write(self) -> None:
         if self._may_diverge and (trainers := _distributed_seat().trainers) > 1:
@@ -267,7 +274,7 @@ class Store:
         def write() -> None:
             persistence.save(self._fleet, path, None if extra is None else encode_extra(extra))
 
-        with self._turn:
+        with self._writing():
             self._fleet.check_open()
             self._writer.settle()
             self._team.lead("save", write)
@@ -278,11 +285,13 @@ class Store:
         """Replaces all that the store holds with a checkpoint. See `load` for the options."""
         ours = by_name(() if tables is None else tables)
         opened: list[tuple[Checkpoint, StoreState]] = []
-        with self._turn, contextlib.ExitStack() as stack:
+        with self._writing(), contextlib.ExitStack() as stack:
 
             def read_manifest() -> int:
                 checkpoint = stack.enter_context(open_checkpoint(path))
                 opened.append((checkpoint, persistence.state_to_load(checkpoint, ours.values())))
+                if self._writer.would_depose():  # Only a sound checkpoint is worth that.
+                    verify(checkpoint)
                 return checkpoint.state.step
 
             def prepare(shard: Shard, header: Header, version: Version) -> None:
@@ -385,7 +394,7 @@ def _distributed_seat() -> Seat:
 
 
 def _local_shards(world_size: int, device: object, backend: str | None) -> list[LocalShard]:
-    checks.one_of("device", str(device), ("cpu",))
+    checks.one_of("device", str(device).removesuffix(":0"), ("cpu",))
     checks.one_of("backend", backend, (None, "native"))
     size = check_world_size(world_size)
     return [LocalShard(rank, size) for rank in range(size)]

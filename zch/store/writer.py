@@ -3,8 +3,6 @@
 import contextlib
 import math
 import secrets
-import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -41,12 +39,13 @@ class Writer:
         self._name = secrets.token_hex(16)
         self._last_epoch = 0  # Kept while `fleet.epoch` is 0 after an unknown outcome.
         self._attempt = 0
+        self.last_sent: Version | None = None
         self._clock, self._own_clock = 0, False
         self._warned: set[str] = set()
 
     def step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
         proposal, refusal = self._checked(propose)
-        version = self._next_version(self._fleet.version.step + 1)
+        version = self.last_sent = self._next_version(self._fleet.version.step + 1)
         with self._telling(refusal):
             self._prepare(
                 version,
@@ -86,6 +85,9 @@ class Writer:
             self._team.lead("restore", lead)
         self._commit(version)
         self._fleet.refresh(keep_rates=False)
+        self._read_clock()
+
+    def _read_clock(self) -> None:
         status = reads.statuses(self._fleet, with_tables=False)[0]
         self._clock, self._own_clock = status.clock, status.own_clock
 
@@ -93,6 +95,16 @@ class Writer:
         """After an unknown outcome, a lone trainer finds out whether its step happened."""
         if self._last_epoch and not self._fleet.epoch and self._team.alone:
             self.claim()
+
+    def has_happened(self, sent: Version) -> bool:
+        """Whether the last step that was sent stands. An unknown outcome is settled first."""
+        if not self._fleet.epoch:
+            self.claim()
+        return self._fleet.version == sent
+
+    def would_depose(self) -> bool:
+        """Whether a claim might take the store from another client."""
+        return any(i.epoch > self._last_epoch for i in self._fleet.each(lambda s: s.describe()))
 
     def claim(self, take_over: bool = False) -> None:
         fleet = self._fleet
@@ -137,10 +149,13 @@ class Writer:
             proposal = propose()
             if not self._fleet.epoch:
                 tables = self._fleet.tables
+                # A call that is bound to be refused must not depose the writer.
+                self._read_clock()
+                self._check_clock(proposal)
                 self.claim()
                 if self._fleet.tables != tables:
                     proposal = propose()
-            self._check_leap(proposal)
+            self._check_clock(proposal)
         except InvalidInput as error:
             if self._team.alone:
                 raise
@@ -155,8 +170,9 @@ class Writer:
         except InvalidInput as error:
             raise (refusal or error) from None
 
-    def _check_leap(self, proposal: Proposal) -> None:
+    def _check_clock(self, proposal: Proposal) -> None:
         clock = proposal.clock
+        next_clock(self._clock, self._own_clock, self._fleet.version.step + 1, clock)
         if clock is None or proposal.allow_clock_leap or clock <= _LEAP_FACTOR * self._clock:
             return
         advance = clock - self._clock
@@ -221,10 +237,9 @@ class Writer:
 
     def _commit(self, version: Version) -> None:
         fleet = self._fleet
-        with contextlib.nullcontext() if fleet.remote else _uninterrupted():
-            fleet.advance(version)  # From here on, any call of ours implies the commit.
-            header = fleet.header()
-            replies = fleet.each(lambda shard: shard.commit(header))
+        fleet.advance(version)  # From here on, any call of ours implies the commit.
+        header = fleet.header()
+        replies = fleet.each(lambda shard: shard.commit(header))
         for name in sorted({name for reply in replies for name in reply} - self._warned):
             self._warned.add(name)
             warn(
@@ -240,21 +255,3 @@ def _decided(infos: list[ShardInfo]) -> Version:
     if len(staged) == 1 and (version := staged.pop()) is not None:
         return version
     return max(info.version for info in infos)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C and SIGTERM, whose handlers often save, until the step is whole."""
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
-    held: list[int] = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda number, frame: held.append(number))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for caught in held:
-            signal.raise_signal(caught)

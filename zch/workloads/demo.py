@@ -15,7 +15,7 @@ import click
 import torch
 
 import zch
-from zch.cli.common import Command
+from zch.command import Command
 from zch.rpc.launch import local_workers
 from zch.workloads.metrics import auc
 
@@ -54,8 +54,8 @@ class Recommender(torch.nn.Module):
 
     def forward(self, ratings: Ratings) -> torch.Tensor:
         user, movie = self.users(ratings.users), self.movies(ratings.movies)
-        affinity: torch.Tensor = (user[:, :-1] * movie[:, :-1]).sum(1)
-        return affinity + user[:, -1] + movie[:, -1] + self.bias
+        scores: torch.Tensor = (user[:, :-1] * movie[:, :-1]).sum(1) + user[:, -1] + movie[:, -1]
+        return scores + self.bias
 
 
 class Training:
@@ -72,7 +72,7 @@ class Training:
                     self.model(batch), batch.liked, reduction="sum"
                 )
                 self.model.zero_grad()
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
                 self.dense.step()
                 self.sparse.step()
 

@@ -5,7 +5,7 @@ import click
 import torch
 
 from zch import native
-from zch.cli.common import Command
+from zch.command import Command
 from zch.workloads.bench.cases import CASES, overhead_bytes
 from zch.workloads.bench.timing import Workload
 

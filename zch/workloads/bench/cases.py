@@ -92,11 +92,11 @@ import resource, sys, torch, zch
 live, batch, dim = map(int, sys.argv[1:])
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+zeros = torch.zeros(batch, dim)
 def fill(count):
-    store, zeros = zch.Store([zch.Table("t", dim)]), torch.zeros(batch, dim)
+    store = zch.Store([zch.Table("t", dim)])
     for start in range(0, count, batch):
-        ids = torch.arange(start, min(count, start + batch))
-        store.update({"t": (ids, zeros[: len(ids)])})
+        store.update({"t": (torch.arange(start, start + batch) % count, zeros)})
     return store
 fill(2 * batch).close()
 before, store = resident(), fill(live)
