@@ -18,6 +18,8 @@ from zch.tables import Table
 
 if TYPE_CHECKING:
     from zch.checkpoint.extra import load_extra
+    from zch.nn.bags import Feature
+    from zch.nn.collection import EmbeddingCollection
     from zch.nn.embedding import Embedding, EmbeddingBag
     from zch.nn.managed_hash import ManagedCollisionHash
     from zch.nn.optimizer import StoreOptimizer
@@ -27,6 +29,8 @@ __all__ = [
     "CheckpointError",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
+    "Feature",
     "InvalidInput",
     "ManagedCollisionHash",
     "OutOfMemory",
@@ -49,6 +53,8 @@ __all__ = [
 _LAZY = {
     "Embedding": "zch.nn.embedding",
     "EmbeddingBag": "zch.nn.embedding",
+    "EmbeddingCollection": "zch.nn.collection",
+    "Feature": "zch.nn.bags",
     "ManagedCollisionHash": "zch.nn.managed_hash",
     "Store": "zch.store.store",
     "StoreOptimizer": "zch.nn.optimizer",

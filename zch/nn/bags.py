@@ -57,6 +57,8 @@ def read_bags(
 ) -> Bags:
     ids = as_ids(values, f"the IDs of {what}")
     if feature.pooling is None:
+        if offsets is not None:  # They change nothing, but wrong ones are a sign of a slip.
+            _starts(what, offsets, ids.size, include_last_offset)
         shape, starts = ids.shape, np.arange(ids.size + 1)
     elif offsets is None and ids.ndim >= 2:
         shape = ids.shape[:-1]
