@@ -19,7 +19,8 @@ from zch.rpc.launch import local_workers
 )
 def serve(world_size: int, host: str, port: int, device: str, checkpoint: str | None) -> None:
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` starts us with SIGINT ignored.
+        signal.signal(number, signal.default_int_handler)
     flags = [f"--host={host}", f"--device={device}"]
     with (
         contextlib.suppress(KeyboardInterrupt),

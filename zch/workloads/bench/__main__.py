@@ -12,14 +12,15 @@ from zch.workloads.bench.timing import Workload
 
 @click.command(cls=Command)
 @click.argument("cases", nargs=-1, type=click.Choice([*CASES, "memory"]))
-def main(cases: tuple[str, ...]) -> None:
+@click.option("--live-ids", type=click.IntRange(10**6, 10**9), default=Workload.live_ids)
+def main(cases: tuple[str, ...], live_ids: int) -> None:
     """Time zch beside its peers on one thread, in millions of IDs a second: median (range)."""
     if not all(map(importlib.util.find_spec, ("torchrec", "fbgemm_gpu"))):
         raise click.ClickException("the peers are not installed; run `make bench`")
     native.configure()
     native.core.set_thread_count(1)
     torch.set_num_threads(1)
-    workload = Workload()
+    workload = Workload(live_ids)
     click.echo(f"{workload}, SIMD level {native.core.simd_name()}\n")
     click.echo("| Work | Beside | zch | Peer | Ratio |\n|---|---|---|---|---|")
     for name, case in CASES.items():

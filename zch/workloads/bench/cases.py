@@ -1,5 +1,6 @@
 """The comparisons. Each first checks that both sides compute the same thing."""
 
+import itertools
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 import zch
+from zch.routing import BUCKETS, bucket_quota
 from zch.workloads.bench.timing import Rate, Workload, race
 
 _OPTIMIZER = zch.optim.RowwiseAdagrad(lr=0.01, eps=1e-8)
@@ -87,6 +89,42 @@ def lookup_and_update(workload: Workload) -> Iterator[Comparison]:
         yield Comparison(f"Lookup + update, {name}", "FBGEMM on ready row numbers", ours, alone)
 
 
+def full_table(workload: Workload) -> Iterator[Comparison]:
+    """Half the rows are in steady use, and newcomers churn through the other half."""
+    rows, new = workload.live_ids, workload.batch // 10
+    ids, gradients = workload.population(), torch.randn(workload.batch, workload.dim)
+    steady = ids[: rows // 2]
+    roomy = _filled_store(workload, zch.Table("t", workload.dim), ids)
+    draw_steady, draw_others = workload.batches(steady), workload.batches(ids[rows // 2 :])
+    numbers = itertools.count(1)
+
+    def unseen(count: int) -> torch.Tensor:
+        return -(next(numbers) << 32) - torch.arange(count)  # The population is not negative.
+
+    for eviction in ("lru", "lfu"):
+        table = zch.Table("t", workload.dim, capacity=rows, eviction=eviction)
+        filling = torch.cat([unseen(BUCKETS * bucket_quota(rows)), steady, steady])
+        with _filled_store(workload, table, filling) as full:
+            before, first_step = full.stats()["t"], full.step
+            rates = race(
+                workload,
+                {
+                    "full": (
+                        lambda: torch.cat([unseen(new), draw_steady()[new:]]),
+                        lambda batch: _train(full, batch, gradients),
+                    ),
+                    "roomy": (
+                        lambda: torch.cat([draw_others()[:new], draw_steady()[new:]]),
+                        lambda batch: _train(roomy, batch, gradients),
+                    ),
+                },
+            )
+            evicted = (full.stats()["t"].evicted - before.evicted) / (full.step - first_step)
+        _require(0.9 * new < evicted < 1.1 * new, f"{evicted:.0f} evictions a step, not {new}")
+        work = f"Full table of {rows:,}, {eviction}, 10% new"
+        yield Comparison(work, "zch, no eviction and no new IDs", *rates)
+
+
 _MEMORY_PROBE = """
 import resource, sys, torch, zch
 live, batch, dim = map(int, sys.argv[1:])
@@ -113,4 +151,4 @@ def overhead_bytes(workload: Workload) -> float:
     return float(subprocess.check_output([sys.executable, "-P", "-c", _MEMORY_PROBE, *sizes]))
 
 
-CASES = {"hash": hash_in_eval, "train": lookup_and_update}
+CASES = {"hash": hash_in_eval, "train": lookup_and_update, "evict": full_table}
