@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from zch.errors import Unavailable
+from zch.errors import OutOfStep, Unavailable
 from zch.rpc.status import TrainersMissing
 from zch.shard.interface import Seat
 
@@ -22,6 +22,8 @@ class _Arrival:
 class _Meeting:
     outcome: asyncio.Future[Any]
     arrivals: dict[int, _Arrival] = field(default_factory=dict)
+    # The latest ticket of each rank. Unlike its part, it outlives the meeting.
+    tickets: dict[int, Hashable] = field(default_factory=dict)
 
 
 class Meetings:
@@ -44,7 +46,7 @@ class Meetings:
     ) -> Any:
         """Once all have come, `conclude` runs once on their parts, in rank order.
 
-        A retry has the same `ticket`.
+        A retry has the same `ticket`. Another ticket takes the rank from its earlier holder.
         """
         key = (topic, seat.trainers)
         last_ticket, outcome = self._last.get(seat.rank, (None, None))
@@ -54,11 +56,18 @@ class Meetings:
         if (meeting := self._open.get(key)) is None:
             meeting = self._open[key] = _Meeting(asyncio.get_running_loop().create_future())
         arrival = meeting.arrivals[seat.rank] = _Arrival(ticket, part)
+        meeting.tickets[seat.rank] = ticket
         if len(meeting.arrivals) == seat.trainers:
             parts = [meeting.arrivals[rank].part for rank in range(seat.trainers)]
             self._close(key, conclude(parts))
         try:
             await asyncio.wait([meeting.outcome], timeout=wait_seconds)
+            # Or both would become the writer, and the gradients of one would be lost unseen.
+            if meeting.tickets[seat.rank] != ticket:
+                raise OutOfStep(
+                    f"another trainer has come as rank {seat.rank} of {seat.trainers}; give each "
+                    "trainer its own rank, and stop those of an earlier run"
+                )
             if self._open.get(key) is meeting:
                 self._close(key, _give_up(seat, set(meeting.arrivals), wait_seconds))
             return await asyncio.shield(meeting.outcome)

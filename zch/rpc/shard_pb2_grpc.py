@@ -217,7 +217,8 @@ class ShardServicer(object):
 
     def Exchange(self, request, context):
         """Lets trainers agree on something with no other channel between them: each gets all their
-        notes, when the last has come. Send it to rank 0. It changes nothing.
+        notes, when the last has come. Send it to rank 0. It changes nothing. If two nonces wait
+        under one rank, the later one counts, and the earlier gets FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
