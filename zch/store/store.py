@@ -119,7 +119,10 @@ class Store:
 
     @property
     def step(self) -> int:
-        """The number of steps so far. After `Unavailable`, it tells whether the last happened."""
+        """The number of steps so far. After `Unavailable`, it tells whether the last happened.
+
+        With several trainers, that is settled only by their next step or `save`.
+        """
         with self._turn:
             self._writer.settle()
             if not self._fleet.epoch and self._fleet.remote:
@@ -276,14 +279,17 @@ class Store:
 
         with self._writing():
             self._fleet.check_open()
-            self._writer.settle()
+            self._writer.settle_together()
             self._team.lead("save", write)
 
     def restore(
         self, path: PathLike, *, tables: Iterable[Table] | None = None, allow_drop: bool = False
     ) -> None:
         """Replaces all that the store holds with a checkpoint. See `load` for the options."""
-        ours = by_name(() if tables is None else tables)
+        try:
+            ours, refusal = by_name(() if tables is None else tables), None
+        except InvalidInput as error:
+            ours, refusal = {}, error
         opened: list[tuple[Checkpoint, StoreState]] = []
         with self._writing(), contextlib.ExitStack() as stack:
 
@@ -301,7 +307,7 @@ class Store:
                 )
 
             self._fleet.check_open()
-            self._writer.replace(self._team.lead("open", read_manifest), prepare)
+            self._writer.replace(self._team.lead("open", read_manifest, refusal), prepare)
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""

@@ -33,14 +33,22 @@ class Team:
             for n in host.exchange(header, self.seat, topic, json.dumps(note).encode())
         ]
 
-    def lead(self, topic: str, work: Callable[[], Any]) -> Any:
+    def lead(self, topic: str, work: Callable[[], Any], refusal: Exception | None = None) -> Any:
         """Rank 0 works, once all have come. Each gets its JSON result, or its error.
 
         The work may outlast the timeout, as the leader shows signs of life meanwhile.
+        If any trainer brings a `refusal` of its own input, all raise and no one works.
         """
+        notes = self.exchange(topic, {"refusal": brief(refusal)} if refusal else None)
+        if refusal:
+            raise refusal
         if self.alone:
             return work()
-        self.exchange(topic, None)
+        for rank, note in enumerate(notes):
+            if note and "refusal" in note:
+                raise errors.InvalidInput(
+                    f"trainer {rank} was refused, so all are: {note['refusal']}"
+                )
         if self.seat.rank > 0:
             while (outcome := self.exchange(topic, None)[0]) is None:
                 pass

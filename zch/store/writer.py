@@ -96,6 +96,11 @@ class Writer:
         if self._last_epoch and not self._fleet.epoch and self._team.alone:
             self.claim()
 
+    def settle_together(self) -> None:
+        """The collective `settle`. The outcome may be unknown to only some of the trainers."""
+        if any(self._team.exchange("settle", self._last_epoch > 0 and not self._fleet.epoch)):
+            self.claim()
+
     def has_happened(self, sent: Version) -> bool:
         """Whether the last step that was sent stands. An unknown outcome is settled first."""
         if not self._fleet.epoch:
