@@ -40,7 +40,7 @@ class EmbeddingCollection(StoreModule):
         if not isinstance(inputs, Mapping):
             if not hasattr(inputs, "length_per_key"):
                 raise InvalidInput(
-                    f"the input must be a dict or a KeyedJaggedTensor, not a {type(inputs).__name__}"
+                    f"the input must be a dict or a KeyedJaggedTensor, not {type(inputs).__name__}"
                 )
             if inputs.inverse_indices_or_none() is not None:
                 raise InvalidInput(

@@ -19,7 +19,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from zch.batch import Gradients
 from zch.checks import show
@@ -29,6 +32,8 @@ from zch.store.store import Store
 
 _PASSES_BEFORE_WARNING = 100
 _MOST_UNMERGED = 16
+# The key of all tables' settings in a StoreOptimizer's state_dict.
+SETTINGS_KEY = "zch_tables"
 
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
@@ -97,6 +102,10 @@ class Ledger:
         self.drop_zeroed()
         for listener in self.listeners:
             listener._begin_pass()
+        for table, anchor in self.anchors.items():
+            # A step used up the gradients, so their overflow must not outlive them.
+            if table not in self._waiting and anchor.grad is not None:
+                anchor.grad.detach().nan_to_num_(0, 0, 0)
         for table, entries in self._waiting.items():
             if len(entries) > _MOST_UNMERGED:
                 self._merge(table)
@@ -161,22 +170,40 @@ def _mark(anchor: torch.Tensor, finite: bool) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_spare_rows)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
-def _spare_rows(optimizer: Any, args: Any, kwargs: Any) -> None:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if "_zch_holds_anchors" not in vars(optimizer):
+        anchors = {id(anchor) for ledger in _ledgers for anchor in ledger.anchors.values()}
+        optimizer._zch_holds_anchors = any(
+            id(p) in anchors for group in optimizer.param_groups for p in group["params"]
+        ) and not any(optimizer in ledger.listeners for ledger in _ledgers)
+        if optimizer._zch_holds_anchors:
+            _spare_rows(optimizer)
+    if optimizer._zch_holds_anchors:
+        for ledger in _ledgers:
+            ledger.drop_zeroed()
+        for group in optimizer.param_groups:  # torch.distributed.checkpoint leaves a copy here.
+            group.pop(SETTINGS_KEY, None)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """Some optimizers work in their gradients, as Nesterov's does, and turn -0.0 into +0.0."""
+    if vars(optimizer).get("_zch_holds_anchors"):
+        for ledger in _ledgers:
+            ledger._mark_waiting()
+
+
+def _spare_rows(optimizer: Any) -> None:
     """An optimizer over `model.parameters()` holds the anchors, but does not own the rows.
 
     Its `zero_grad` would look like the model's, and drop gradients that `StoreOptimizer` has yet
     to apply. Nothing else tells the two apart, so we wrap it, as LR schedulers wrap `step`.
     """
-    if "_zch_seen" in vars(optimizer):
-        return
-    optimizer._zch_seen = True
-    anchors = {id(anchor) for ledger in _ledgers for anchor in ledger.anchors.values()}
-    holds = any(id(p) in anchors for group in optimizer.param_groups for p in group["params"])
-    if not holds or any(optimizer in ledger.listeners for ledger in _ledgers):
-        return
     # Held weakly, so that the optimizer and its state do not end up in a cycle.
     reference, zero_grad = weakref.ref(optimizer), type(optimizer).zero_grad
 

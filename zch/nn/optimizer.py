@@ -1,14 +1,15 @@
 """`StoreOptimizer`: the rows' side of a training loop."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from zch import checks
 from zch.errors import InvalidInput, OutOfMemory
-from zch.nn.ledger import Ledger
+from zch.nn.ledger import SETTINGS_KEY, Ledger
 from zch.shard.interface import Version
 from zch.store.store import Store
 from zch.tables import momentum_of
@@ -111,8 +112,8 @@ class StoreOptimizer(torch.optim.Optimizer):
         if isinstance(dense_parameters, torch.Tensor):
             dense_parameters = [dense_parameters]
         grads = [p.grad for p in dense_parameters if p.grad is not None]
-        self._read_probe()
-        store, gradients = self._ledger.store, self._ledger.gradients()
+        with self._without_probe():
+            store, gradients = self._ledger.store, self._ledger.gradients()
         finite = all(g.finite for g in gradients.values())
         own = float(torch.nn.utils.get_total_norm(grads)) if finite else math.inf
         dense_norms = store._team.exchange("clip", own)
@@ -126,30 +127,41 @@ class StoreOptimizer(torch.optim.Optimizer):
         return torch.tensor(norm)
 
     def state_dict(self) -> dict[str, Any]:
-        waiting = self._read_probe()
-        try:
-            return super().state_dict()
-        finally:
-            if waiting:
-                self._attach_probe()
+        """One group, which lists every table's settings under "zch_tables".
+
+        torch.distributed.checkpoint merges all groups and states that name the same parameter, and
+        the dense optimizer holds our anchors too. So no key here may be one of its keys.
+        """
+        held = (p for group in self.param_groups for p in group["params"] if p is not self._probe)
+        numbers = sorted({anchor: number for number, anchor in enumerate(held)}.values())
+        settings = [{k: v for k, v in g.items() if k != "params"} for g in self.param_groups]
+        return {
+            "state": {number: {} for number in numbers},
+            "param_groups": [{"params": numbers, SETTINGS_KEY: settings}],
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the param groups' settings, by table. Other tables keep theirs."""
         ours = {group["table"]: group for group in self.param_groups}
-        for saved in state_dict["param_groups"]:
-            if saved.get("table") not in ours:
+        settings = [s for g in state_dict.get("param_groups", ()) for s in g.get(SETTINGS_KEY, ())]
+        if not settings:
+            raise InvalidInput("the state_dict names no table; pass that of a zch.StoreOptimizer")
+        for saved in settings:
+            if saved["table"] not in ours:
                 raise InvalidInput(
-                    f"the state_dict has a group for table {saved.get('table')!r}, which this "
+                    f"the state_dict has a group for table {saved['table']!r}, which this "
                     "optimizer lacks; restore the store first, then make the StoreOptimizer"
                 )
-        for saved in state_dict["param_groups"]:
-            ours[saved["table"]].update({k: v for k, v in saved.items() if k != "params"})
+        for saved in settings:
+            ours[saved["table"]].update(saved)
 
     def __getstate__(self) -> dict[str, Any]:
         """For `deepcopy`, which copies the store too."""
-        self._read_probe()
+        with self._without_probe():
+            groups = [{**group, "params": list(group["params"])} for group in self.param_groups]
         return {
             **super().__getstate__(),
+            "param_groups": groups,
             "_ledger": self._ledger,
             "_probe": None,
             "_in_doubt": None,
@@ -160,29 +172,39 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._ledger.listeners.add(self)
 
     def _attach_anchors(self) -> None:
-        waiting = self._read_probe()
+        anchors = self._ledger.anchors
+        # torch.distributed.checkpoint would take a dummy step to fill an empty state, and refuses
+        # empty groups. So a table that no module reads borrows another's anchor.
         self.state.clear()
-        for group in self.param_groups:
-            if (anchor := self._ledger.anchors.get(group["table"])) is not None:
-                group["params"] = [anchor]
-                # torch.distributed.checkpoint would take a dummy step to fill an empty state.
-                self.state[anchor] = {"in_store": True}
-        if waiting:
-            self._attach_probe()
+        self.state.update({anchor: {} for anchor in anchors.values()})
+        with self._without_probe():
+            for group in self.param_groups:
+                own = anchors.get(group["table"])
+                group["params"] = list(anchors.values())[:1] if own is None else [own]
+
+    @contextlib.contextmanager
+    def _without_probe(self) -> Iterator[None]:
+        """Puts it back afterwards, as an `unscale_` may be yet to come."""
+        waiting = self._read_probe()
+        try:
+            yield
+        finally:
+            if waiting:
+                self._attach_probe()
 
     def _attach_probe(self) -> None:
         self._read_probe()
         device = next(iter(self._ledger.anchors.values())).device
         self._probe = torch.zeros(1, dtype=torch.float32, device=device)
         self._probe.grad = torch.full_like(self._probe, _PROBE_VALUE)
-        self.param_groups[0]["params"].append(self._probe)
+        self.param_groups[-1]["params"].append(self._probe)
 
     def _read_probe(self) -> bool:
         """Takes the probe out, if it is in, and does to the rows' gradients what was done to it."""
         if (probe := self._probe) is None:
             return False
         self._probe = None
-        self.param_groups[0]["params"].pop()
+        self.param_groups[-1]["params"].pop()
         if probe.grad is None or (value := probe.grad.item()) == 0:
             self._ledger.clear()
         else:

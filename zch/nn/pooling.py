@@ -119,21 +119,22 @@ def embed(
         parts = _Pool.apply(anchors[table], one_input.weights(), one_input, rows[table], ledger)  # type: ignore[no-untyped-call]
         outputs.update(
             {
-                name: _finish(bags[name], part)
+                name: _finish(bags[name], part, anchors[table].dtype)
                 for name, part in zip(names[table], parts, strict=True)
             }
         )
     return {name: outputs[name] for name in bags}
 
 
-def _finish(bags: Bags, sums: torch.Tensor) -> torch.Tensor:
+def _finish(bags: Bags, sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`dtype` follows `model.to(dtype)`, for the next layer's sake. The rows stay float32."""
     if bags.feature.pooling == "mean":
         sums = (
             sums / torch.from_numpy(np.maximum(np.diff(bags.starts), 1).astype(np.float32))[:, None]
         )
     elif bags.feature.pooling == "max":
         sums = _maximum(sums, bags)
-    return sums.reshape(*bags.shape, sums.shape[1]).to(bags.device)
+    return sums.reshape(*bags.shape, sums.shape[1]).to(bags.device, dtype)
 
 
 def _maximum(rows: torch.Tensor, bags: Bags) -> torch.Tensor:
