@@ -52,6 +52,8 @@ def main(
     """Serve one shard of a store over gRPC."""
     # Until the server takes the signal over, there is nothing to finish.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Raised while Python is exiting already, that SystemExit would be printed as a traceback.
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
     if launched:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     check_world_size(world_size)
