@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "memory.hpp"
 #include "simd.hpp"
 
 namespace zch {
@@ -45,7 +46,7 @@ std::array<std::int32_t, kBuckets> sort_by_bucket(std::span<const Id> ids, Scrat
   for (std::int32_t i = 0; i < std::ssize(ids); ++i) {
     Entry* entry = entries + next[static_cast<std::uint32_t>(keys[i])]++;
     *entry = {ids[i], i, static_cast<std::uint32_t>(keys[i] >> 32)};
-    __builtin_prefetch(entry + 1, 1);
+    prefetch_line(entry + 1);
   }
   return next;
 }

@@ -44,11 +44,16 @@ void return_buffer(std::unique_ptr<Pages> buffer);
 // Stops glibc from unmapping each large gRPC message. It affects the whole process.
 void keep_freed_memory();
 
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // Or GCC drops the calls of a function that does nothing but prefetch.
+}
+
 inline void prefetch_bytes(const void* start, std::size_t bytes) {
   // The hardware prefetcher takes over on longer rows.
   constexpr std::size_t kMostBytes = 512, kLine = 64;
   for (std::size_t at = 0; at < bytes && at < kMostBytes; at += kLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + at);
+    prefetch_line(static_cast<const char*>(start) + at);
   }
 }
 

@@ -67,7 +67,7 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
   }
   for (std::size_t i = 0; i < size; ++i) {
     homes[i] = &maps_[buckets[i]].home(hashes[i]);
-    __builtin_prefetch(homes[i]);
+    prefetch_line(homes[i]);
   }
   for (std::size_t i = 0; i < size; ++i) {
     const unsigned cells = homes[i]->match<kVector>(IdMap::tag_of(hashes[i]));
@@ -76,7 +76,7 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
     slots[i] = slot | none;
     candidates[i] = owners + (slot & ~none);
     unsure[i] = homes[i]->may_have_passed(hashes[i]);
-    __builtin_prefetch(candidates[i]);
+    prefetch_line(candidates[i]);
   }
   // Two loops: a store whose address waits for a load would hold up the loads behind it.
   for (std::size_t i = 0; i < size; ++i) {
@@ -88,9 +88,9 @@ void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
     unsettled[count] = i;
     count += unsure[i];
   }
-  for (std::uint32_t i : std::span(unsettled, count)) __builtin_prefetch(homes[i] + 1);
+  for (std::uint32_t i : std::span(unsettled, count)) prefetch_line(homes[i] + 1);
   for (std::uint32_t i : std::span(unsettled, count)) {
-    const auto fetch = [&](Slot slot) { return __builtin_prefetch(owners + slot), false; };
+    const auto fetch = [&](Slot slot) { return prefetch_line(owners + slot), false; };
     maps_[buckets[i]].find<kVector>(hashes[i], fetch);
   }
   for (std::uint32_t i : std::span(unsettled, count)) {

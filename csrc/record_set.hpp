@@ -61,7 +61,7 @@ class RecordSet {
   void insert_at(std::uint32_t bucket, Slot slot, const Record& record);
   void erase(std::uint32_t bucket, Slot slot);
   void prefetch_home(std::uint32_t bucket, Id id) const {
-    __builtin_prefetch(&maps_[bucket].home(hash_of(id)));
+    prefetch_line(&maps_[bucket].home(hash_of(id)));
   }
 
   // Calls visit(slot, record) for a bucket's records, in no fixed order.
@@ -81,14 +81,14 @@ class RecordSet {
   }
 
   void prefetch(Slot slot) const {
-    __builtin_prefetch(&ids_[slot]);
+    prefetch_line(&ids_[slot]);
     prefetch_usage(slot);
   }
 
   void prefetch_usage(Slot slot) const {
     // It may lie across two cache lines.
-    __builtin_prefetch(&usage_[slot]);
-    __builtin_prefetch(reinterpret_cast<const char*>(&usage_[slot] + 1) - 1);
+    prefetch_line(&usage_[slot]);
+    prefetch_line(reinterpret_cast<const char*>(&usage_[slot] + 1) - 1);
   }
 
   // The slots of buckets [first, last), by bucket and then by ID.

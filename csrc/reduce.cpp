@@ -25,11 +25,7 @@ inline std::uint32_t top_exponent(const float* values, std::size_t size) {
 }
 
 void check_index(std::span<const std::int32_t> index, std::size_t rows) {
-  std::uint32_t top = 0;
-  vectorized([&] {
-    for (std::int32_t row : index) top = std::max(top, static_cast<std::uint32_t>(row));
-  });
-  if (!index.empty() && top >= rows) throw std::invalid_argument("a row index is out of range");
+  if (!all_within(index, 0, rows)) throw std::invalid_argument("a row index is out of range");
 }
 
 void check_segments(ConstRows rows, std::span<const std::int32_t> index,
@@ -51,6 +47,17 @@ inline void accumulate(float* __restrict sum, const float* __restrict row, std::
 }
 
 }  // namespace
+
+bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::size_t end) {
+  bool within = true;
+  vectorized([&] {
+    // Locals, as a captured variable might alias the values and would stop vectorization.
+    std::int32_t least = low, most = low - 1;
+    for (std::int32_t value : values) least = std::min(least, value), most = std::max(most, value);
+    within = least == low && most < static_cast<std::int64_t>(end);
+  });
+  return within;
+}
 
 bool all_finite(std::span<const float> values) {
   std::atomic<bool> finite{true};

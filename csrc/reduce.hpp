@@ -15,6 +15,8 @@ struct ConstRows {
   const float* operator[](std::size_t row) const { return data + row * dim; }
 };
 
+// Whether low <= value < end for all.
+bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::size_t end);
 bool all_finite(std::span<const float> values);
 
 // out[i] = rows[index[i]]. Throws std::invalid_argument on an index out of range.

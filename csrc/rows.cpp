@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "reduce.hpp"
 #include "threads.hpp"
 
 namespace zch {
@@ -24,13 +25,7 @@ void Rows::reserve(std::size_t slots) {
 }
 
 void Rows::check_slots(std::span<const Slot> slots, Slot lowest) const {
-  Slot low = lowest, high = kNoSlot;
-  vectorized([&] {
-    for (Slot slot : slots) low = std::min(low, slot), high = std::max(high, slot);
-  });
-  if (low < lowest || high >= static_cast<std::int64_t>(slots_)) {
-    throw std::invalid_argument("a slot is out of range");
-  }
+  if (!all_within(slots, lowest, slots_)) throw std::invalid_argument("a slot is out of range");
 }
 
 void Rows::read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,

@@ -175,6 +175,8 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
   const std::size_t size = plan.slots.size();
   std::ranges::copy(plan.slots, slots);
   std::fill_n(outcomes, size, kKept);
+  // For LFU: each ID's count after the step. A newcomer's stays 0, which is a safe lower bound.
+  std::vector<std::uint32_t> totals(by_count_.empty() ? 0 : size);
   parallel_for(size, kIdsPerTask, [&](std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) {
       if (i + kLookAhead < end && slots[i + kLookAhead] != kNoSlot) {
@@ -183,30 +185,49 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
       if (slots[i] == kNoSlot) continue;
       Usage& usage = live_.records.usage(slots[i]);
       usage = {plan.step, plan.clock, saturating_add(usage.count, counts[i])};
+      if (!totals.empty()) totals[i] = usage.count;
     }
   });
 
   for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
+    if (b + 2 < plan.starts.size()) prefetch_bucket(plan, b + 1);
     admit_bucket(plan, b, counts, slots, outcomes);
   }
+  if (!by_count_.empty()) note_counts({slots, size}, totals);
+}
 
-  if (by_count_.empty()) return;
-  for (Slot slot : std::span(slots, size)) {
-    if (slot == kNoSlot) continue;
-    const std::uint32_t bucket = live().local_bucket(live()[slot].id);
-    by_count_[bucket].note(live(), bucket, slot);
+void TableIndex::note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals) {
+  std::uint32_t highest = 0;
+  for (const auto& queue : by_count_) highest = std::max(highest, queue.bound_count());
+  std::vector<Slot> low;
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i] != kNoSlot && totals[i] < highest) low.push_back(slots[i]);
+  }
+  for (std::size_t i = 0; i < low.size(); ++i) {
+    if (i + kLookAhead < low.size()) live().prefetch(low[i + kLookAhead]);
+    const std::uint32_t bucket = live().local_bucket(live()[low[i]].id);
+    by_count_[bucket].note(live(), bucket, low[i]);
+  }
+}
+
+void TableIndex::prefetch_bucket(const Plan& plan, std::uint32_t bucket) const {
+  const auto arrivals = plan.arrivals(bucket);
+  for (const auto& arrival : arrivals) live().prefetch_home(bucket, arrival.id);
+  if (arrivals.empty() || live().size(bucket) + arrivals.size() <= quota()) return;
+  // Some listed victims will prove stale.
+  const std::size_t count = arrivals.size() + arrivals.size() / 4 + 2;
+  if (!by_count_.empty()) {
+    by_count_[bucket].prefetch(live(), bucket, count);
+  } else if (!live_.by_age.empty()) {
+    live_.by_age[bucket].prefetch(live(), bucket, count);
   }
 }
 
 void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
                               Slot* slots, std::uint8_t* outcomes) {
-  const std::span arrivals(plan.newcomers.data() + plan.starts[bucket],
-                           plan.newcomers.data() + plan.starts[bucket + 1]);
-  for (const auto& arrival : arrivals) live().prefetch_home(bucket, arrival.id);
-
   std::vector<Record> waiting;
   bool victims_left = policy_.eviction != Eviction::kNone;
-  for (const auto& [id, position] : arrivals) {
+  for (const auto& [id, position] : plan.arrivals(bucket)) {
     Record record{id, plan.step, plan.clock, counts[position]};
     if (const Slot slot = pending().size(bucket) ? pending().find(id) : kNoSlot; slot != kNoSlot) {
       record.count = saturating_add(record.count, pending()[slot].count);

@@ -34,6 +34,10 @@ struct Plan {
     std::uint32_t position;
   };
 
+  std::span<const Newcomer> arrivals(std::uint32_t bucket) const {
+    return {newcomers.data() + starts[bucket], newcomers.data() + starts[bucket + 1]};
+  }
+
   std::int64_t step, clock;
   bool forced;  // For `assign`: no admission threshold and no eviction.
   std::vector<Slot> slots;
@@ -99,6 +103,8 @@ class TableIndex {
   std::uint32_t own_bucket(Id id) const;
   void group_newcomers(std::span<const Id> ids, Plan& plan) const;
   std::optional<Id> find_overflow(const Plan& plan) const;
+  void prefetch_bucket(const Plan& plan, std::uint32_t bucket) const;
+  void note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals);
   void admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
                     Slot* slots, std::uint8_t* outcomes);
   Slot victim(std::uint32_t bucket, std::int64_t step);

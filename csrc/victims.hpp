@@ -39,10 +39,20 @@ class VictimQueue {
         noted_.pop_back();
       } else {
         listed_.pop_back();
-        if (listed_.size() >= kLookAhead) records.prefetch(listed_.end()[-kLookAhead].slot);
       }
     }
   }
+
+  // Fetches what evicting `count` victims is likely to touch.
+  void prefetch(const RecordSet& records, std::uint32_t bucket, std::size_t count) const {
+    for (const Entry& entry : std::span(listed_).last(std::min(count, listed_.size()))) {
+      records.prefetch(entry.slot);
+      records.prefetch_home(bucket, entry.id);
+    }
+  }
+
+  // A record touched since the last scan needs no `note` if its count is this or more.
+  std::uint32_t bound_count() const { return bound_.count; }
 
   // Call it after the step's last eviction, as the record is protected until then.
   void note(const RecordSet& records, std::uint32_t bucket, Slot slot) {
@@ -61,7 +71,6 @@ class VictimQueue {
 
  private:
   static constexpr std::size_t kLeast = 16;
-  static constexpr std::ptrdiff_t kLookAhead = 4;
 
   struct Entry {
     std::int64_t last_step;

@@ -38,11 +38,12 @@ class Fuzzer {
       }
       compare();
     }
-    std::vector<Record> records;
+    std::vector<std::int64_t> fields;  // Not whole records, whose padding is arbitrary.
     for (Slot slot : index_->live().sorted_slots(0, s_.buckets)) {
-      records.push_back(index_->live()[slot]);
+      const Record record = index_->live()[slot];
+      fields.insert(fields.end(), {record.id, record.last_step, record.last_clock, record.count});
     }
-    return hash_of(records);
+    return hash_of(fields);
   }
 
  private:
