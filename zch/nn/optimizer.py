@@ -107,8 +107,6 @@ class StoreOptimizer(torch.optim.Optimizer):
         Under a `GradScaler`, call `unscale_` on both optimizers first. If the norm is not finite,
         nothing is clipped.
         """
-        if max_norm != math.inf:
-            max_norm = checks.real("max_norm", max_norm, low=1e-30)
         if isinstance(dense_parameters, torch.Tensor):
             dense_parameters = [dense_parameters]
         grads = [p.grad for p in dense_parameters if p.grad is not None]
@@ -116,7 +114,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             store, gradients = self._ledger.store, self._ledger.gradients()
         finite = all(g.finite for g in gradients.values())
         own = float(torch.nn.utils.get_total_norm(grads)) if finite else math.inf
-        dense_norms = store._team.exchange("clip", own)
+        dense_norms, max_norm = _exchange_norms(store, own, max_norm)
         if not all(map(math.isfinite, dense_norms)):
             return torch.tensor(sum(dense_norms))
         norm = math.hypot(max(dense_norms), store._gradient_norm(gradients))
@@ -231,3 +229,23 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._in_doubt = None
         self._ledger.clear()
         self._read_probe()
+
+
+def _exchange_norms(store: Store, own: float, max_norm: Any) -> tuple[list[float], float]:
+    """Every trainer's dense norm, and their common limit. A bad limit on one raises on all."""
+    try:
+        limit: float | str = (
+            math.inf if max_norm == math.inf else checks.real("max_norm", max_norm, low=1e-30)
+        )
+    except InvalidInput as error:
+        limit = str(error)
+    norms, limits = zip(*store._team.exchange("clip", [own, limit]), strict=True)
+    for rank, other in enumerate(limits):
+        if isinstance(other, str):
+            raise InvalidInput(other if len(limits) == 1 else f"on trainer {rank}: {other}")
+        if other != limits[0]:
+            raise InvalidInput(
+                f"trainers disagree on max_norm: rank 0 has {limits[0]} and rank {rank} has "
+                f"{other}; give all the same"
+            )
+    return list(norms), limits[0]

@@ -180,13 +180,15 @@ class Fleet:
         replies: dict[Shard, V] = {}
 
         def ask(shard: Shard) -> None:
-            header = self.header()
-            try:
-                replies[shard] = call(shard, header)
-            except OutOfStep:
-                if header.epoch in (0, self.epoch):
-                    raise
-                ask(shard)  # The new writer is this very client, on another thread.
+            # A loop: a closure that calls itself is a cycle, which would keep the rows alive.
+            while shard not in replies:
+                header = self.header()
+                try:
+                    replies[shard] = call(shard, header)
+                except OutOfStep:
+                    # Else the new writer is this very client, on another thread.
+                    if header.epoch in (0, self.epoch):
+                        raise
 
         try:
             for _ in attempts(self.timeout):
