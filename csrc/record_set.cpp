@@ -118,11 +118,19 @@ void RecordSet::find(std::span<const Id> ids, Slot* slots) const {
 }
 
 void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {
-  if (records <= maps_[bucket].capacity()) return;
-  IdMap grown = arena_.allocate(groups_for(records, first_bucket_ + bucket), maps_);
-  scan(bucket, [&](Slot slot, const Record& record) { grown.insert(hash_of(record.id), slot); });
+  if (records > maps_[bucket].capacity()) rebuild(bucket, records);
+}
+
+void RecordSet::trim_bucket(std::uint32_t bucket, std::size_t records) {
+  records = std::max(records, size(bucket));
+  if (maps_[bucket].capacity() > 8 * records + 64) rebuild(bucket, 2 * records);
+}
+
+void RecordSet::rebuild(std::uint32_t bucket, std::size_t records) {
+  IdMap rebuilt = arena_.allocate(groups_for(records, first_bucket_ + bucket), maps_);
+  scan(bucket, [&](Slot slot, const Record& record) { rebuilt.insert(hash_of(record.id), slot); });
   arena_.retire(maps_[bucket]);
-  maps_[bucket] = grown;
+  maps_[bucket] = rebuilt;
 }
 
 void RecordSet::reserve_slots(std::size_t slot_end) {

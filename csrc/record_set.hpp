@@ -52,8 +52,10 @@ class RecordSet {
   Slot find(Id id) const;
   void find(std::span<const Id> ids, Slot* slots) const;
 
-  // After both, inserts up to those sizes allocate nothing.
+  // After both reservations, inserts up to those sizes allocate nothing.
   void reserve_bucket(std::uint32_t bucket, std::size_t records);
+  // Shrinks a map that is mostly empty at that size, as a scan costs what the map does.
+  void trim_bucket(std::uint32_t bucket, std::size_t records);
   void reserve_slots(std::size_t slot_end);
 
   // The ID is absent, and belongs to `bucket`.
@@ -96,6 +98,7 @@ class RecordSet {
 
  private:
   std::uint64_t hash_of(Id id) const { return probe_(mix_id(id)); }
+  void rebuild(std::uint32_t bucket, std::size_t records);
   Slot take_slot(std::uint32_t bucket);
   template <bool kVector>
   void find_block(const Id* ids, std::size_t size, Slot* slots) const;

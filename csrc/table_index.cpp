@@ -160,8 +160,10 @@ void TableIndex::reserve(const Plan& plan) {
   const bool waits = policy_.min_count > 1 && !plan.forced;
   for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
     const std::size_t arrivals = plan.starts[b + 1] - plan.starts[b];
+    live_.records.trim_bucket(b, live().size(b) + arrivals);
     live_.records.reserve_bucket(b, std::min(live().size(b) + arrivals, quota()));
     if (waits) {
+      pending_.records.trim_bucket(b, pending().size(b) + arrivals);
       pending_.records.reserve_bucket(b, std::min(pending().size(b) + arrivals, pending_limit(b)));
     }
   }

@@ -100,7 +100,7 @@ class VictimQueue {
     const std::size_t share = records.size(bucket) * (32 + bucket % 32) / 256 + kLeast;
     const auto end = all.begin() + std::min(share, all.size());
     std::nth_element(all.begin(), end - 1, all.end());
-    listed_.assign(all.begin(), end);
+    listed_ = std::vector(all.begin(), end);  // Anew, as the bucket may have shrunk.
     std::ranges::sort(listed_, std::greater{});
     bound_ = listed_.front();
     return true;

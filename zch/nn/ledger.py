@@ -4,8 +4,9 @@ Rows are no parameters, so each table has a stand-in, its *anchor*: one float th
 on the table registers. It gives DDP a parameter, makes autograd call us, and shows us what the
 user does to gradients:
 
-- Its gradient is -0.0 while rows' gradients wait, which adds nothing to a norm or to a weight.
-  `model.zero_grad()` makes that None or +0.0, and then we drop them.
+- Its gradient is a tiny negative number while rows' gradients wait: too small for any norm, but
+  not lost when zeros are added. In float16 it is -0.0. `model.zero_grad()` makes it None or +0.0,
+  and then we drop them.
 - Its gradient is -inf if theirs are not finite. DDP spreads that, so the `GradScaler`s of all
   ranks see an overflow together.
 """
@@ -32,6 +33,7 @@ from zch.store.store import Store
 
 _PASSES_BEFORE_WARNING = 100
 _MOST_UNMERGED = 16
+_WAITING = -(2.0**-70)
 # The key of all tables' settings in a StoreOptimizer's state_dict.
 SETTINGS_KEY = "zch_tables"
 
@@ -165,7 +167,7 @@ def _mark(anchor: torch.Tensor, finite: bool) -> None:
     if anchor.grad is None:
         anchor.grad = torch.zeros_like(anchor)
     if math.isfinite(anchor.grad.item()):
-        anchor.grad.detach().fill_(-0.0 if finite else -math.inf)
+        anchor.grad.detach().fill_(_WAITING if finite else -math.inf)
 
 
 @functools.cache
@@ -192,9 +194,11 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """Some optimizers work in their gradients, as Nesterov's does, and turn -0.0 into +0.0."""
+    """Some optimizers work in their gradients, as Nesterov's does, and all move the anchors."""
     if vars(optimizer).get("_zch_holds_anchors"):
         for ledger in _ledgers:
+            for anchor in ledger.anchors.values():
+                anchor.data.zero_()
             ledger._mark_waiting()
 
 

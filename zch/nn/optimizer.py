@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from zch import checks
-from zch.errors import InvalidInput, OutOfMemory
+from zch.errors import InvalidInput, OutOfMemory, warn
 from zch.nn.ledger import SETTINGS_KEY, Ledger
 from zch.shard.interface import Version
 from zch.store.store import Store
@@ -50,6 +50,8 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._probe: torch.Tensor | None = None
         # A step that may have applied the gradients that the ledger still holds.
         self._in_doubt: Version | None = None
+        self._unscaled = False  # So that a step that is tried again does not unscale twice.
+        self._declared_rates = {name: t.optimizer.lr for name, t in store.tables.items()}
         self._ledger.listeners.add(self)
         self._attach_anchors()
 
@@ -67,12 +69,23 @@ class StoreOptimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._read_probe()
-        if self._settle_doubt() or not self._unscale():
-            self._clear()
-            return loss
+        try:
+            self._read_probe()
+            if not self._settle_doubt() and self._unscale():
+                self._send(clock, allow_clock_leap)
+        except BaseException:
+            # GradScaler removes these only if we return, and would multiply by the old scale.
+            for attribute in ("grad_scale", "found_inf"):
+                vars(self).pop(attribute, None)
+            raise
+        self._clear()
+        return loss
+
+    def _send(self, clock: int | None, allow_clock_leap: bool) -> None:
         store = self._ledger.store
-        groups = [group for group in self.param_groups if group["table"] in store.tables]
+        groups = [g for g in self.param_groups if g["params"] and g["table"] in store.tables]
+        for group in groups:
+            self._follow_restored_rate(group)
         lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
         sent_before = store._writer.last_sent
         try:
@@ -83,8 +96,21 @@ class StoreOptimizer(torch.optim.Optimizer):
             if store._writer.last_sent != sent_before:
                 self._in_doubt = store._writer.last_sent
             raise
-        self._clear()
-        return loss
+
+    def _follow_restored_rate(self, group: dict[str, Any]) -> None:
+        """`restore(tables=...)` may change a learning rate after we have copied it."""
+        name = group["table"]
+        old, new = self._declared_rates[name], self._ledger.store._restored_rates.get(name)
+        if new is None or new == old:
+            return
+        self._declared_rates[name] = new
+        if group["lr"] == old and "initial_lr" not in group:
+            group["lr"] = new
+        else:
+            warn(
+                f"table {name!r} was restored with lr={new}, but its param group has been set to "
+                f"{group['lr']}, which stays; make the StoreOptimizer after the restore"
+            )
 
     def _settle_doubt(self) -> bool:
         """After a `step` that was cut short, whether the store took it all the same."""
@@ -163,6 +189,8 @@ class StoreOptimizer(torch.optim.Optimizer):
             "_ledger": self._ledger,
             "_probe": None,
             "_in_doubt": None,
+            "_unscaled": False,
+            "_declared_rates": self._declared_rates,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -213,8 +241,9 @@ class StoreOptimizer(torch.optim.Optimizer):
         """False if a `GradScaler` found an overflow, on this trainer or another."""
         if not hasattr(self, "found_inf"):  # It sets both attributes for the length of its call.
             return True
-        if (scale := getattr(self, "grad_scale", None)) is not None:
+        if (scale := getattr(self, "grad_scale", None)) is not None and not self._unscaled:
             self._ledger.divide(float(scale))
+        self._unscaled = True
         overflow = bool(self.found_inf) or not all(
             g.finite for g in self._ledger.gradients().values()
         )
@@ -223,10 +252,11 @@ class StoreOptimizer(torch.optim.Optimizer):
     def _begin_pass(self) -> None:
         if self._in_doubt is not None:  # The loop has moved on from a step that was cut short.
             self._clear()
+        self._unscaled = False
         self._attach_probe()
 
     def _clear(self) -> None:
-        self._in_doubt = None
+        self._in_doubt, self._unscaled = None, False
         self._ledger.clear()
         self._read_probe()
 

@@ -96,7 +96,8 @@ def update_changes(
             first = summed.ids[np.isfinite(summed.values).all(axis=1).argmin()]
             raise InvalidInput(
                 f"table {name!r}: the gradient of ID {first} is not finite (NaN or infinity), so "
-                "the step was refused. Lower the learning rate, clip, or use a GradScaler"
+                "the step was refused. Lower the learning rate or use a GradScaler; to skip the "
+                "batch, call zero_grad() on the StoreOptimizer"
             )
         beta = momentum.get(name, momentum_of(table.optimizer))
         change = Change(

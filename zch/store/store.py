@@ -104,6 +104,7 @@ class Store:
         self._writer = Writer(fleet, self._team)
         self._may_diverge = may_diverge
         self._turn = threading.RLock()
+        self._restored_rates: dict[str, float] = {}
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -181,7 +182,12 @@ class Store:
         allow_clock_leap: bool,
     ) -> None:
         def propose() -> Proposal:
-            changes = inputs.update_changes(self._fleet, gradients(), lr, momentum)
+            summed = gradients()
+            if not self._team.alone and isinstance(lr, Mapping):
+                # So that the workers compare a learning rate that this trainer does not use.
+                unused = {name: ((), ()) for name in lr if name not in summed}
+                summed = {**summed, **inputs.summed_gradients(self._fleet, unused)}
+            changes = inputs.update_changes(self._fleet, summed, lr, momentum)
             return inputs.proposal(changes, clock, allow_clock_leap)
 
         self._take_step(Kind.UPDATE, propose)
@@ -308,6 +314,7 @@ class Store:
 
             self._fleet.check_open()
             self._writer.replace(self._team.lead("open", read_manifest, refusal), prepare)
+            self._restored_rates = {name: table.optimizer.lr for name, table in ours.items()}
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""

@@ -1,0 +1,71 @@
+"""Ordinary changes to a training loop leave a row with exactly its gradient."""
+
+import pytest
+import torch
+
+import zch
+
+ONE = torch.tensor([1])
+
+
+def table(lr=1.0):
+    return zch.Table("t", 1, optimizer=zch.optim.SGD(lr=lr), init=zch.init.Zeros(), ttl=10)
+
+
+@pytest.fixture
+def store():
+    return zch.Store([table()])
+
+
+@pytest.mark.parametrize("decay", ["as a second loss", "by hand"])
+def test_weight_decay_over_all_parameters(decay, store):
+    rows, sparse = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    rows(ONE).sum().backward()
+    for parameter in rows.parameters():
+        if decay == "by hand":
+            parameter.grad.add_(parameter.data, alpha=1e-4)
+        else:
+            parameter.pow(2).sum().backward()
+    sparse.step()
+    assert rows(ONE).item() == -1
+
+
+@pytest.mark.parametrize("then", ["retry", "next batch"])
+def test_a_refused_step_under_a_scaler(then, store):
+    rows, sparse = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    store.assign("t", [2], [[0.0]], clock=1000)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(rows(ONE).sum()).backward()
+    with pytest.raises(zch.InvalidInput, match="leaps"):
+        scaler.step(sparse, clock=10**6)
+    if then == "next batch":
+        scaler.update()
+        sparse.zero_grad()
+        scaler.scale(rows(ONE).sum()).backward()
+    scaler.step(sparse, clock=1001)
+    assert rows(ONE).item() == -1
+
+
+def test_a_restored_learning_rate_reaches_the_optimizer(store, tmp_path):
+    rows, sparse = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    store.save(tmp_path)
+    store.restore(tmp_path, tables=[table(lr=0.25)])
+    rows(ONE).sum().backward()
+    sparse.step()
+    assert rows(ONE).item() == -0.25
+
+
+def test_a_dense_optimizer_leaves_the_anchor_at_zero(store):
+    rows = zch.Embedding(store, "t")
+    dense = torch.optim.Adam(rows.parameters())
+    (rows(ONE) * torch.nan).sum().backward()
+    dense.step()
+    assert [parameter.item() for parameter in rows.parameters()] == [0]
+
+
+def test_the_index_shrinks_after_a_burst_has_expired(store):
+    store.update({"t": (torch.arange(500_000), torch.ones(500_000, 1))}, clock=100)
+    peak = store.stats()["t"].bytes
+    for clock in (200, 201):
+        store.update({"t": (torch.arange(5000) + 5000 * clock, torch.ones(5000, 1))}, clock=clock)
+    assert store.stats()["t"].bytes < peak - 500_000 * 5
