@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from zch.nn.embedding import Embedding, EmbeddingBag
     from zch.nn.managed_hash import ManagedCollisionHash
     from zch.nn.optimizer import StoreOptimizer
-    from zch.store.store import Store, connect
+    from zch.store.connection import connect
+    from zch.store.store import Store
 
 __all__ = [
     "CheckpointError",
@@ -58,7 +59,7 @@ _LAZY = {
     "ManagedCollisionHash": "zch.nn.managed_hash",
     "Store": "zch.store.store",
     "StoreOptimizer": "zch.nn.optimizer",
-    "connect": "zch.store.store",
+    "connect": "zch.store.connection",
     "load_extra": "zch.checkpoint.extra",
 }
 

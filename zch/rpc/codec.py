@@ -189,7 +189,13 @@ def encode_status(status: Status) -> pb.StatusReply:
     }
     version = encode_version(status.version)
     return pb.StatusReply(
-        version=version, clock=status.clock, own_clock=status.own_clock, tables=tables
+        version=version,
+        clock=status.clock,
+        own_clock=status.own_clock,
+        tables=tables,
+        device=status.device,
+        memory=status.memory,
+        max_memory=status.max_memory,
     )
 
 
@@ -198,7 +204,15 @@ def decode_status(message: pb.StatusReply) -> Status:
         name: TableStats(**{field: getattr(stats, field) for field in _STATS_FIELDS})
         for name, stats in message.tables.items()
     }
-    return Status(decode_version(message.version), message.clock, message.own_clock, tables)
+    return Status(
+        decode_version(message.version),
+        message.clock,
+        message.own_clock,
+        tables,
+        message.device,
+        message.memory,
+        message.max_memory or None,
+    )
 
 
 def encode_lookup_request(

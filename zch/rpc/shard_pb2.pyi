@@ -121,22 +121,24 @@ class StatusRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., with_tables: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "clock", "own_clock", "tables")
+    __slots__ = ("version", "clock", "own_clock", "tables", "device", "memory", "max_memory")
     class Table(_message.Message):
-        __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected")
+        __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected", "backend")
         ROWS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
         PENDING_FIELD_NUMBER: _ClassVar[int]
         EVICTED_FIELD_NUMBER: _ClassVar[int]
         EXPIRED_FIELD_NUMBER: _ClassVar[int]
         REJECTED_FIELD_NUMBER: _ClassVar[int]
+        BACKEND_FIELD_NUMBER: _ClassVar[int]
         rows: int
         bytes: int
         pending: int
         evicted: int
         expired: int
         rejected: int
-        def __init__(self, rows: _Optional[int] = ..., bytes: _Optional[int] = ..., pending: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., rejected: _Optional[int] = ...) -> None: ...
+        backend: str
+        def __init__(self, rows: _Optional[int] = ..., bytes: _Optional[int] = ..., pending: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., rejected: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -148,11 +150,17 @@ class StatusReply(_message.Message):
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     OWN_CLOCK_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     version: Version
     clock: int
     own_clock: bool
     tables: _containers.MessageMap[str, StatusReply.Table]
-    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ...) -> None: ...
+    device: str
+    memory: int
+    max_memory: int
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., max_memory: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("header", "tables", "missing")

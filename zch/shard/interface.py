@@ -41,7 +41,7 @@ class ShardInfo:
 
 @dataclass(frozen=True)
 class TableStats:
-    """One table's figures. The last three count from the table's creation, across checkpoints."""
+    """One table's figures. Evicted, expired and rejected count from its creation."""
 
     rows: int = 0
     max_rows: int | None = None
@@ -50,6 +50,7 @@ class TableStats:
     evicted: int = 0
     expired: int = 0
     rejected: int = 0
+    backend: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Status:
     clock: int
     own_clock: bool
     tables: Mapping[str, TableStats]
+    device: str = "cpu"
+    memory: int = 0  # Bytes of tables on that device.
+    max_memory: int | None = None
 
 
 class Missing(enum.IntEnum):

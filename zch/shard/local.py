@@ -36,7 +36,14 @@ class _Staged(NamedTuple):
 class LocalShard:
     """Safe to call from many threads. It trusts its arrays: `validation` checks a stranger's."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        device: str = "cpu",
+        backend: str | None = None,
+        max_memory: int | None = None,
+    ) -> None:
         native.configure()
         self.name = f"shard {rank}"
         self.buckets = buckets_of_rank(rank, world_size)

@@ -93,13 +93,18 @@ def statuses(fleet: Fleet, with_tables: bool) -> list[Status]:
 
 def stats(fleet: Fleet) -> dict[str, TableStats]:
     shares = statuses(fleet, with_tables=True)
-    summed = [field.name for field in dataclasses.fields(TableStats) if field.name != "max_rows"]
+    summed = [
+        field.name
+        for field in dataclasses.fields(TableStats)
+        if field.name not in ("max_rows", "backend")
+    ]
     result = {}
     for name, table in fleet.tables.items():
         parts = [share.tables[name] for share in shares if name in share.tables]
         quota = quota_of(table)
         result[name] = TableStats(
             max_rows=None if quota is None else quota * BUCKETS,
+            backend="+".join(sorted({part.backend for part in parts})),
             **{field: sum(getattr(part, field) for part in parts) for field in summed},
         )
     return result

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import torch
 
-from zch import checks, limits, native
+from zch import checks
 from zch.batch import Gradients
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
@@ -26,8 +26,7 @@ from zch.store.team import Team
 from zch.store.writer import Proposal, Writer
 from zch.tables import Table, by_name
 
-_DEFAULT_TIMEOUT = 60.0
-_MAX_TIMEOUT = 10**6
+DEFAULT_TIMEOUT = 60.0
 
 
 class Store:
@@ -94,7 +93,7 @@ class Store:
             raise InvalidInput(
                 f"an embedded store has one trainer, not {trainers}; use zch.connect"
             )
-        fleet = Fleet(shards, _DEFAULT_TIMEOUT)
+        fleet = Fleet(shards, DEFAULT_TIMEOUT)
         fleet.open(state.tables, state.seed)
         self._attach(fleet, Seat(), may_diverge=trainers is None)
 
@@ -239,7 +238,7 @@ class Store:
             yield
 
     def _check_may_write(self) -> None:
-        if self._may_diverge and (trainers := _distributed_seat().trainers) > 1:
+        if self._may_diverge and (trainers := distributed_seat().trainers) > 1:
             raise InvalidInput(
                 f"each of the {trainers} ranks of torch.distributed would train its own copy of an "
                 "embedded store, and they would diverge. Start workers with `zch serve` and use "
@@ -354,53 +353,7 @@ class Store:
         return f"<zch.Store, {where}, world size {self.world_size}, tables {names}>"
 
 
-def connect(
-    addresses: str | Iterable[str],
-    tables: Iterable[Table] | None = None,
-    *,
-    seed: int | None = None,
-    timeout: float = _DEFAULT_TIMEOUT,
-    rank: int | None = None,
-    trainers: int | None = None,
-) -> Store:
-    """The store that some workers hold.
-
-    Args:
-        addresses: `host:port` of every worker, in any order, as a list or with commas.
-        tables: Created where the workers lack them, and checked otherwise. The store also has
-            the workers' other tables.
-        seed: By default the workers', or 0 for empty ones.
-        timeout: The seconds for which a call waits for a worker or for other trainers.
-        rank, trainers: This trainer's place among those that take each step together. They
-            default to those of `torch.distributed`, and else to a lone trainer.
-    """
-    native.configure()
-    seat = _seat(rank, trainers)
-    timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
-    declared = by_name(() if tables is None else tables)
-    fleet = Fleet.dial(addresses, timeout)
-    try:
-        fleet.open(declared, None if seed is None else check_seed(seed))
-    except BaseException:
-        fleet.close()
-        raise
-    store = Store.__new__(Store)
-    store._attach(fleet, seat)
-    return store
-
-
-def _seat(rank: int | None, trainers: int | None) -> Seat:
-    default = _distributed_seat()
-    count = default.trainers if trainers is None else trainers
-    count = checks.integer("trainers", count, 1, limits.MAX_TRAINERS)
-    if rank is None and count not in (1, default.trainers):
-        raise InvalidInput(f"with trainers={count}, also pass this trainer's rank=")
-    if rank is None:
-        rank = default.rank if count > 1 else 0
-    return Seat(checks.integer(f"with trainers={count}, rank", rank, 0, count - 1), count)
-
-
-def _distributed_seat() -> Seat:
+def distributed_seat() -> Seat:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Seat(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return Seat()

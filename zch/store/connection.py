@@ -1,0 +1,59 @@
+"""`connect`: a Store whose shards are workers."""
+
+from collections.abc import Iterable
+
+from zch import checks, limits, native
+from zch.errors import InvalidInput
+from zch.records import check_seed
+from zch.shard.interface import Seat
+from zch.store.fleet import Fleet
+from zch.store.store import DEFAULT_TIMEOUT, Store, distributed_seat
+from zch.tables import Table, by_name
+
+_MAX_TIMEOUT = 10**6
+
+
+def connect(
+    addresses: str | Iterable[str],
+    tables: Iterable[Table] | None = None,
+    *,
+    seed: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    rank: int | None = None,
+    trainers: int | None = None,
+) -> Store:
+    """The store that some workers hold.
+
+    Args:
+        addresses: `host:port` of every worker, in any order, as a list or with commas.
+        tables: Created where the workers lack them, and checked otherwise. The store also has
+            the workers' other tables.
+        seed: By default the workers', or 0 for empty ones.
+        timeout: The seconds for which a call waits for a worker or for other trainers.
+        rank, trainers: This trainer's place among those that take each step together. They
+            default to those of `torch.distributed`, and else to a lone trainer.
+    """
+    native.configure()
+    seat = _seat(rank, trainers)
+    timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
+    declared = by_name(() if tables is None else tables)
+    fleet = Fleet.dial(addresses, timeout)
+    try:
+        fleet.open(declared, None if seed is None else check_seed(seed))
+    except BaseException:
+        fleet.close()
+        raise
+    store = Store.__new__(Store)
+    store._attach(fleet, seat)
+    return store
+
+
+def _seat(rank: int | None, trainers: int | None) -> Seat:
+    default = distributed_seat()
+    count = default.trainers if trainers is None else trainers
+    count = checks.integer("trainers", count, 1, limits.MAX_TRAINERS)
+    if rank is None and count not in (1, default.trainers):
+        raise InvalidInput(f"with trainers={count}, also pass this trainer's rank=")
+    if rank is None:
+        rank = default.rank if count > 1 else 0
+    return Seat(checks.integer(f"with trainers={count}, rank", rank, 0, count - 1), count)
