@@ -2,10 +2,13 @@
 PYTHON ?= python3
 # FBGEMM is tested on Linux only. With `PEERS=`, the tests that compare against it skip.
 PEERS ?= $(if $(filter Linux,$(shell uname -s)),.venv/.has-peers)
+# What `make test-gpu` gives pip to install a CUDA build of torch.
+TORCH ?= torch
 
 BIN := .venv/bin
 PINS := requirements/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint $(PINS)
+GPU_INSTALL := .venv-gpu/bin/python -m pip install --quiet --constraint $(PINS)
 CXX_FILES := $(wildcard csrc/*.?pp tests/native/*.?pp)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
@@ -13,12 +16,19 @@ ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: test demo bench install lint format stubs check-stubs check-install \
-	test-native sanitize test-arm clean
+	test-gpu fuzz test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
 test: install .venv/.has-test $(PEERS)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-gpu: .venv-gpu/.has-zch
+	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)
+	.venv-gpu/bin/python -m zch.workloads.bench backends --device cuda
+
+fuzz: install .venv/.has-test
+	bash scripts/fuzz.sh
 
 demo: install .venv/.has-demo
 	$(BIN)/python -m zch.workloads.demo $(ARGS)
@@ -68,9 +78,9 @@ test-arm: test-native
 	grep -qxF "$$(grep '^checksum ' build/native/report)" build/arm/report
 
 clean:
-	rm -rf .venv .venv-stubs build dist
+	rm -rf .venv .venv-* build dist
 
-.venv/pyvenv.cfg .venv-stubs/pyvenv.cfg:
+.venv/pyvenv.cfg .venv-stubs/pyvenv.cfg .venv-gpu/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "zch needs Python 3.11 or newer: try 'make PYTHON=python3.11'" >&2; exit 1; }
 	$(PYTHON) -m venv $(@D)
@@ -89,6 +99,17 @@ clean:
 
 .venv/.has-peers: requirements/peers.txt .venv/.has-peer-imports $(PINS)
 	$(INSTALL) --no-deps --requirement $<
+	@touch $@
+
+# An environment of its own: the CPU and CUDA builds of FBGEMM own the same files.
+.venv-gpu/.has-zch: pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*) $(PINS) \
+		requirements/test.txt | .venv-gpu/pyvenv.cfg
+	$(GPU_INSTALL) $(TORCH)
+	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' || \
+		{ echo "torch is a CPU build: delete .venv-gpu, and set TORCH to the pip" \
+			"arguments that install a CUDA one" >&2; exit 1; }
+	$(GPU_INSTALL) --requirement requirements/test.txt --editable '.[cuda]' \
+		--config-settings build-dir=build/gpu
 	@touch $@
 
 .venv-stubs/.has-stubs: requirements/stubs.txt | .venv-stubs/pyvenv.cfg

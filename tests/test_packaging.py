@@ -63,8 +63,8 @@ def test_floors_are_what_the_stubs_demand(name, stub, pattern):
 
 def test_everything_installed_is_pinned_within_its_declared_range():
     pins = {r.name: r.specifier for r in requirements(ROOT / "requirements" / "constraints.txt")}
-    wanted = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["demo"]]
-    wanted = [Requirement(line) for line in wanted]
+    groups = [PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()]
+    wanted = [Requirement(line) for group in groups for line in group]
     for path in (ROOT / "requirements").glob("*.txt"):
         if path.stem not in ("constraints", "stubs"):
             wanted += requirements(path)
