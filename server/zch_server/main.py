@@ -48,6 +48,7 @@ def main(
     device: str,
     checkpoint: str | None,
     launched: bool,
+    **options: Any,
 ) -> None:
     """Serve one shard of a store over gRPC."""
     # Until the server takes the signal over, there is nothing to finish.

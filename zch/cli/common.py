@@ -1,45 +1,112 @@
 """What the commands share: options and a progress bar."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from typing import Any, TypeVar
 
 import click
 
+from zch.rpc.credentials import Credentials
+
 F = TypeVar("F", bound=Callable[..., Any])
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+
+
+class ByteSize(click.ParamType):
+    """Bytes, or a number with a unit: `500MB` is decimal and `8GiB` binary."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        if match := _SIZE.fullmatch(str(value).strip()):
+            power = " kmgt".index((match[2] or " ").lower())
+            size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+            if 0 < size < 2**63:
+                return size
+        self.fail(f"{value!r} is no size above 0; write bytes, or as in 8GiB or 500MB", param, ctx)
 
 
 def worker_options(world_size_variables: list[str], port_help: str) -> Callable[[F], F]:
     """The options that `zch-server` and `zch serve` have in common."""
-
-    def option(flag: str, text: str, **settings: Any) -> Callable[[F], F]:
-        settings.setdefault("envvar", "ZCH_" + flag[2:].upper().replace("-", "_"))
-        return click.option(flag, help=text, show_envvar=True, **settings)
-
     options = [
-        option(
+        _option(
             "--world-size",
             "The number of workers, which divides 768.",
             type=int,
             default=1,
             envvar=world_size_variables,
         ),
-        option("--host", "The address to listen on.", default="127.0.0.1"),
-        option("--port", port_help, type=click.IntRange(0, 65535), default=50051),
-        option("--device", "Where the rows live.", default="cpu"),
-        option(
-            "--checkpoint",
-            "Start from this checkpoint, of any world size.",
-            type=click.Path(),
+        _option("--host", "The address to listen on.", default="127.0.0.1"),
+        _option("--port", port_help, type=click.IntRange(0, 65535), default=50051),
+        _option(
+            "--device",
+            "Where the rows live: cpu, cuda:N, or cuda for a GPU by local rank.",
+            default="cpu",
+        ),
+        _option("--backend", "Force native, torch or fbgemm. By default it is chosen per table."),
+        _option(
+            "--max-memory",
+            "The limit on each worker's tables, in bytes or as 8GiB. By default a share of the "
+            "cgroup's, the machine's or the GPU's memory.",
+            type=ByteSize(),
+        ),
+        _path_option("--checkpoint", "Start from this checkpoint, of any world size."),
+        _option(
+            "--metrics-port",
+            "Serve Prometheus metrics on this port. It moves with the rank as --port does.",
+            type=click.IntRange(1, 65535),
+        ),
+        _path_option("--tls-cert", "Serve TLS with this PEM certificate chain."),
+        _path_option("--tls-key", "The PEM key of --tls-cert."),
+        _path_option("--tls-client-ca", "Admit only clients with a certificate from this CA."),
+        _path_option("--token-file", "Require the token in this file, in place of ZCH_TOKEN."),
+        _path_option("--read-token-file", "A token that only reads, in place of ZCH_READ_TOKEN."),
+        _option(
+            "--insecure", "Listen beyond loopback with neither token nor mutual TLS.", is_flag=True
         ),
     ]
+    return lambda command: _with_options(command, options)
 
-    def decorate(command: F) -> F:
-        for add in reversed(options):
-            command = add(command)
-        return command
 
-    return decorate
+def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags for reaching workers, and passes `command` one `credentials` for them."""
+
+    @functools.wraps(command)
+    def with_credentials(*args: Any, **flags: Any) -> Any:
+        given = {name: flags.pop(name) for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
+        if given["tls_ca"] == "system":
+            given["tls_ca"] = True
+        return command(*args, credentials=Credentials.load(**given), **flags)
+
+    options = [
+        _path_option(
+            "--tls-ca", "Use TLS, and trust this PEM file's CA, or `system` for the roots."
+        ),
+        # ZCH_TLS_CERT and ZCH_TLS_KEY name a worker's own pair.
+        _path_option("--tls-cert", "This client's PEM certificate, for mutual TLS.", envvar=None),
+        _path_option("--tls-key", "The PEM key of --tls-cert.", envvar=None),
+        _path_option("--token-file", "Send the token in this file, in place of ZCH_TOKEN."),
+    ]
+    return _with_options(with_credentials, options)
+
+
+def _option(flag: str, text: str, **settings: Any) -> Any:
+    settings.setdefault("envvar", "ZCH_" + flag[2:].upper().replace("-", "_"))
+    return click.option(flag, help=text, show_envvar=bool(settings["envvar"]), **settings)
+
+
+def _path_option(flag: str, text: str, **settings: Any) -> Any:
+    return _option(flag, text, type=click.Path(), **settings)
+
+
+def _with_options(command: F, options: Sequence[Callable[[F], F]]) -> F:
+    for add in reversed(options):
+        command = add(command)
+    return command
 
 
 @contextlib.contextmanager

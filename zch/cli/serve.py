@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from typing import Any
 
 import click
 
@@ -17,14 +18,22 @@ from zch.rpc.launch import local_workers
     world_size_variables=["ZCH_WORLD_SIZE"],
     port_help="The first of the workers' consecutive ports, or 0 for any free ones.",
 )
-def serve(world_size: int, host: str, port: int, device: str, checkpoint: str | None) -> None:
+def serve(
+    world_size: int, port: int, metrics_port: int | None, checkpoint: str | None, **shared: Any
+) -> None:
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` starts us with SIGINT ignored.
         signal.signal(number, signal.default_int_handler)
-    flags = [f"--host={host}", f"--device={device}"]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in shared.items()
+        if value is not None and value is not False
+    ]
     with (
         contextlib.suppress(KeyboardInterrupt),
-        local_workers(world_size, port=port, checkpoint=checkpoint, flags=flags) as workers,
+        local_workers(
+            world_size, port=port, metrics_port=metrics_port, checkpoint=checkpoint, flags=flags
+        ) as workers,
     ):
         click.echo(f"serving on {','.join(workers.addresses)}")
         while True:

@@ -16,7 +16,7 @@ from zch.routing import check_world_size
 
 _STOP_SECONDS = 10.0
 # These would override, or add to, what the launcher decides.
-_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ZCH_CHECKPOINT")
+_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ZCH_CHECKPOINT", "ZCH_METRICS_PORT")
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,17 @@ def local_workers(
     world_size: int,
     *,
     port: int = 0,
+    metrics_port: int | None = None,
     checkpoint: Path | str | None = None,
     flags: Sequence[str] = (),
 ) -> Iterator[Workers]:
     """Workers that are serving, on ports from `port` up, or on free ones. None outlives us."""
     check_world_size(world_size)
     checks.integer(f"the first of {world_size} ports", port, 0, 65536 - world_size)
+    if metrics_port is not None:
+        checks.integer(
+            f"the first of {world_size} metrics ports", metrics_port, 1, 65536 - world_size
+        )
     environment = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
     environment.setdefault("ZCH_THREADS", str(min(8, max(1, usable_cpus() // world_size))))
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool is of no use to a worker.
@@ -47,6 +52,8 @@ def local_workers(
     try:
         for rank in range(world_size):
             own = [f"--rank={rank}", f"--port={port and port + rank}"]
+            if metrics_port is not None:
+                own.append(f"--metrics-port={metrics_port + rank}")
             processes.append(
                 subprocess.Popen(
                     # -P keeps the working directory, which may hold any module, off the path.

@@ -14,6 +14,7 @@ from zch.records import Chunk, StoreState
 from zch.routing import buckets_of_rank, check_world_size
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
+from zch.rpc.credentials import Credentials
 from zch.rpc.retry import Watchdog, translated, with_retries
 from zch.rpc.shard_pb2_grpc import ShardStub
 from zch.rpc.status import SHARED_OPTIONS
@@ -46,12 +47,16 @@ _MEETING_GRACE_SECONDS = 2.0
 
 
 class RemoteShard:
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
         self.name = f"worker {address}"
         self.buckets = range(0)  # Known after `describe`.
         self._timeout = timeout
         self._process = os.getpid()
-        self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        self._metadata = credentials.metadata
+        if credentials.tls is None:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        else:
+            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, _OPTIONS)
         self._stub: Any = ShardStub(self._channel)  # type: ignore[no-untyped-call]
 
     def describe(self) -> ShardInfo:
@@ -164,7 +169,9 @@ class RemoteShard:
         return with_retries(send, self.name, self._patience(seat))
 
     def _call(self, method: Any, request: Any, seat: Seat | None = None) -> Any:
-        return self._retrying(lambda left: method(request, timeout=left), seat)
+        return self._retrying(
+            lambda left: method(request, timeout=left, metadata=self._metadata), seat
+        )
 
     def _send_step(self, method: Any, header: Header, step: Step) -> Any:
         def requests() -> Iterator[pb.PrepareRequest]:
@@ -188,7 +195,7 @@ class RemoteShard:
                 except Exception as error:
                     failures.append(error)
 
-            future = method.future(fed())
+            future = method.future(fed(), metadata=self._metadata)
             watchdog.watch(future.cancel)
             try:
                 return future.result()
@@ -202,7 +209,8 @@ class RemoteShard:
 
     def _download(self, method: Any, request: Any, decode: Callable[[Any], T]) -> Stream[T]:
         def start(left: float) -> Stream[T]:
-            replies, watchdog = method(request), Watchdog(self._timeout)
+            replies = method(request, metadata=self._metadata)
+            watchdog = Watchdog(self._timeout)
             watchdog.watch(replies.cancel)
 
             def close() -> None:

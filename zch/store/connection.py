@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from zch import checks, limits, native
 from zch.errors import InvalidInput
 from zch.records import check_seed
+from zch.rpc.credentials import Credentials, FilePath
 from zch.shard.interface import Seat
 from zch.store.fleet import Fleet
 from zch.store.store import DEFAULT_TIMEOUT, Store, distributed_seat
@@ -21,6 +22,11 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT,
     rank: int | None = None,
     trainers: int | None = None,
+    token: str | None = None,
+    token_file: FilePath | None = None,
+    tls_ca: FilePath | bool | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
 ) -> Store:
     """The store that some workers hold.
 
@@ -32,12 +38,17 @@ def connect(
         timeout: The seconds for which a call waits for a worker or for other trainers.
         rank, trainers: This trainer's place among those that take each step together. They
             default to those of `torch.distributed`, and else to a lone trainer.
+        token, token_file: The workers' bearer token. By default `ZCH_TOKEN`; empty means none.
+        tls_ca: Turns TLS on. The PEM file of the CA that signed the workers' certificates, or
+            True for the system's roots.
+        tls_cert, tls_key: This client's PEM files, for workers that require mutual TLS.
     """
     native.configure()
     seat = _seat(rank, trainers)
     timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
     declared = by_name(() if tables is None else tables)
-    fleet = Fleet.dial(addresses, timeout)
+    credentials = Credentials.load(token, token_file, tls_ca, tls_cert, tls_key)
+    fleet = Fleet.dial(addresses, timeout, credentials)
     try:
         fleet.open(declared, None if seed is None else check_seed(seed))
     except BaseException:

@@ -11,6 +11,7 @@ from zch.checks import show
 from zch.errors import InvalidInput, OutOfStep, Unavailable
 from zch.records import StoreState
 from zch.rpc.addresses import parse_addresses
+from zch.rpc.credentials import Credentials
 from zch.rpc.remote import RemoteShard
 from zch.rpc.retry import attempts
 from zch.shard.contents import declared
@@ -45,10 +46,11 @@ class Fleet:
         self._pool = concurrent.futures.ThreadPoolExecutor(4 * len(shards), "zch-call")
 
     @classmethod
-    def dial(cls, addresses: str | Iterable[str], timeout: float) -> "Fleet":
-        return cls(
-            [RemoteShard(address, timeout) for address in parse_addresses(addresses)], timeout
-        )
+    def dial(
+        cls, addresses: str | Iterable[str], timeout: float, credentials: Credentials | None = None
+    ) -> "Fleet":
+        listed, credentials = parse_addresses(addresses), credentials or Credentials.load()
+        return cls([RemoteShard(address, timeout, credentials) for address in listed], timeout)
 
     @property
     def version(self) -> Version:
