@@ -16,7 +16,7 @@ ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: test demo bench install lint format stubs check-stubs check-install \
-	test-gpu fuzz test-native sanitize test-arm clean
+	check-docker test-gpu fuzz test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -58,6 +58,9 @@ check-stubs: .venv-stubs/.has-stubs
 check-install: .venv/.has-lint
 	$(BIN)/python scripts/check_install.py
 
+check-docker: install .venv-docker/.has-docker
+	$(BIN)/python scripts/check_docker.py
+
 # $(call build_native,directory,CMake options)
 build_native = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DZCH_NATIVE_TESTS=ON $(2) && $(BIN)/cmake --build build/$(1)
@@ -80,7 +83,7 @@ test-arm: test-native
 clean:
 	rm -rf .venv .venv-* build dist
 
-.venv/pyvenv.cfg .venv-stubs/pyvenv.cfg .venv-gpu/pyvenv.cfg:
+.venv/pyvenv.cfg .venv-stubs/pyvenv.cfg .venv-gpu/pyvenv.cfg .venv-docker/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "zch needs Python 3.11 or newer: try 'make PYTHON=python3.11'" >&2; exit 1; }
 	$(PYTHON) -m venv $(@D)
@@ -110,6 +113,10 @@ clean:
 			"arguments that install a CUDA one" >&2; exit 1; }
 	$(GPU_INSTALL) --requirement requirements/test.txt --editable '.[cuda]' \
 		--config-settings build-dir=build/gpu
+	@touch $@
+
+.venv-docker/.has-docker: requirements/docker.txt $(PINS) | .venv-docker/pyvenv.cfg
+	.venv-docker/bin/python -m pip install --quiet --constraint $(PINS) --requirement $<
 	@touch $@
 
 .venv-stubs/.has-stubs: requirements/stubs.txt | .venv-stubs/pyvenv.cfg
