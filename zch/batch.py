@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from zch.arrays import Rows, all_finite, gather, join_rows, on_host, sum_segments
 from zch.limits import MAX_COUNT
-from zch.native import Counts, Floats, Int32s, Int64s, core, empty_rows
+from zch.native import Counts, Int32s, Int64s, core
 from zch.routing import BUCKETS
 
 
@@ -35,7 +36,7 @@ class Batch:
         positions, starts = self.occurrences
         return positions[starts[:-1]]
 
-    def expand(self, rows: Floats) -> Floats:
+    def expand(self, rows: Rows) -> Rows:
         """From one row per distinct ID to one per position."""
         return gather(rows, self.inverse)
 
@@ -46,28 +47,27 @@ class Gradients:
 
     ids: Int64s
     counts: Counts
-    values: Floats
+    values: Rows
     bucket_starts: Int32s
     finite: bool
 
     @staticmethod
     def summed(
-        batch: Batch, rows: Floats, row_of: Int32s | None = None, weights: Floats | None = None
+        batch: Batch, rows: Rows, row_of: Int32s | None = None, weights: Rows | None = None
     ) -> "Gradients":
         """Position p adds `weights[p] * rows[row_of[p]]` to its ID, in batch order."""
         positions, starts = batch.occurrences
-        values = empty_rows(batch.ids.size, rows.shape[1])
-        finite = core.sum_segments(
+        values, finite = sum_segments(
             rows,
             positions if row_of is None else row_of.take(positions),
             starts,
-            None if weights is None else weights.take(positions),
-            values,
+            None if weights is None else gather(weights, positions),
         )
+        finite = all_finite(values) if finite is None else finite
         return Gradients(batch.ids, batch.counts, values, batch.bucket_starts, finite)
 
     @staticmethod
-    def merged(parts: Sequence[tuple[Int64s, Counts, Floats]]) -> "Gradients":
+    def merged(parts: Sequence[tuple[Int64s, Counts, Rows]]) -> "Gradients":
         """Adds up (ids, counts, values) by ID, in the order of `parts`."""
         ids, counts, values = zip(*parts, strict=True)
         batch = Batch(np.concatenate(ids))
@@ -77,21 +77,9 @@ class Gradients:
         return Gradients(total.ids, capped, total.values, total.bucket_starts, total.finite)
 
 
-def squares_by_bucket(ids: Int64s, values: Floats) -> "np.typing.NDArray[np.float64]":
+def squares_by_bucket(ids: Int64s, values: Rows) -> "np.typing.NDArray[np.float64]":
     """Each bucket's sum of squared values. IDs are distinct, and keep their order in a bucket."""
     batch = Batch(ids)
     squares = np.empty(BUCKETS, np.float64)
-    core.sum_squares(values, batch.first_positions(), batch.bucket_starts, squares)
+    core.sum_squares(on_host(values), batch.first_positions(), batch.bucket_starts, squares)
     return squares
-
-
-def gather(rows: Floats, index: Int32s) -> Floats:
-    out = empty_rows(index.size, rows.shape[1])
-    core.gather_rows(rows, index, out)
-    return out
-
-
-def join_rows(parts: Sequence[Floats]) -> Floats:
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate(parts, out=empty_rows(sum(map(len, parts)), parts[0].shape[1]))

@@ -10,6 +10,7 @@ from zch import checks
 from zch.errors import InvalidInput
 from zch.ids import as_ids
 from zch.native import Int64s
+from zch.tensors import upload
 
 Pooling: TypeAlias = Literal["sum", "mean", "max"] | None
 POOLINGS: tuple[Pooling, ...] = ("sum", "mean", "max")
@@ -42,7 +43,7 @@ class Bags:
     feature: Feature
     ids: Int64s
     starts: Int64s  # One more than there are bags.
-    weights: torch.Tensor | None  # Float32, on the CPU, one per ID.
+    weights: torch.Tensor | None  # Float32, one per ID.
     shape: tuple[int, ...]  # Of the output, without its last axis.
     device: torch.device
 
@@ -76,7 +77,7 @@ def read_bags(
     flat = ids.reshape(-1)
     if feature.padding_idx is not None and not (kept := flat != feature.padding_idx).all():
         flat, starts = flat[kept], np.concatenate([[0], kept.cumsum()])[starts]
-        weights = None if weights is None else weights[torch.from_numpy(kept)]
+        weights = None if weights is None else weights[upload(np.flatnonzero(kept), weights.device)]
     device = values.device if isinstance(values, torch.Tensor) else torch.device("cpu")
     # The IDs are copied by deduplication, and the offsets here, before the caller can reuse them.
     return Bags(feature, flat, starts.copy(), weights, shape, device)
@@ -111,4 +112,4 @@ def _weights(what: str, feature: Feature, weights: Any, shape: tuple[int, ...]) 
             f"{what}: per-sample weights must be a real tensor of the IDs' shape {shape}, "
             f"not {checks.show(getattr(weights, 'shape', weights))}"
         )
-    return weights.to("cpu", torch.float32).reshape(-1)
+    return weights.to(torch.float32).reshape(-1)

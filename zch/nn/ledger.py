@@ -25,10 +25,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from zch import arrays
 from zch.batch import Gradients
 from zch.checks import show
 from zch.errors import InvalidInput, warn
-from zch.native import core
 from zch.store.store import Store
 
 _PASSES_BEFORE_WARNING = 100
@@ -140,9 +140,9 @@ class Ledger:
         if divisor == 1:
             return
         for table, gradients in self.gradients().items():
-            core.divide(gradients.values, divisor)
+            arrays.divide(gradients.values, divisor)
             if divisor < 1:
-                finite = core.all_finite(gradients.values)
+                finite = arrays.all_finite(gradients.values)
                 self._waiting[table] = [(-1, dataclasses.replace(gradients, finite=finite))]
 
     def clear(self) -> None:

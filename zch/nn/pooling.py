@@ -3,6 +3,7 @@
 Both directions are our own sums, whose order is fixed; torch's vary with its threads.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from zch.batch import Batch, Gradients, gather, join_rows
+from zch.arrays import Rows, gather, join_rows, sum_segments
+from zch.batch import Batch, Gradients
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
-from zch.native import Floats, Int32s, core, empty_rows
+from zch.native import Int32s
 from zch.nn.bags import Bags
 from zch.nn.ledger import Ledger
 from zch.store import reads
+from zch.tensors import as_tensor, placed, upload
 
 
 class _TableInput:
@@ -24,6 +27,7 @@ class _TableInput:
 
     def __init__(self, bags: Sequence[Bags]) -> None:
         self.bags = bags
+        self.device = bags[0].device  # Only distinct rows travel there.
         # A maximum is no sum: there each ID is a segment, and `_finish` compares them.
         starts = [
             np.arange(b.ids.size + 1) if b.feature.pooling == "max" else b.starts for b in bags
@@ -43,9 +47,9 @@ class _TableInput:
             return None
         return torch.cat(
             [
-                torch.from_numpy(np.ones(b.ids.size, np.float32))
-                if b.weights is None
-                else b.weights
+                upload(
+                    np.ones(b.ids.size, np.float32) if b.weights is None else b.weights, self.device
+                )
                 for b in self.bags
             ]
         )
@@ -61,25 +65,26 @@ class _Pool(torch.autograd.Function):
         anchor: torch.Tensor,
         weights: torch.Tensor | None,
         table_input: _TableInput,
-        rows: Floats,
+        rows: Rows,
         ledger: Ledger,
     ) -> tuple[torch.Tensor, ...]:
         ctx.table_input, ctx.ledger, ctx.ticket = table_input, ledger, ledger.ticket()
-        ctx.weights = None if weights is None else weights.numpy(force=True)
+        rows = placed(rows, table_input.device)
+        ctx.weights = None if weights is None else placed(weights, table_input.device)
         ctx.rows = rows if ctx.needs_input_grad[1] else None
         ctx.anchor = anchor
-        out = empty_rows(table_input.lengths.size, rows.shape[1])
-        core.sum_segments(rows, table_input.batch.inverse, table_input.starts, ctx.weights, out)
+        out, _ = sum_segments(rows, table_input.batch.inverse, table_input.starts, ctx.weights)
         # To torch these are separate tensors, not views, so users may change them in place.
         ends = np.cumsum(table_input.segment_counts)
-        return tuple(torch.from_numpy(part) for part in np.split(out, ends[:-1]))
+        parts = [out[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
+        return tuple(as_tensor(part).data for part in parts)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_outs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         table_input: _TableInput = ctx.table_input
         batch, segments = table_input.batch, table_input.segment_of_position()
-        grads = join_rows([grad.contiguous().numpy(force=True) for grad in grad_outs])
+        grads = join_rows([placed(grad, table_input.device) for grad in grad_outs])
         grad_anchor = grad_weights = None
         if ctx.needs_input_grad[0] and _accumulates(ctx):
             gradients = Gradients.summed(batch, grads, segments, ctx.weights)
@@ -88,7 +93,7 @@ class _Pool(torch.autograd.Function):
             grad_anchor = torch.full_like(ctx.anchor, -0.0)
         if ctx.needs_input_grad[1]:
             products = gather(grads, segments) * batch.expand(ctx.rows)
-            grad_weights = torch.from_numpy(products.sum(axis=1))
+            grad_weights = as_tensor(products.sum(1))
         return grad_anchor, grad_weights, None, None, None
 
 
@@ -130,7 +135,8 @@ def _finish(bags: Bags, sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`dtype` follows `model.to(dtype)`, for the next layer's sake. The rows stay float32."""
     if bags.feature.pooling == "mean":
         sums = (
-            sums / torch.from_numpy(np.maximum(np.diff(bags.starts), 1).astype(np.float32))[:, None]
+            sums
+            / upload(np.maximum(np.diff(bags.starts), 1).astype(np.float32), sums.device)[:, None]
         )
     elif bags.feature.pooling == "max":
         sums = _maximum(sums, bags)
@@ -141,5 +147,8 @@ def _maximum(rows: torch.Tensor, bags: Bags) -> torch.Tensor:
     """Each row is read once, so no sum's order is at stake."""
     if not len(rows):  # The sum of no rows is zeros, and keeps the graph whole for DDP.
         return rows.sum(0, keepdim=True).repeat(bags.starts.size - 1, 1)
-    index, offsets = torch.arange(len(rows), device="cpu"), torch.from_numpy(bags.starts[:-1])
+    index, offsets = (
+        torch.arange(len(rows), device=rows.device),
+        upload(bags.starts[:-1], rows.device),
+    )
     return torch.nn.functional.embedding_bag(index, rows, offsets, mode="max")

@@ -1,11 +1,15 @@
 """All tables of one shard at one step, and how a step changes them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Mapping
 
 from zch.errors import InvalidInput
-from zch.records import Chunk, StoreState, check_chunk
-from zch.shard.interface import Step
+from zch.native import Int64s, empty_rows
+from zch.records import Chunk, Size, StoreState, check_chunk
+from zch.shard.budget import Budget
+from zch.shard.devices import Placement
+from zch.shard.interface import Found, Missing, Step, TableStats
 from zch.shard.table import ShardTable
 from zch.tables import Tables, by_name, differences, find_table
 
@@ -13,59 +17,95 @@ from zch.tables import Tables, by_name, differences, find_table
 class Contents:
     """The caller locks: reads may overlap each other, and nothing else."""
 
-    def __init__(self, state: StoreState, buckets: range) -> None:
-        self.state = state
+    def __init__(
+        self, state: StoreState, buckets: range, placement: Placement, max_memory: int | None
+    ) -> None:
         self._buckets = buckets
+        self._backend = placement.new_backend()
+        self.budget = Budget(max_memory, placement.device)
+        self.state = self._servable(state)
         # Only the tables that have been used, so that declaring many costs nothing.
         self.used: dict[str, ShardTable] = {}
         self._expiring: list[ShardTable] = []
+        self._first_use = threading.RLock()
 
-    @classmethod
-    def loaded(
-        cls, state: StoreState, buckets: range, chunks: Iterable[Chunk], allow_drop: bool
-    ) -> "Contents":
-        contents = cls(state, buckets)
+    def load(self, chunks: Iterable[Chunk], allow_drop: bool, held_elsewhere: int = 0) -> None:
+        """Fills empty contents. After an error they are of no use."""
         for chunk in chunks:
-            table = contents.table(chunk.table)
-            check_chunk(chunk, table.table, state, buckets)
+            table = self.table(chunk.table)
+            check_chunk(chunk, table.table, self.state, self._buckets)
+            growth = table.growth_by(Size(len(chunk.ids), len(chunk.pending)))
+            self.budget.check("loading the checkpoint", [growth], held_elsewhere)
             table.load(chunk)
-        for name, table in contents.used.items():
-            if table.trim(state.step, state.clock) and not allow_drop:
+            self.budget.recount(table)
+        for name, table in self.used.items():
+            if table.trim(self.state.step, self.state.clock) and not allow_drop:
                 raise InvalidInput(
                     f"table {name!r} would drop records with capacity={table.table.capacity} and "
                     f"ttl={table.table.ttl}; raise them, or pass allow_drop=True"
                 )
-        return contents
 
     def table(self, name: str) -> ShardTable:
-        if (table := self.used.get(name)) is None:
-            made = ShardTable(find_table(self.state.tables, name), self.state.seed, self._buckets)
-            table = self.used.setdefault(name, made)  # Two lookups may get here together.
-            if table is made and table.table.ttl is not None:
-                self._expiring.append(table)
-        return table
+        if name not in self.used:
+            with self._first_use:  # Two lookups may get here together.
+                if name not in self.used:
+                    table = find_table(self.state.tables, name)
+                    made = ShardTable(table, self.state.seed, self._buckets, self._backend)
+                    self._expiring += [made] * (table.ttl is not None)
+                    self.used[name] = made
+        return self.used[name]
 
     def declare(self, seed: int, tables: Tables) -> None:
         """Adds the tables that are new, and checks the others."""
-        self.state = declared(self.state, seed, tables)
+        self.state = self._servable(declared(self.state, seed, tables))
+
+    def _servable(self, state: StoreState) -> StoreState:
+        for table in state.tables.values():
+            self._backend.name_for(table)
+        return state
+
+    def stats(self) -> dict[str, TableStats]:
+        return {
+            name: self.used[name].stats()
+            if name in self.used
+            else TableStats(backend=self._backend.name_for(table))
+            for name, table in self.state.tables.items()
+        }
+
+    def lookup(self, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Found]:
+        reads = [self.table(name).find(part) for name, part in ids.items()]
+        if missing == Missing.NO_ROWS:
+            rows = [empty_rows(0, self.state.tables[name].dim) for name in ids]
+        else:
+            rows = self._backend.read(reads, missing == Missing.ZEROS)
+        return {
+            name: Found(part, read.slots >= 0)
+            for name, read, part in zip(ids, reads, rows, strict=True)
+        }
 
     def prepare(self, step: Step) -> Callable[[], dict[str, int]]:
         """Returns the commit, which returns the new IDs that each table rejected."""
         number, state = step.version.step, self.state
         clock = next_clock(state.clock, state.own_clock, number, step.clock)
-        commits = {
-            name: self.table(name).prepare(step.kind, change, number, clock)
+        plans = {
+            self.table(name): self.table(name).plan(step.kind, change, number, clock)
             for name, change in step.changes.items()
+            if change.ids.size
         }
+        self.budget.check(f"step {number}", (table.growth(p) for table, p in plans.items()))
+        plans = {table: table.reserve(planned) for table, planned in plans.items()}
 
         def commit() -> dict[str, int]:
-            rejected = {name: count for name, run in commits.items() if (count := run())}
+            outcomes = {table: table.commit(planned) for table, planned in plans.items()}
+            self._backend.apply([update for _, update in outcomes.values() if update], number)
             for table in self._expiring:
-                if table.table.name not in commits:
+                if table not in plans:
                     table.expire(number, clock)
+            for table in plans:
+                self.budget.recount(table)
             own_clock = state.own_clock or step.clock is not None
-            self.state = StoreState(state.seed, self.state.tables, number, clock, own_clock)
-            return rejected
+            self.state = StoreState(self.state.seed, self.state.tables, number, clock, own_clock)
+            return {table.table.name: count for table, (count, _) in outcomes.items() if count}
 
         return commit
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from zch.arrays import Rows
 from zch.native import Bools, Counts, Floats, Int32s, Int64s
 from zch.records import Chunk, Size, StoreState
 from zch.tables import Tables
@@ -73,7 +74,7 @@ class Missing(enum.IntEnum):
 
 
 class Found(NamedTuple):
-    rows: Floats
+    rows: Rows
     found: Bools
 
 
@@ -94,7 +95,7 @@ class Change:
     """A step's part for one table. IDs are distinct."""
 
     ids: Int64s
-    values: Floats | None = None  # Summed gradients, or weights to assign.
+    values: Rows | None = None  # Summed gradients, or weights to assign.
     counts: Counts | None = None
     state: Floats | None = None
     lr: float = 0.0

@@ -7,13 +7,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from zch import native
+from zch.arrays import on_host
 from zch.digest import digest_chunks
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
 from zch.routing import buckets_of_rank, overlap
 from zch.shard.contents import Contents
+from zch.shard.devices import place
 from zch.shard.interface import (
+    Found,
     Header,
     Lookup,
     Missing,
@@ -34,7 +37,10 @@ class _Staged(NamedTuple):
 
 
 class LocalShard:
-    """Safe to call from many threads. It trusts its arrays: `validation` checks a stranger's."""
+    """Safe to call from many threads. It trusts its arrays: `validation` checks a stranger's.
+
+    An embedded shard's lookups return rows on its device, and a worker's on the host.
+    """
 
     def __init__(
         self,
@@ -43,8 +49,11 @@ class LocalShard:
         device: str = "cpu",
         backend: str | None = None,
         max_memory: int | None = None,
+        embedded: bool = False,
     ) -> None:
         native.configure()
+        self.placement, self._max_memory = place(device, backend), max_memory
+        self._embedded = embedded
         self.name = f"shard {rank}"
         self.buckets = buckets_of_rank(rank, world_size)
         self._rank, self._world_size = rank, world_size
@@ -66,7 +75,9 @@ class LocalShard:
     ) -> None:
         """Loads a checkpoint's records, before the shard is opened."""
         with self._allocating():
-            self._contents = Contents.loaded(state, self.buckets, chunks, allow_drop)
+            contents = self._new_contents(state)
+            contents.load(chunks, allow_drop)
+        self._contents = contents
         self._origin = origin
         self._version = self._last_attempt = Version(0, 0, state.step)
 
@@ -78,20 +89,28 @@ class LocalShard:
         with self._lock.writing():
             if self._identity:
                 self._check_identity(identity)
-            contents = self._contents or Contents(StoreState(seed, {}), self.buckets)
+            contents = self._contents or self._new_contents(StoreState(seed, {}))
             contents.declare(seed, tables)
             self._contents, self._identity = contents, identity
             return self._info()
 
     def status(self, header: Header, with_tables: bool) -> Status:
         with self._reading(header) as contents:
-            used = dict(contents.used) if with_tables else {}
-            stats = {name: table.stats() for name, table in used.items()}
-            return Status(self._version, contents.state.clock, contents.state.own_clock, stats)
+            return Status(
+                self._version,
+                contents.state.clock,
+                contents.state.own_clock,
+                contents.stats() if with_tables else {},
+                self.placement.device,
+                contents.budget.used,
+                self._max_memory,
+            )
 
     def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
         with self._reading(header) as contents, self._allocating():
-            found = {name: contents.table(name).lookup(part, missing) for name, part in ids.items()}
+            found = contents.lookup(ids, missing)
+            if not self._embedded:
+                found = {name: Found(on_host(rows), hits) for name, (rows, hits) in found.items()}
             return Lookup(self._version, found)
 
     def tables(self, header: Header) -> Tables:
@@ -181,7 +200,8 @@ class LocalShard:
                     return
             # Lookups go on meanwhile, from the old contents.
             with self._allocating():
-                contents = Contents.loaded(state, self.buckets, chunks(), allow_drop)
+                contents = self._new_contents(state)
+                contents.load(chunks(), allow_drop, self._opened().budget.used)
 
             def commit() -> Mapping[str, int]:
                 self._contents = contents
@@ -210,6 +230,9 @@ class LocalShard:
     def close(self) -> None:
         with self._lock.writing():
             self._contents = self._staged = None
+
+    def _new_contents(self, state: StoreState) -> Contents:
+        return Contents(state, self.buckets, self.placement, self._max_memory)
 
     def _info(self) -> ShardInfo:
         return ShardInfo(

@@ -1,47 +1,64 @@
 """One table's records on one shard: an index, and the rows that it points to."""
 
-import functools
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
-from zch.native import Int32s, Int64s, core, empty_rows
+from zch.native import Int32s, Int64s, core
 from zch.records import Chunk, Size, rows_per_chunk
 from zch.routing import buckets_of
-from zch.shard.interface import Change, Found, Kind, Missing, TableStats
-from zch.shard.native_rows import hyperparameters, native_rows
+from zch.shard.backend import Backend, Read, Update
+from zch.shard.interface import Change, Kind, TableStats
 from zch.tables import Table, quota_of, state_dim
 
-# Carries out a prepared change, and returns how many new IDs it rejected.
-Commit = Callable[[], int]
+# Above what the index takes, so that a step that is let in stays within the limit.
+_INDEX_BYTES_PER_ID = 48
+_INDEX_BYTES_PER_BUCKET = 128
+
+
+class Footprint(NamedTuple):
+    """Bytes. The index is on the host, and the rows are on the shard's device."""
+
+    of_index: int
+    of_rows: int
+
+
+class PlannedChange(NamedTuple):
+    kind: Kind
+    change: Change
+    step: int
+    clock: int
+    plan: core.Plan | None  # None for a removal.
 
 
 class ShardTable:
-    """The caller locks: reads may overlap each other, and nothing else."""
+    """The caller locks: reads may overlap each other, and nothing else.
 
-    def __init__(self, table: Table, seed: int, buckets: range) -> None:
+    A change goes through `plan`, `reserve` and `commit`. Only the last changes a record.
+    """
+
+    def __init__(self, table: Table, seed: int, buckets: range, backend: Backend) -> None:
         self.table = table
-        self._buckets = buckets
-        self._state_dim = state_dim(table)
+        self._buckets, self._backend = buckets, backend
+        self._row_bytes = 4 * (table.dim + state_dim(table))
         eviction = core.Eviction[table.eviction or "none"]
         policy = core.Policy(quota_of(table), eviction, table.ttl, table.min_count, False)
         self._index = core.TableIndex(buckets.start, len(buckets), policy)
-        self._rows = native_rows(table, seed)
+        self._rows = backend.rows_for(table, seed)
+        self._most_pending = 0
 
-    def lookup(self, ids: Int64s, missing: Missing) -> Found:
+    def find(self, ids: Int64s) -> Read:
         slots = np.empty(ids.size, np.int32)
         self._index.find(ids, slots)
-        rows = empty_rows(0 if missing == Missing.NO_ROWS else ids.size, self.table.dim)
-        if rows.size:
-            self._rows.read(ids, slots, missing == Missing.ZEROS, rows)
-        return Found(rows, slots >= 0)
+        return Read(self._rows, ids, slots)
 
-    def prepare(self, kind: Kind, change: Change, step: int, clock: int) -> Commit:
-        """Checks the change and takes its memory. No record changes before the commit."""
+    def plan(self, kind: Kind, change: Change, step: int, clock: int) -> PlannedChange:
         if kind == Kind.REMOVE:
-            return functools.partial(self._remove, change.ids, step, clock)
+            return PlannedChange(kind, change, step, clock, None)
         plan = self._index.plan(change.ids, step, clock, kind == Kind.ASSIGN)
         if plan.overflow is not None:
             bucket = buckets_of(np.array([plan.overflow]))[0]
@@ -50,24 +67,48 @@ class ShardTable:
                 f"holds {quota_of(self.table):,} rows, and assign evicts none. Raise the capacity "
                 f"of {self.table.capacity:,}, or remove IDs first"
             )
+        return PlannedChange(kind, change, step, clock, plan)
+
+    def footprint(self) -> Footprint:
+        """Freed slots count, as they are kept for new IDs."""
+        self._most_pending = max(self._most_pending, self._index.size(True))
+        return Footprint(self._index.bytes(), self._index.slot_end() * self._row_bytes)
+
+    def growth(self, planned: PlannedChange) -> Footprint:
+        if (plan := planned.plan) is None:
+            return Footprint(0, 0)
+        pending = max(0, plan.pending_slot_end - self._most_pending)
+        return self.growth_by(Size(plan.slot_end - self._index.slot_end(), pending))
+
+    def growth_by(self, more: Size) -> Footprint:
+        """At most."""
+        first_uses = min(sum(more), max(0, len(self._buckets) - self._index.size(False)))
+        index = sum(more) * _INDEX_BYTES_PER_ID + first_uses * _INDEX_BYTES_PER_BUCKET
+        return Footprint(index, more.rows * self._row_bytes)
+
+    def reserve(self, planned: PlannedChange) -> PlannedChange:
+        if (plan := planned.plan) is None:
+            return planned
         self._reserve_rows(plan.slot_end)
         self._index.reserve(plan)
-        size = change.ids.size
+        values = self._backend.stage(planned.change.values)
+        return planned._replace(change=dataclasses.replace(planned.change, values=values))
+
+    def commit(self, planned: PlannedChange) -> tuple[int, Update | None]:
+        """The new IDs that it rejected, and the update that the backend has yet to apply."""
+        kind, change, step, clock, plan = planned
+        if plan is None:
+            self.expire(step, clock)
+            self._index.remove(change.ids)
+            return 0, None
+        size, rejected = change.ids.size, self._index.rejected()
         slots, fresh = np.empty(size, np.int32), np.empty(size, np.uint8)
         counts = np.ones(size, np.uint32) if change.counts is None else change.counts
-
-        def commit() -> int:
-            assert change.values is not None
-            rejected = self._index.rejected()
-            self._index.commit(plan, counts, slots, fresh)
-            if kind == Kind.ASSIGN:
-                self._rows.copy_in(slots, change.values, change.state)
-            else:
-                settings = hyperparameters(self.table.optimizer, change, step)
-                self._rows.apply(change.ids, slots, fresh, change.values, settings)
-            return self._index.rejected() - rejected
-
-        return commit
+        self._index.commit(plan, counts, slots, fresh)
+        if kind == Kind.ASSIGN:
+            self._rows.copy_in(slots, change.values, change.state)
+            return 0, None
+        return self._index.rejected() - rejected, Update(self._rows, change, slots, fresh)
 
     def _reserve_rows(self, slots: int) -> None:
         if slots > MAX_SLOTS:
@@ -77,25 +118,20 @@ class ShardTable:
             )
         self._rows.reserve(slots)
 
-    def _remove(self, ids: Int64s, step: int, clock: int) -> int:
-        self.expire(step, clock)
-        self._index.remove(ids)
-        return 0
-
     def expire(self, step: int, clock: int) -> None:
         self._index.expire(step, clock)
 
     def stats(self) -> TableStats:
         index = self._index
         evicted, expired, rejected = index.counters().sum(axis=0).tolist()
-        row_bytes = 4 * index.slot_end() * (self.table.dim + self._state_dim)
         return TableStats(
             rows=index.size(False),
-            bytes=index.bytes() + row_bytes,
+            bytes=sum(self.footprint()),
             pending=index.size(True),
             evicted=evicted,
             expired=expired,
             rejected=rejected,
+            backend=self._backend.name_for(self.table),
         )
 
     def size(self, buckets: range) -> Size | None:
@@ -115,13 +151,10 @@ class ShardTable:
         name = self.table.name
         for slots in self._sorted_slots(False, buckets):
             ids, usage = read_records(self._index, slots)
-            weights = empty_rows(slots.size, self.table.dim)
+            weights, state = self._rows.copy_out(slots, with_state=not weights_only)
             if weights_only:
-                self._rows.copy_out(slots, weights, None)
                 yield Chunk(name, ids, weights=weights)
             else:
-                state = empty_rows(slots.size, self._state_dim)
-                self._rows.copy_out(slots, weights, state)
                 yield Chunk(name, ids, usage, weights, state)
         if weights_only:
             return

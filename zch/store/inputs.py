@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from zch import checks, limits
-from zch.batch import Batch, Gradients, gather
+from zch import checks, limits, tensors
+from zch.arrays import Rows, gather, on_host
+from zch.batch import Batch, Gradients
 from zch.checks import show
 from zch.errors import InvalidInput
 from zch.ids import as_ids, is_plain
@@ -29,8 +30,8 @@ def ids_for(table: Table, values: Any) -> Int64s:
     return as_ids(values, f"the IDs for table {table.name!r}")
 
 
-def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Floats:
-    """One float32 row per ID, flat. It may share the input's memory."""
+def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Rows:
+    """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
     where, shape = f"table {table.name!r}: {what}", (*ids.shape, width)
     if isinstance(values, torch.Tensor):
         if values.is_complex() or not is_plain(values):
@@ -46,6 +47,8 @@ def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> F
         raise InvalidInput(
             f"{where} must have shape {shape}, one row per ID, not {tuple(values.shape)}"
         )
+    if isinstance(values, torch.Tensor) and not tensors.is_host(values.device):
+        return values.detach().to(torch.float32).reshape(ids.size, width)
     if isinstance(values, torch.Tensor):
         dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
         values = values.detach().to(dtype).numpy(force=True)
@@ -93,7 +96,7 @@ def update_changes(
         if summed.values.shape[1] != table.dim:
             raise InvalidInput(f"table {name!r} was replaced since its lookup; call zero_grad()")
         if not summed.finite:
-            first = summed.ids[np.isfinite(summed.values).all(axis=1).argmin()]
+            first = summed.ids[np.isfinite(on_host(summed.values)).all(axis=1).argmin()]
             raise InvalidInput(
                 f"table {name!r}: the gradient of ID {first} is not finite (NaN or infinity), so "
                 "the step was refused. Lower the learning rate or use a GradScaler; to skip the "
@@ -102,7 +105,7 @@ def update_changes(
         beta = momentum.get(name, momentum_of(table.optimizer))
         change = Change(
             summed.ids,
-            summed.values,
+            on_host(summed.values) if fleet.remote else summed.values,
             summed.counts,
             lr=rates.get(name, table.optimizer.lr),
             momentum=checks.real(f"table {name!r}: momentum", beta, low=0, below=1),
@@ -113,11 +116,11 @@ def update_changes(
 
 def assign_change(table: Table, ids: Any, weights: Any, state: Any) -> tuple[Change, Int32s]:
     ids = ids_for(table, ids)
-    arrays = [rows_for(table, "weights", weights, ids, table.dim)]
+    arrays = [on_host(rows_for(table, "weights", weights, ids, table.dim))]
     if state is not None:
         if state_dim(table) == 1 and tuple(getattr(state, "shape", ())) == ids.shape:
             state = state[..., None]
-        arrays.append(rows_for(table, "state", state, ids, state_dim(table)))
+        arrays.append(on_host(rows_for(table, "state", state, ids, state_dim(table))))
     if not all(map(core.all_finite, arrays)):
         raise InvalidInput(
             f"table {table.name!r}: the rows to assign hold NaN or infinity; pass finite ones"

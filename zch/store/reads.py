@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from zch.batch import Batch, join_rows
+from zch.arrays import Rows, join_rows, placed
+from zch.batch import Batch
 from zch.digest import store_digest
 from zch.errors import InvalidInput, Unavailable
 from zch.limits import MAX_LOOKUP_BYTES
@@ -24,6 +25,7 @@ from zch.shard.interface import (
     Stream,
     TableStats,
 )
+from zch.shard.local import LocalShard
 from zch.store.fleet import Fleet, with_rates
 from zch.tables import quota_of
 
@@ -43,20 +45,25 @@ def check_lookup_size(fleet: Fleet, rows: Mapping[str, int]) -> None:
         )
 
 
-def lookup(fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Floats]:
-    """A row per ID, in order. The arrays are flat."""
+def lookup(
+    fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing, devices: Mapping[str, Any]
+) -> dict[str, Rows]:
+    """A row per ID, in order, on its table's entry in `devices` (None for the host)."""
     check_lookup_size(fleet, {name: part.size for name, part in ids.items()})
-    if len(fleet.shards) == 1 and not fleet.remote:  # Nothing to route, and no wire to spare.
+    first = fleet.shards[0]
+    native = isinstance(first, LocalShard) and first.placement.backend == "native"
+    if native and len(fleet.shards) == 1 and not any(devices.values()):
+        # Nothing to route, and no wire or bus to spare.
         (reply,) = fleet.read(lambda shard, header: shard.lookup(header, ids, missing))
         return {name: found.rows for name, found in reply.tables.items()}
     batches = {name: Batch(part) for name, part in ids.items()}
     rows = lookup_distinct(fleet, batches, missing)
-    return {name: batch.expand(rows[name]) for name, batch in batches.items()}
+    return {name: b.expand(placed(rows[name], devices[name])) for name, b in batches.items()}
 
 
 def lookup_distinct(
     fleet: Fleet, batches: Mapping[str, Batch], missing: Missing = Missing.INITIAL
-) -> dict[str, Floats]:
+) -> dict[str, Rows]:
     """A row per distinct ID. The arrays may be read-only."""
     return {
         name: join_rows([part.rows for part in parts])

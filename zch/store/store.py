@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import torch
 
-from zch import checks
+from zch import checks, tensors
 from zch.batch import Gradients
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
@@ -38,6 +38,8 @@ class Store:
     Args:
         world_size: The number of shards, which divides 768.
         seed: Chooses the initial vectors.
+        device: Where rows and optimizer state live: "cpu" or "cuda:N".
+        backend: "native", "torch" or "fbgemm"; by default it is chosen per table.
         trainers: Under `torch.distributed`, pass 1 to say that this process trains on its own.
     """
 
@@ -95,6 +97,11 @@ class Store:
             )
         fleet = Fleet(shards, DEFAULT_TIMEOUT)
         fleet.open(state.tables, state.seed)
+        placement = shards[0].placement
+        self._placement = (
+            placement.device,
+            None if placement.backend == "auto" else placement.backend,
+        )
         self._attach(fleet, Seat(), may_diverge=trainers is None)
 
     def _attach(self, fleet: Fleet, seat: Seat, may_diverge: bool = False) -> None:
@@ -141,9 +148,10 @@ class Store:
             name: inputs.ids_for(self._fleet.table(name), values)
             for name, values in inputs.mapping("a lookup", ids, '{"user": ids}').items()
         }
-        found = reads.lookup(self._fleet, {n: a.reshape(-1) for n, a in arrays.items()}, mode)
+        flat = {name: array.reshape(-1) for name, array in arrays.items()}
+        found = reads.lookup(self._fleet, flat, mode, {name: _gpu_of(ids[name]) for name in ids})
         return {
-            name: _beside(ids[name], rows.reshape(*arrays[name].shape, rows.shape[1]))
+            name: tensors.as_tensor(rows.reshape(*arrays[name].shape, rows.shape[1]))
             for name, rows in found.items()
         }
 
@@ -151,7 +159,7 @@ class Store:
         """Whether each ID has a row."""
         array = inputs.ids_for(self._fleet.table(table), ids)
         found = reads.contains(self._fleet, table, array.reshape(-1))
-        return _beside(ids, found.reshape(array.shape))
+        return torch.from_numpy(found.reshape(array.shape)).to(_gpu_of(ids) or "cpu")
 
     def update(
         self,
@@ -264,7 +272,7 @@ class Store:
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
     def stats(self) -> dict[str, TableStats]:
-        """Per table: rows, max_rows, bytes, pending, evicted, expired and rejected."""
+        """Per table: rows, max_rows, bytes, pending, evicted, expired, rejected and backend."""
         return reads.stats(self._fleet)
 
     def digest(self) -> str:
@@ -331,7 +339,7 @@ class Store:
                 "a connected store cannot be copied, as the copy's rows would go on changing; "
                 "save it and use Store.load, or share the model rather than copy it"
             )
-        shards = _local_shards(self.world_size, "cpu", None)
+        shards = _local_shards(self.world_size, *self._placement)
         dump = reads.streams(self._fleet, lambda shard, header: shard.dump(header, Selection()))
         with self._turn, dump as opened:
             state = reads.state_of(self._fleet, opened)
@@ -360,12 +368,9 @@ def distributed_seat() -> Seat:
 
 
 def _local_shards(world_size: int, device: object, backend: str | None) -> list[LocalShard]:
-    checks.one_of("device", str(device).removesuffix(":0"), ("cpu",))
-    checks.one_of("backend", backend, (None, "native"))
     size = check_world_size(world_size)
-    return [LocalShard(rank, size) for rank in range(size)]
+    return [LocalShard(rank, size, str(device), backend, embedded=True) for rank in range(size)]
 
 
-def _beside(ids: Any, array: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.to(ids.device) if isinstance(ids, torch.Tensor) else tensor
+def _gpu_of(ids: Any) -> torch.device | None:
+    return ids.device if isinstance(ids, torch.Tensor) and not tensors.is_host(ids.device) else None

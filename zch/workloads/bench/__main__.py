@@ -6,21 +6,23 @@ import torch
 
 from zch import native
 from zch.command import Command
-from zch.workloads.bench.cases import CASES, overhead_bytes
+from zch.shard.devices import place
+from zch.workloads.bench.cases import CASES, NEED_TORCHREC, overhead_bytes
 from zch.workloads.bench.timing import Workload
 
 
 @click.command(cls=Command)
 @click.argument("cases", nargs=-1, type=click.Choice([*CASES, "memory"]))
 @click.option("--live-ids", type=click.IntRange(10**6, 10**9), default=Workload.live_ids)
-def main(cases: tuple[str, ...], live_ids: int) -> None:
+@click.option("--device", default="cpu", help="For the case `backends`.")
+def main(cases: tuple[str, ...], live_ids: int, device: str) -> None:
     """Time zch beside its peers on one thread, in millions of IDs a second: median (range)."""
-    if not all(map(importlib.util.find_spec, ("torchrec", "fbgemm_gpu"))):
+    if NEED_TORCHREC & set(cases or CASES) and not importlib.util.find_spec("torchrec"):
         raise click.ClickException("the peers are not installed; run `make bench`")
     native.configure()
     native.core.set_thread_count(1)
     torch.set_num_threads(1)
-    workload = Workload(live_ids)
+    workload = Workload(live_ids, device=place(device, "torch").device)
     click.echo(f"{workload}, SIMD level {native.core.simd_name()}\n")
     click.echo("| Work | Beside | zch | Peer | Ratio |\n|---|---|---|---|---|")
     for name, case in CASES.items():

@@ -1,16 +1,17 @@
 """The comparisons. Each first checks that both sides compute the same thing."""
 
+import importlib.util
 import itertools
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import zch
 from zch.routing import BUCKETS, bucket_quota
-from zch.workloads.bench.timing import Rate, Workload, race
+from zch.workloads.bench.timing import Contender, Rate, Workload, race
 
 _OPTIMIZER = zch.optim.RowwiseAdagrad(lr=0.01, eps=1e-8)
 
@@ -27,8 +28,10 @@ def _require(holds: object, what: str) -> None:
         raise zch.ZchError(f"the benchmark is not valid: {what}")
 
 
-def _filled_store(workload: Workload, table: zch.Table, ids: torch.Tensor) -> zch.Store:
-    store, zeros = zch.Store([table]), torch.zeros(workload.batch, workload.dim)
+def _filled_store(
+    workload: Workload, table: zch.Table, ids: torch.Tensor, **options: Any
+) -> zch.Store:
+    store, zeros = zch.Store([table], **options), torch.zeros(workload.batch, workload.dim)
     for batch in ids.split(workload.batch):
         store.update({table.name: (batch, zeros[: len(batch)])})
     return store
@@ -125,6 +128,32 @@ def full_table(workload: Workload) -> Iterator[Comparison]:
         yield Comparison(work, "zch, no eviction and no new IDs", *rates)
 
 
+def backends(workload: Workload) -> Iterator[Comparison]:
+    """IDs and gradients start on the workload's device, and looked-up rows end there."""
+    device, table = workload.device, zch.Table("t", workload.dim, optimizer=_OPTIMIZER)
+    ids, gradients = workload.population(), torch.randn(workload.batch, workload.dim, device=device)
+
+    def contender(store: zch.Store) -> Contender:
+        draw = workload.batches(ids)
+
+        def work(batch: torch.Tensor) -> None:
+            _train(store, batch, gradients)
+            if batch.is_cuda:
+                torch.cuda.synchronize(device)
+
+        return lambda: draw().to(device), work
+
+    for backend in ("torch", "fbgemm") if importlib.util.find_spec("fbgemm_gpu") else ("torch",):
+        with (
+            _filled_store(workload, table, ids, device=device, backend=backend) as ours,
+            _filled_store(workload, table, ids) as native,
+        ):
+            rates = race(workload, {"ours": contender(ours), "native": contender(native)})
+            rows = [store.lookup({"t": ids[: workload.batch]})["t"] for store in (ours, native)]
+        _require(torch.allclose(rows[0], rows[1], atol=1e-5), f"{backend} gives other rows")
+        yield Comparison(f"Lookup + update, {backend} on {device}", "The native backend", *rates)
+
+
 _MEMORY_PROBE = """
 import resource, sys, torch, zch
 live, batch, dim = map(int, sys.argv[1:])
@@ -151,4 +180,10 @@ def overhead_bytes(workload: Workload) -> float:
     return float(subprocess.check_output([sys.executable, "-P", "-c", _MEMORY_PROBE, *sizes]))
 
 
-CASES = {"hash": hash_in_eval, "train": lookup_and_update, "evict": full_table}
+CASES = {
+    "hash": hash_in_eval,
+    "train": lookup_and_update,
+    "evict": full_table,
+    "backends": backends,
+}
+NEED_TORCHREC = {"hash", "train"}

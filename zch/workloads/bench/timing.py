@@ -17,6 +17,7 @@ class Workload:
     rounds: int = 9
     # A round is one eviction interval of TorchRec's MCH, so that each pays for one eviction.
     batches_per_round: int = 10
+    device: str = "cpu"
 
     def population(self, count: int | None = None, seed: int = 0) -> torch.Tensor:
         """Distinct IDs in random order; not negative, as TorchRec reserves -1."""
