@@ -1,76 +1,103 @@
 """Binds a ShardService to gRPC, from the .proto's own description of its methods.
 
 Messages are parsed here, not by gRPC, so that a malformed one gets a clear INVALID_ARGUMENT and
-a large one is copied off the event loop.
+a large one is copied off the event loop. Every method is bound as if its client streamed, which
+is the same on the wire: gRPC would else take a stranger's whole request into memory first.
 """
 
 import asyncio
 import contextlib
 import inspect
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from zch.errors import InvalidInput, OutOfMemory, Unavailable, ZchError
+from zch.errors import InvalidInput, OutOfMemory, Unauthorized, Unavailable, ZchError
 from zch.rpc import shard_pb2 as pb
-from zch.rpc.status import code_of
+from zch.rpc.status import TrainersMissing, code_of
+from zch_server import logs
+from zch_server.access import READ_METHODS, Access
+from zch_server.admission import Call
 from zch_server.service import ShardService
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Shard"]
 
-_log = logging.getLogger("zch_server")
 # gRPC carries the message, percent-encoded, in metadata that clients limit to 8 KiB.
 _MAX_DETAILS_BYTES = 2000
 _STREAM_IDLE_SECONDS = 300
+# An operator can act on these. Other refusals are the caller's business.
+_WORTH_A_WARNING = (Unauthorized, OutOfMemory, TrainersMissing)
 
 
-def handler_of(service: ShardService) -> grpc.GenericRpcHandler:
-    methods = {method.name: _Method(service, method).handler() for method in SERVICE.methods}
+def handler_of(service: ShardService, access: Access) -> grpc.GenericRpcHandler:
+    methods = {m.name: _Method(service, access, m).handler() for m in SERVICE.methods}
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
 
 class _Method:
-    def __init__(self, service: ShardService, descriptor: Any) -> None:
-        self._service, self._descriptor = service, descriptor
-        self._call = getattr(service, descriptor.name)
+    def __init__(self, service: ShardService, access: Access, descriptor: Any) -> None:
+        self._service, self._access, self._descriptor = service, access, descriptor
+        self._answer = getattr(service, descriptor.name)
         self._request_type = getattr(pb, descriptor.input_type.name)
+        self._lane = service.lanes.writes
+        if descriptor.name in READ_METHODS:
+            self._lane = (
+                service.lanes.streams if descriptor.server_streaming else service.lanes.reads
+            )
 
     def handler(self) -> Any:
         if self._descriptor.client_streaming:
             return grpc.stream_unary_rpc_method_handler(self._stream_unary)
         if self._descriptor.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self._unary_stream)
-        return grpc.unary_unary_rpc_method_handler(self._unary_unary)
+            return grpc.stream_stream_rpc_method_handler(self._unary_stream)
+        return grpc.stream_unary_rpc_method_handler(self._unary_unary)
 
-    async def _unary_unary(self, data: bytes, context: Any) -> Any:
+    async def _unary_unary(self, _: Any, context: Any) -> Any:
         async with self._reporting(context):
-            if inspect.iscoroutinefunction(self._call):
-                return (await self._call(self._parse(data))).SerializeToString()
+            call, data = await self._begin_unary(context)
+            if inspect.iscoroutinefunction(self._answer):
+                return (await self._answer(self._parse(data), call)).SerializeToString()
             return await asyncio.get_running_loop().run_in_executor(
-                self._service.pool, lambda: self._call(self._parse(data)).SerializeToString()
+                self._service.pool,
+                lambda: self._answer(self._parse(data), call).SerializeToString(),
             )
 
-    async def _unary_stream(self, data: bytes, context: Any) -> None:
-        async with (
-            self._reporting(context),
-            contextlib.aclosing(self._call(self._parse(data))) as replies,
-        ):
-            async for reply in replies:
-                await context.write(reply.SerializeToString())
+    async def _unary_stream(self, _: Any, context: Any) -> None:
+        async with self._reporting(context):
+            call, data = await self._begin_unary(context)
+            async with contextlib.aclosing(self._answer(self._parse(data), call)) as replies:
+                async for reply in replies:
+                    await context.write(reply.SerializeToString())
 
     async def _stream_unary(self, _: Any, context: Any) -> Any:
         async def receive() -> Any:
-            try:
-                data = await asyncio.wait_for(context.read(), _STREAM_IDLE_SECONDS)
-            except TimeoutError:
-                raise Unavailable("the client's stream fell silent") from None
-            return self._parse(data) if isinstance(data, bytes) else None
+            data = await _read(context)
+            return None if data is None else self._parse(data)
 
         async with self._reporting(context):
-            return (await self._call(receive)).SerializeToString()
+            return (await self._answer(receive, self._begin(context))).SerializeToString()
+
+    def _begin(self, context: Any) -> Call:
+        may_write = self._access.admit(self._descriptor.name, context.invocation_metadata() or ())
+        if not self._service.ready:
+            raise Unavailable("it is still loading its checkpoint")
+        call, task = Call(self._lane, may_write), asyncio.current_task()
+        assert task is not None
+        self._lane.enter(call)
+        # The task goes on until the reply has been sent, and holds its bytes that long.
+        task.add_done_callback(lambda _: self._lane.leave(call))
+        return call
+
+    async def _begin_unary(self, context: Any) -> tuple[Call, bytes]:
+        call = self._begin(context)
+        if (data := await _read(context)) is None:
+            raise Unavailable("the call ended before its request came")
+        call.hold(len(data))
+        return call, data
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -81,8 +108,10 @@ class _Method:
 
     @contextlib.asynccontextmanager
     async def _reporting(self, context: Any) -> AsyncIterator[None]:
+        method, code, began = self._descriptor.name, grpc.StatusCode.CANCELLED, time.monotonic()
         try:
             yield
+            code = grpc.StatusCode.OK
         except Exception as cause:
             error = cause
             if isinstance(cause, MemoryError):
@@ -90,7 +119,23 @@ class _Method:
             if not isinstance(error, ZchError):
                 if context.done() or context.cancelled():  # A write to a client that has left.
                     return
-                _log.exception("%s failed", self._descriptor.name)
+                logs.event(logging.ERROR, "call failed", error=cause, method=method)
                 error = ZchError(f"internal error: {cause!r}; see the worker's log")
-            details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES]
-            await context.abort(code_of(error), details.decode(errors="ignore"))
+            code = code_of(error)
+            details = (
+                str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+            )
+            level = logging.WARNING if isinstance(error, _WORTH_A_WARNING) else logging.INFO
+            logs.refusal(level, method, code.name, details, context.peer())
+            await context.abort(code, details)
+        finally:
+            self._service.metrics.called(method, code.name, time.monotonic() - began)
+
+
+async def _read(context: Any) -> bytes | None:
+    try:
+        async with asyncio.timeout(_STREAM_IDLE_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise Unavailable("the client's stream fell silent") from None
+    return data if isinstance(data, bytes) else None

@@ -11,7 +11,9 @@ import click
 from zch import checks
 from zch.cli.common import worker_options
 from zch.command import Command
-from zch.routing import check_world_size
+from zch.routing import BUCKETS, check_world_size
+from zch_server import logs, resources
+from zch_server.access import Access
 from zch_server.worker import Settings, run
 
 
@@ -45,10 +47,15 @@ def main(
     world_size: int,
     host: str,
     port: int,
+    metrics_port: int | None,
     device: str,
+    backend: str | None,
+    max_memory: int | None,
     checkpoint: str | None,
+    log_level: str,
+    insecure: bool,
     launched: bool,
-    **options: Any,
+    **secrets: str | None,
 ) -> None:
     """Serve one shard of a store over gRPC."""
     # Until the server takes the signal over, there is nothing to finish.
@@ -58,16 +65,42 @@ def main(
     if launched:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     check_world_size(world_size)
-    checks.one_of("--device", device, ("cpu",))
     if rank is None and world_size > 1:
         raise click.UsageError(f"give this worker's --rank, from 0 to {world_size - 1}")
+    rank = checks.integer(f"at world size {world_size}, --rank", rank or 0, 0, world_size - 1)
+    logs.configure(rank, log_level)
+    access = Access.load(**secrets)
+
+    if launched:
+        local_rank, neighbours = rank, world_size
+    else:
+        local_rank = _variable("LOCAL_RANK", 0, BUCKETS - 1)
+        neighbours = _variable("LOCAL_WORLD_SIZE", 1, BUCKETS)
     source = click.get_current_context().get_parameter_source("rank")
     # torchrun gives every worker the same flags.
-    if port and source != click.core.ParameterSource.COMMANDLINE and "ZCH_RANK" not in os.environ:
-        text = os.environ.get("LOCAL_RANK") or "0"
-        port += checks.integer("LOCAL_RANK", int(text) if text.isdecimal() else text, 0, 767)
-    rank = checks.integer(f"at world size {world_size}, --rank", rank or 0, 0, world_size - 1)
-    run(Settings(rank, world_size, host, port, checkpoint))
+    if source != click.core.ParameterSource.COMMANDLINE and "ZCH_RANK" not in os.environ:
+        port = port and port + local_rank
+        metrics_port = metrics_port and metrics_port + local_rank
+    device, sharers = resources.place(device, local_rank, neighbours, spread=launched)
+    settings = Settings(
+        rank=rank,
+        world_size=world_size,
+        host=host,
+        port=port,
+        metrics_port=metrics_port,
+        device=device,
+        backend=backend,
+        max_memory=max_memory or resources.default_max_memory(device, sharers),
+        checkpoint=checkpoint,
+        access=access,
+        insecure=insecure,
+    )
+    run(settings)
+
+
+def _variable(name: str, least: int, most: int) -> int:
+    text = os.environ.get(name) or str(least)
+    return checks.integer(name, int(text) if text.isdecimal() else text, least, most)
 
 
 def _stop_at_end_of_input() -> None:

@@ -1,6 +1,7 @@
 """Where trainers wait for each other. A wait holds no thread."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ _MOST_RANKS_NAMED = 32
 class _Arrival:
     ticket: Hashable
     part: Any
+    since: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -29,7 +31,8 @@ class _Meeting:
 class Meetings:
     """Lives on the event loop's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, waited: Callable[[int, float], None] = lambda rank, seconds: None) -> None:
+        self._waited = waited
         self._open: dict[Hashable, _Meeting] = {}
         # Each rank's last meeting, so that a retry gets the answer that the others got.
         self._last: dict[int, tuple[Hashable, asyncio.Future[Any]]] = {}
@@ -82,6 +85,7 @@ class Meetings:
         meeting = self._open.pop(key)
         for rank, arrival in meeting.arrivals.items():
             self._last[rank] = (key, arrival.ticket), meeting.outcome
+            self._waited(rank, time.monotonic() - arrival.since)
         meeting.arrivals.clear()
 
         def announce(task: asyncio.Future[Any]) -> None:

@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from zch import limits
-from zch.errors import InvalidInput, OutOfStep, Unavailable
+from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable
 from zch.records import Chunk
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
-from zch.shard.interface import Change, Header, Kind, Selection, Step, Stream
-from zch.shard.local import LocalShard
+from zch.rpc.status import Forbidden
+from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Stream, Version
 from zch.shard.merge import measure, merge_parts
 from zch.shard.validation import check_lookup, check_step
+from zch_server.admission import Bounds, Call, Lanes
 from zch_server.meetings import Meetings
+from zch_server.metrics import Metrics
+from zch_server.shard import WorkerShard
 
 T = TypeVar("T")
 # Gives the next message of a client's stream, or None after the last.
@@ -24,41 +27,65 @@ Receive = Callable[[], Awaitable[Any]]
 _THREADS = 4
 _MAX_NAME_BYTES = 64
 _MAX_NOTE_BYTES = 2**16
+# What a decoded change costs beside its arrays, so that a stream of empty ones is bounded too.
+_CHANGE_OVERHEAD_BYTES = 512
 
 
 class ShardService:
     """A plain method runs on a thread of `pool`; a coroutine runs on the event loop."""
 
-    def __init__(self, shard: LocalShard) -> None:
+    def __init__(self, shard: WorkerShard, bounds: Bounds) -> None:
+        self.ready = False
+        self.lanes = Lanes(bounds)
+        self.metrics = Metrics(shard, self.lanes)
         self.pool = ThreadPoolExecutor(_THREADS, "zch-work")
         # Restores wait for their client, so they must not take the threads that answer lookups.
         self._restore_pool = ThreadPoolExecutor(1, "zch-restore")
-        self._shard = shard
-        self._meetings = Meetings()
+        self._shard, self._bounds = shard, bounds
+        self._restored: Version | None = None  # Prepared, and not yet committed.
+        self._meetings = Meetings(self.metrics.waited)
 
     def close(self) -> None:
         for pool in (self.pool, self._restore_pool):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def Describe(self, request: pb.DescribeRequest) -> pb.ShardInfo:
+    def Describe(self, request: pb.DescribeRequest, call: Call) -> pb.ShardInfo:
         return codec.encode_info(self._shard.describe())
 
-    def Open(self, request: pb.OpenRequest) -> pb.ShardInfo:
-        identity, tables = _name("identity", request.identity), request.tables_json
-        return codec.encode_info(
-            self._shard.open(identity, request.seed, codec.decode_tables(tables))
+    def Open(self, request: pb.OpenRequest, call: Call) -> pb.ShardInfo:
+        identity, tables = (
+            _name("identity", request.identity),
+            codec.decode_tables(request.tables_json),
         )
+        if tables and not call.may_write:
+            raise Forbidden(
+                f"this token is read-only, so it cannot create table {next(iter(tables))!r}; "
+                "connect with the full one first"
+            )
+        return codec.encode_info(self._shard.open(identity, request.seed, tables))
 
-    def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
-        return codec.encode_status(self._shard.status(self._header(request), request.with_tables))
+    def Status(self, request: pb.StatusRequest, call: Call) -> pb.StatusReply:
+        header = self._read_header(request, call)
+        return codec.encode_status(self._shard.status(header, request.with_tables))
 
-    def Lookup(self, request: pb.LookupRequest) -> pb.LookupReply:
-        header, shard = self._header(request), self._shard
+    def Lookup(self, request: pb.LookupRequest, call: Call) -> pb.LookupReply:
+        header, shard = self._read_header(request, call), self._shard
         ids, missing = codec.decode_lookup_request(request)
-        check_lookup(ids, missing, shard.tables(header), shard.buckets)
-        return codec.encode_lookup(shard.lookup(header, ids, missing))
+        tables = shard.tables(header)
+        check_lookup(ids, missing, tables, shard.buckets)
+        float_bytes = 0 if missing == Missing.NO_ROWS else 4
+        size = sum(part.size * (float_bytes * tables[name].dim + 1) for name, part in ids.items())
+        if size > self._bounds.reply_bytes:
+            raise OutOfMemory(
+                f"the lookup asks for {size:,} bytes, but --max-memory allows a reply of "
+                f"{self._bounds.reply_bytes:,}; split the batch, or use export"
+            )
+        call.hold(size)
+        lookup = shard.lookup(header, ids, missing)
+        self.metrics.looked_up(lookup)
+        return codec.encode_lookup(lookup)
 
-    def Dump(self, request: pb.DumpRequest) -> AsyncIterator[pb.DumpReply]:
+    def Dump(self, request: pb.DumpRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         selection = Selection(
             request.table if request.HasField("table") else None,
             codec.decode_buckets(request.buckets) if request.HasField("buckets") else None,
@@ -69,35 +96,40 @@ class ShardService:
             codec.put_chunk(reply.chunk, chunk)
             return reply
 
-        return self._stream(lambda: self._shard.dump(self._header(request), selection), encode)
+        def start() -> Stream[Chunk]:
+            return self._shard.dump(self._read_header(request, call), selection)
 
-    def Digest(self, request: pb.DigestRequest) -> AsyncIterator[pb.DumpReply]:
+        if selection == Selection():
+            return self._stream(start, encode, finished=self.metrics.checkpointed)
+        return self._stream(start, encode)
+
+    def Digest(self, request: pb.DigestRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         return self._stream(
-            lambda: self._shard.digest(self._header(request)),
+            lambda: self._shard.digest(self._read_header(request, call)),
             lambda digests: pb.DumpReply(digests=digests),
         )
 
-    def Claim(self, request: pb.ClaimRequest) -> pb.ShardInfo:
+    def Claim(self, request: pb.ClaimRequest, call: Call) -> pb.ShardInfo:
         writer = _name("writer", request.writer)
         return codec.encode_info(self._shard.claim(self._header(request), writer))
 
-    async def Prepare(self, request: pb.PrepareRequest) -> pb.Done:
+    async def Prepare(self, request: pb.PrepareRequest, call: Call) -> pb.Done:
         if request.more:
             raise InvalidInput("Prepare takes a whole step; send a stream to PrepareBulk")
         await self._with_step(request, lambda: codec.decode_changes(request), self._shard.prepare)
         return pb.Done()
 
-    async def PrepareBulk(self, receive: Receive) -> pb.Done:
-        await self._with_streamed_step(receive, self._shard.prepare)
+    async def PrepareBulk(self, receive: Receive, call: Call) -> pb.Done:
+        await self._with_streamed_step(receive, call, self._shard.prepare)
         return pb.Done()
 
-    async def Measure(self, receive: Receive) -> pb.MeasureReply:
+    async def Measure(self, receive: Receive, call: Call) -> pb.MeasureReply:
         def squares(header: Header, step: Step) -> list[float]:
             return measure(step.changes.values(), self._shard.buckets)
 
-        return pb.MeasureReply(squares=await self._with_streamed_step(receive, squares))
+        return pb.MeasureReply(squares=await self._with_streamed_step(receive, call, squares))
 
-    async def PrepareRestore(self, receive: Receive) -> pb.Done:
+    async def PrepareRestore(self, receive: Receive, call: Call) -> pb.Done:
         first = await receive()
         if first is None or not first.HasField("head"):
             raise InvalidInput("a restore must begin with its head")
@@ -119,6 +151,7 @@ class ShardService:
             if version.step != state.step:
                 raise InvalidInput("a restore's version must have the step of its state")
             self._shard.prepare_restore(self._header(head), version, state, chunks, head.allow_drop)
+            self._restored = version
 
         try:
             await loop.run_in_executor(self._restore_pool, restore)
@@ -126,14 +159,19 @@ class ShardService:
             given_up = True
         return pb.Done()
 
-    def Commit(self, request: pb.CommitRequest) -> pb.CommitReply:
-        return pb.CommitReply(rejected=self._shard.commit(self._header(request)))
+    def Commit(self, request: pb.CommitRequest, call: Call) -> pb.CommitReply:
+        header = self._header(request)
+        rejected = self._shard.commit(header)
+        if header.version == self._restored:
+            self._restored = None
+            self.metrics.checkpointed()
+        return pb.CommitReply(rejected=rejected)
 
-    def Abort(self, request: pb.AbortRequest) -> pb.Done:
+    def Abort(self, request: pb.AbortRequest, call: Call) -> pb.Done:
         self._shard.abort(self._header(request), codec.decode_version(request.version))
         return pb.Done()
 
-    async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
+    async def Exchange(self, request: pb.ExchangeRequest, call: Call) -> pb.ExchangeReply:
         seat, wait = codec.decode_seat(request.seat)
         topic, nonce = _name("topic", request.topic), _name("nonce", request.nonce)
         if len(request.note) > _MAX_NOTE_BYTES:
@@ -159,11 +197,26 @@ class ShardService:
             )
         return codec.decode_header(request.header)
 
+    def _read_header(self, request: Any, call: Call) -> Header:
+        """To name a staged step is to commit it, which a read-only token must not do."""
+        header = self._header(request)
+        if not call.may_write and header.version > (info := self._shard.describe()).version:
+            if header.version == info.staged:
+                raise Unavailable(f"no writer has committed step {header.version.step} here yet")
+            raise OutOfStep(
+                f"step {header.version.step} was never prepared here; if the worker was "
+                "restarted, start all from one checkpoint, and connect again"
+            )
+        return header
+
     def _in_thread(self, call: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self.pool, call, *args)
 
     async def _stream(
-        self, start: Callable[[], Stream[T]], encode: Callable[[T], pb.DumpReply]
+        self,
+        start: Callable[[], Stream[T]],
+        encode: Callable[[T], pb.DumpReply],
+        finished: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[pb.DumpReply]:
         def advance(stream: Stream[T]) -> pb.DumpReply | None:
             item = next(stream.items, None)
@@ -179,14 +232,17 @@ class ShardService:
             yield codec.encode_stream_head(stream)
             while (reply := await self._in_thread(advance, stream)) is not None:
                 yield reply
+            finished()
         finally:
             # The client may hang up while the stream is still being opened.
             starting.add_done_callback(close)
 
-    async def _with_streamed_step(self, receive: Receive, act: Callable[[Header, Step], T]) -> T:
+    async def _with_streamed_step(
+        self, receive: Receive, call: Call, act: Callable[[Header, Step], T]
+    ) -> T:
         first = request = await receive()
         changes: list[tuple[str, Change]] = []
-        ids = 0
+        ids = size = 0
         while request is not None:
             if request is first:  # Take no stranger's stream into memory.
                 await self._in_thread(self._shard.tables, self._header(first))
@@ -195,10 +251,20 @@ class ShardService:
             ids += sum(change.ids.size + 1 for _, change in pieces)
             if ids > 2 * limits.MAX_IDS_PER_CALL:
                 raise InvalidInput("the step has too many IDs; split it")
+            added = _size_of(pieces)
+            size += added
+            if size > self._part_bytes(first):
+                # Not raised here: the other trainers must hear of it, rather than wait.
+                return await self._with_step(first, changes.copy, act)
+            call.hold(added)
             if not request.more:
                 return await self._with_step(first, changes.copy, act)
             request = await receive()
         raise Unavailable("the step's stream broke off before its end")
+
+    def _part_bytes(self, first: pb.PrepareRequest) -> int:
+        """An equal share each, so that no trainer's part can keep out another's."""
+        return self._bounds.step_bytes // codec.decode_seat(first.seat)[0].trainers
 
     async def _with_step(
         self,
@@ -209,10 +275,16 @@ class ShardService:
         header, (seat, wait) = self._header(first), codec.decode_seat(first.seat)
         version = codec.decode_version(first.version)
 
-        def checked_part() -> Step:
+        def checked_part() -> Step | OutOfMemory:
             tables = self._shard.tables(header)
             try:
-                part = codec.decode_step(first, changes())
+                pieces = changes()
+                if _size_of(pieces) > (most := self._part_bytes(first)):
+                    return OutOfMemory(
+                        f"trainer {seat.rank}'s part of the step is over the {most:,} bytes that "
+                        "--max-memory allows it; split the step"
+                    )
+                part = codec.decode_step(first, pieces)
                 check_step(part, tables, self._shard.buckets)
             except InvalidInput as error:
                 if seat.trainers == 1:
@@ -220,8 +292,13 @@ class ShardService:
                 return Step(Kind.UPDATE, version, None, {}, seat, refusal=str(error))
             return part
 
-        def conclude(parts: list[Step]) -> T:
-            return act(header, merge_parts(parts))
+        def conclude(parts: list[Step | OutOfMemory]) -> T:
+            steps = []
+            for part in parts:
+                if isinstance(part, OutOfMemory):
+                    raise part
+                steps.append(part)
+            return act(header, merge_parts(steps))
 
         if seat.trainers == 1:
             return await self._in_thread(lambda: conclude([checked_part()]))
@@ -230,6 +307,10 @@ class ShardService:
         meet = functools.partial(self._in_thread, conclude)
         result: T = await self._meetings.attend(topic, seat, None, part, wait, meet)
         return result
+
+
+def _size_of(changes: list[tuple[str, Change]]) -> int:
+    return sum(codec.change_bytes(change) + _CHANGE_OVERHEAD_BYTES for _, change in changes)
 
 
 def _name(what: str, text: str) -> str:

@@ -1,22 +1,31 @@
-"""One worker's life: load, bind, serve until told to stop."""
+"""One worker's life: bind, load, serve until told to stop."""
 
 import asyncio
+import contextlib
+import logging
 import signal
-import socket
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import start_http_server
 
 from zch.checkpoint.reader import open_checkpoint
 from zch.errors import InvalidInput
 from zch.native import core
-from zch.rpc.addresses import is_address, join_address
+from zch.records import Chunk
+from zch.rpc.addresses import join_address
 from zch.rpc.status import SHARED_OPTIONS
-from zch.shard.local import LocalShard
+from zch_server import logs
+from zch_server.access import Access
+from zch_server.admission import Bounds
 from zch_server.handlers import SERVICE, handler_of
+from zch_server.listening import cannot_listen, check_can_bind, is_loopback
 from zch_server.service import ShardService
+from zch_server.shard import WorkerShard
 
 _OPTIONS = (
     *SHARED_OPTIONS,
@@ -25,6 +34,9 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
 _GRACE_SECONDS = 2.0
+_READINESS = ("", SERVICE.full_name)
+_LIVENESS = "liveness"
+_Health = health_pb2.HealthCheckResponse
 
 
 @dataclass(frozen=True)
@@ -33,67 +45,120 @@ class Settings:
     world_size: int
     host: str
     port: int
+    metrics_port: int | None
+    device: str
+    backend: str | None
+    max_memory: int
     checkpoint: str | None
+    access: Access
+    insecure: bool
+
+
+class _Stopped(Exception):
+    """A signal came while the checkpoint was loading."""
 
 
 def run(settings: Settings) -> None:
-    shard = LocalShard(settings.rank, settings.world_size)
-    core.keep_freed_memory()
-    check_can_bind(settings.host, settings.port)  # Before a long load, not after it.
-    if settings.checkpoint is not None:
-        with open_checkpoint(settings.checkpoint) as checkpoint:
-            origin = checkpoint.manifest.checksum
-            shard.start_from(origin, checkpoint.state, checkpoint.chunks(shard.buckets))
-    asyncio.run(_serve(shard, settings))
-
-
-def check_can_bind(host: str, port: int) -> None:
-    """gRPC would log its own failure to bind at length, and not raise the reason."""
-    address = join_address(host, port)
-    if not is_address(join_address(host, port or 1)):
-        raise InvalidInput(f"{address!r} is no address; check --host and --port")
-    try:
-        family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, 0, socket.SOCK_STREAM)[
-            0
-        ]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(place)
-    except (OSError, UnicodeError) as error:
+    access = settings.access
+    if not (is_loopback(settings.host) or access.needs_token or access.mutual or settings.insecure):
         raise InvalidInput(
-            f"cannot listen on {address}: {getattr(error, 'strerror', error)}. Stop what uses the "
-            "port, or choose another --port or --host"
-        ) from None
+            f"anyone who can reach {settings.host} could read and write every row. Set ZCH_TOKEN "
+            "or --token-file, or require mutual TLS with --tls-client-ca, or pass --insecure"
+        )
+    check_can_bind(settings.host, settings.port, "--port")
+    shard = WorkerShard(
+        settings.rank,
+        settings.world_size,
+        device=settings.device,
+        backend=settings.backend,
+        max_memory=settings.max_memory,
+    )
+    core.keep_freed_memory()
+    with contextlib.suppress(_Stopped):
+        asyncio.run(_serve(shard, settings))
 
 
-async def _serve(shard: LocalShard, settings: Settings) -> None:
+async def _serve(shard: WorkerShard, settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service, status = ShardService(shard), health.aio.HealthServicer()
-    server = grpc.aio.server(handlers=[handler_of(service)], options=_OPTIONS)
+    service = ShardService(shard, Bounds.of(settings.max_memory))
+    status = health.aio.HealthServicer()
+    server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=_OPTIONS)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     names = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
-    await status.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+    await status.set(_LIVENESS, _Health.SERVING)
+    for name in _READINESS:
+        await status.set(name, _Health.NOT_SERVING)
 
-    address = join_address(settings.host, settings.port)
-    try:
-        port = server.add_insecure_port(address)
-    except RuntimeError:
-        raise InvalidInput(f"cannot listen on {address}; choose another --port") from None
+    address = join_address(settings.host, _bind(server, settings))
     await server.start()
-    # Launchers read this line, and with --port 0 it is the only way to learn the port.
-    print(
-        f"worker {settings.rank} of {settings.world_size} is serving on "
-        f"{join_address(settings.host, port)}",
-        flush=True,
+    try:
+        _serve_metrics(service, settings)
+        if settings.checkpoint is not None:
+            await asyncio.to_thread(_load, shard, settings.checkpoint, stop.is_set)
+            service.metrics.checkpointed()
+        service.ready = True
+        for name in _READINESS:
+            await status.set(name, _Health.SERVING)
+        _announce(address, settings)
+        await stop.wait()
+        logs.event(logging.INFO, "stopping")
+    finally:
+        await status.enter_graceful_shutdown()
+        await server.stop(_GRACE_SECONDS)
+        # Calls that were cut off must unwind: gRPC prints a traceback if the loop ends them.
+        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=_GRACE_SECONDS)
+        service.close()
+
+
+def _bind(server: grpc.aio.Server, settings: Settings) -> int:
+    address, tls = join_address(settings.host, settings.port), settings.access.tls
+    try:
+        port: int = (
+            server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        )
+    except RuntimeError:
+        raise cannot_listen(settings.host, settings.port, "--port", "gRPC refused") from None
+    return port
+
+
+def _serve_metrics(service: ShardService, settings: Settings) -> None:
+    if (port := settings.metrics_port) is not None:
+        check_can_bind(settings.host, port, "--metrics-port")
+        start_http_server(port, settings.host.strip("[]"), service.metrics.registry)
+
+
+def _load(shard: WorkerShard, path: str, stopped: Callable[[], bool]) -> None:
+    def until_stopped(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            if stopped():
+                raise _Stopped
+            yield chunk
+
+    logs.event(logging.INFO, "loading checkpoint", path=path)
+    began = time.monotonic()
+    with open_checkpoint(path) as checkpoint:
+        chunks = until_stopped(checkpoint.chunks(shard.buckets))
+        shard.start_from(checkpoint.manifest.checksum, checkpoint.state, chunks)
+        seconds = round(time.monotonic() - began, 3)
+        logs.event(logging.INFO, "checkpoint loaded", step=checkpoint.state.step, seconds=seconds)
+
+
+def _announce(address: str, settings: Settings) -> None:
+    logs.event(
+        logging.INFO,
+        "serving",
+        address=address,
+        world_size=settings.world_size,
+        device=settings.device,
+        max_memory=settings.max_memory,
+        tls=settings.access.tls is not None,
+        mutual_tls=settings.access.mutual,
+        needs_token=settings.access.needs_token,
     )
-    await stop.wait()
-    await status.enter_graceful_shutdown()
-    await server.stop(_GRACE_SECONDS)
-    # Calls that were cut off must unwind: gRPC prints a traceback if the loop ends them.
-    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(unwinding, timeout=_GRACE_SECONDS)
-    service.close()
+    # Launchers read this line, and with --port 0 it is the only way to learn the port.
+    print(f"worker {settings.rank} of {settings.world_size} is serving on {address}", flush=True)

@@ -60,6 +60,12 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             "Serve Prometheus metrics on this port. It moves with the rank as --port does.",
             type=click.IntRange(1, 65535),
         ),
+        _option(
+            "--log-level",
+            "The least severe events to log, as JSON lines on stderr.",
+            type=click.Choice(["info", "warning", "error"], case_sensitive=False),
+            default="warning",
+        ),
         _path_option("--tls-cert", "Serve TLS with this PEM certificate chain."),
         _path_option("--tls-key", "The PEM key of --tls-cert."),
         _path_option("--tls-client-ca", "Admit only clients with a certificate from this CA."),

@@ -24,7 +24,9 @@ class Credentials:
 
     token: str | None = field(default=None, repr=False)
     tls: grpc.ChannelCredentials | None = None
-    has_certificate: bool = False
+    # What `tls` was made of, to explain a failed handshake.
+    roots: bytes | None = field(default=None, repr=False)
+    certificate: tuple[FilePath, FilePath] | None = None
 
     @classmethod
     def load(
@@ -47,7 +49,8 @@ class Credentials:
                 raise InvalidInput("a client certificate needs TLS; also give tls_ca (--tls-ca)")
             return cls(token)
         roots = _system_roots() if tls_ca is True else read_authorities(tls_ca)
-        return cls(token, grpc.ssl_channel_credentials(roots, key, chain), key is not None)
+        files = (tls_cert, tls_key) if tls_cert and tls_key else None
+        return cls(token, grpc.ssl_channel_credentials(roots, key, chain), roots, files)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

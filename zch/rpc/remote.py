@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from zch.errors import InvalidInput
+from zch.errors import InvalidInput, Unauthorized
 from zch.limits import CHUNK_BYTES
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
@@ -15,6 +15,7 @@ from zch.routing import buckets_of_rank, check_world_size
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.credentials import Credentials
+from zch.rpc.handshake import tls_fault
 from zch.rpc.retry import Watchdog, translated, with_retries
 from zch.rpc.shard_pb2_grpc import ShardStub
 from zch.rpc.status import SHARED_OPTIONS
@@ -44,6 +45,7 @@ _OPTIONS = (
 _UNARY_STEP_BYTES = 4 * CHUNK_BYTES
 # The worker gives up on a meeting first, so that its answer can name who is missing.
 _MEETING_GRACE_SECONDS = 2.0
+_HANDSHAKE_SECONDS = 2.0
 
 
 class RemoteShard:
@@ -52,6 +54,7 @@ class RemoteShard:
         self.buckets = range(0)  # Known after `describe`.
         self._timeout = timeout
         self._process = os.getpid()
+        self._address, self._credentials = address, credentials
         self._metadata = credentials.metadata
         if credentials.tls is None:
             self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
@@ -60,7 +63,7 @@ class RemoteShard:
         self._stub: Any = ShardStub(self._channel)  # type: ignore[no-untyped-call]
 
     def describe(self) -> ShardInfo:
-        info = codec.decode_info(self._call(self._stub.Describe, pb.DescribeRequest()))
+        info = codec.decode_info(self._retrying(self._describe))
         if not self.buckets:
             self.buckets = buckets_of_rank(info.rank, check_world_size(info.world_size))
         return info
@@ -153,6 +156,17 @@ class RemoteShard:
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's sockets alone.
             self._channel.close()
+
+    def _describe(self, left: float) -> Any:
+        try:
+            return self._stub.Describe(pb.DescribeRequest(), timeout=left, metadata=self._metadata)
+        except grpc.RpcError as error:
+            # Only before the first answer: after it, the credentials are known to work.
+            if not self.buckets and error.code() == grpc.StatusCode.UNAVAILABLE:
+                seconds = min(left, _HANDSHAKE_SECONDS)
+                if fault := tls_fault(self._address, self._credentials, seconds):
+                    raise Unauthorized(f"{self.name}: {fault}") from None
+            raise
 
     def _header(self, header: Header) -> pb.Header:
         return codec.encode_header(header, self.buckets)

@@ -12,11 +12,16 @@ class TrainersMissing(errors.Unavailable):
     """The worker has given up on a meeting of trainers, so to send again would not help."""
 
 
+class Forbidden(errors.Unauthorized):
+    """The token is valid, but only for reading."""
+
+
 # Subclasses come before their bases.
 _CODES: dict[type[errors.ZchError], grpc.StatusCode] = {
     errors.InvalidInput: _Code.INVALID_ARGUMENT,
     errors.OutOfStep: _Code.FAILED_PRECONDITION,
     errors.OutOfMemory: _Code.RESOURCE_EXHAUSTED,
+    Forbidden: _Code.PERMISSION_DENIED,
     errors.Unauthorized: _Code.UNAUTHENTICATED,
     errors.CheckpointError: _Code.DATA_LOSS,
     TrainersMissing: _Code.ABORTED,

@@ -1,0 +1,87 @@
+"""Prometheus metrics. Their names are public; docs/operations.md lists them."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, Summary
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from zch.shard.interface import Lookup
+from zch_server.admission import Lanes
+from zch_server.shard import WorkerShard
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+# By field of TableStats.
+_TABLE_GAUGES = {
+    "rows": ("zch_rows", "Rows held."),
+    "bytes": ("zch_bytes", "Bytes held."),
+    "pending": ("zch_pending_ids", "IDs counted towards min_count."),
+}
+_TABLE_COUNTERS = {
+    "evicted": ("zch_evictions", "Rows evicted."),
+    "expired": ("zch_expirations", "Rows expired."),
+    "rejected": ("zch_rejections", "New IDs that found no room."),
+}
+
+
+class Metrics(Collector):
+    """Calls are counted as they happen. The shard is read at each scrape."""
+
+    def __init__(self, shard: WorkerShard, lanes: Lanes) -> None:
+        self._shard, self._lanes = shard, lanes
+        self._checkpointed = math.nan
+        self.registry = registry = CollectorRegistry()
+        self._ids = Counter("zch_lookup_ids", "IDs looked up.", ["table"], registry=registry)
+        self._misses = Counter(
+            "zch_misses", "Of those, unknown ones.", ["table"], registry=registry
+        )
+        self._calls = Counter("zch_calls", "Calls ended.", ["method", "code"], registry=registry)
+        self._latency = Histogram(
+            "zch_call_latency_seconds", "Per call.", ["method"], buckets=_SECONDS, registry=registry
+        )
+        self._waits = Summary(
+            "zch_trainer_wait_seconds", "For the other trainers.", ["trainer"], registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def called(self, method: str, code: str, seconds: float) -> None:
+        self._calls.labels(method, code).inc()
+        self._latency.labels(method).observe(seconds)
+
+    def looked_up(self, lookup: Lookup) -> None:
+        for name, (_, found) in lookup.tables.items():
+            self._ids.labels(name).inc(found.size)
+            self._misses.labels(name).inc(found.size - int(np.count_nonzero(found)))
+
+    def waited(self, trainer: int, seconds: float) -> None:
+        self._waits.labels(str(trainer)).observe(seconds)
+
+    def checkpointed(self) -> None:
+        self._checkpointed = time.monotonic()
+
+    def collect(self) -> Iterator[Metric]:
+        age = time.monotonic() - self._checkpointed
+        yield GaugeMetricFamily("zch_checkpoint_age_seconds", "Since a save or a load.", age)
+        calls = GaugeMetricFamily("zch_calls_in_flight", "Calls under way.", labels=["lane"])
+        held = GaugeMetricFamily("zch_bytes_in_flight", "Bytes that they hold.", labels=["lane"])
+        for lane in (self._lanes.reads, self._lanes.streams, self._lanes.writes):
+            calls.add_metric([lane.what], lane.calls)
+            held.add_metric([lane.what], lane.bytes)
+        yield from (calls, held)
+
+        status = self._shard.own_status()
+        step, memory = (status.version.step, status.memory) if status else (0, 0)
+        yield GaugeMetricFamily("zch_step", "The last committed step.", step)
+        yield GaugeMetricFamily("zch_memory_bytes", "What counts against the limit.", memory)
+        if status and status.max_memory:
+            yield GaugeMetricFamily("zch_max_memory_bytes", "The limit.", status.max_memory)
+        for field, (name, text) in (_TABLE_GAUGES | _TABLE_COUNTERS).items():
+            kind = GaugeMetricFamily if field in _TABLE_GAUGES else CounterMetricFamily
+            family = kind(name, text, labels=["table"])
+            for table, stats in status.tables.items() if status else ():
+                family.add_metric([table], getattr(stats, field))
+            yield family
