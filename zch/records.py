@@ -28,6 +28,12 @@ class StoreState:
         checks.integer("the step", self.step, 0, limits.MAX_CLOCK - 1)
         checks.integer("the clock", self.clock, 0, limits.MAX_CLOCK)
         checks.one_of("own_clock", self.own_clock, (False, True))
+        # Or the next step could turn the clock back, to before the records' own.
+        if not self.own_clock and self.clock != self.step:
+            raise InvalidInput(
+                f"the clock is {self.clock} at step {self.step}, but without own_clock it must "
+                "equal the step"
+            )
 
 
 def check_seed(seed: object) -> int:
@@ -53,6 +59,8 @@ class Column(NamedTuple):
 
 
 _INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
+# Leaves room to count on, and to sum over all buckets, within int64.
+_MAX_COUNTER = 2**53
 
 
 def columns_of(table: Table) -> tuple[Column, ...]:
@@ -104,8 +112,8 @@ def check_chunk(chunk: Chunk, table: Table, state: StoreState, buckets: range) -
             or (usage.max(axis=0) > (limits.MAX_COUNT, state.step, state.clock)).any()
         ):
             raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
-    if (chunk.counters < 0).any():
-        raise InvalidInput(f"table {table.name!r}: a counter is negative")
+    if ((chunk.counters < 0) | (chunk.counters > _MAX_COUNTER)).any():
+        raise InvalidInput(f"table {table.name!r}: a counter is negative or too large")
     for found in (buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0]), chunk.counters[:, 0]):
         if found.size and (found.min() < buckets.start or found.max() >= buckets.stop):
             raise InvalidInput(f"table {table.name!r}: a record belongs to another bucket")

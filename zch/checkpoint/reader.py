@@ -17,6 +17,7 @@ from zch.errors import InvalidInput
 from zch.native import Int64s
 from zch.records import Chunk, Column, Size, StoreState, check_chunk, columns_of, rows_per_chunk
 from zch.routing import ALL_BUCKETS, buckets_of_rank, overlap
+from zch.tables import Table
 
 _MAX_HEADER_BYTES = 100_000_000  # That of the safetensors library.
 
@@ -49,6 +50,7 @@ class ShardFile:
             for chunk in self._table_chunks(name, summary, start):
                 try:
                     check_chunk(chunk, table, self._state, self.buckets)
+                    _check_alive(chunk, table, self._state.clock)
                     seen.add(chunk)
                 except InvalidInput as error:
                     raise damaged(self._file.path, error) from None
@@ -76,6 +78,14 @@ class ShardFile:
             offset = self._layout.starts[name, column.name] + first * column.line_bytes
             self._file.read_into(bytes_of(array), offset)
         return array
+
+
+def _check_alive(chunk: Chunk, table: Table, clock: int) -> None:
+    """A load would drop what has expired, and so give another digest than the file's."""
+    if table.ttl is not None:
+        for last_clocks in (chunk.usage[:, 2], chunk.pending[:, 3]):
+            if (last_clocks < clock - table.ttl).any():
+                raise InvalidInput(f"table {table.name!r} holds a record that has expired")
 
 
 def size_of(summary: Int64s) -> Size:

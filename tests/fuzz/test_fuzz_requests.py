@@ -1,0 +1,106 @@
+"""Every RPC, with damaged requests: a clear refusal or a success, and a shard that still works."""
+
+import contextlib
+import random
+
+import pytest
+from fuzz_support import IDS, MOST_BYTES, refusal_of, run_rounds, trained_store
+from google.protobuf.message import DecodeError
+from mutations import mutate_bytes, mutate_message
+from request_samples import (
+    IDENTITY,
+    METHODS,
+    Worker,
+    digest_of,
+    dump_of,
+    loaded_shard,
+    reader_header,
+    step_of,
+)
+
+from zch import limits
+from zch.checkpoint.reader import open_checkpoint
+from zch.routing import buckets_of_rank
+from zch.shard.interface import Header, Kind, Missing, Version
+
+# These have most of the fields, and so get more rounds.
+RICH = {"Open": 2, "Lookup": 2, "Prepare": 3, "PrepareBulk": 2, "PrepareRestore": 4}
+
+
+@pytest.fixture(scope="module")
+def new_worker(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fuzz")
+    trained_store().save(path)
+    with open_checkpoint(path) as checkpoint:
+        state, chunks = checkpoint.state, list(checkpoint.chunks(buckets_of_rank(0, 2)))
+    return lambda: contextlib.closing(Worker(state, chunks))
+
+
+def damage_bytes(random, requests):
+    """Bytes that do not parse never reach the service, so it draws until some do."""
+    at = random.randrange(len(requests))
+    while True:
+        with contextlib.suppress(DecodeError):
+            data = mutate_bytes(random, requests[at].SerializeToString())
+            requests[at] = type(requests[at]).FromString(data)
+            return
+
+
+def damage_fields(random, requests):
+    at, choice = random.randrange(len(requests)), random.random()
+    if len(requests) == 1 or choice > 0.15:
+        mutate_message(random, requests[at])
+    elif choice > 0.1:
+        requests.insert(random.randrange(len(requests)), requests[at])
+    elif choice > 0.05:
+        del requests[at]
+    else:
+        random.shuffle(requests)
+
+
+def check_still_works(shard):
+    """Commits what was staged, then trains, reads, and copies the records to another shard."""
+    info = shard.describe()
+    shard.commit(reader_header(info.staged))
+    info = shard.describe()
+    if info.version.step < limits.MAX_CLOCK - 2:  # A restore may have used up the steps.
+        header = Header(IDENTITY, info.epoch + 1, info.version)
+        version = Version(header.epoch, 1, info.version.step + 1)
+        shard.claim(header, "the check")
+        shard.prepare(header, step_of(Kind.UPDATE, version, info.state.tables.values()))
+        shard.commit(header._replace(version=version))
+    ids = dict.fromkeys(info.state.tables, IDS)
+    for name, (rows, _) in shard.lookup(reader_header(), ids, Missing.INITIAL).tables.items():
+        assert rows.shape == (IDS.size, info.state.tables[name].dim)
+    assert sum(t.bytes for t in shard.status(reader_header(), True).tables.values()) < MOST_BYTES
+    assert digest_of(loaded_shard(*dump_of(shard)))[1:] == digest_of(shard)[1:]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_the_undamaged_requests_succeed(new_worker, name):
+    """Or the fuzzing of that RPC would end at its first check."""
+    for seed in range(6):
+        with new_worker() as worker:
+            requests = worker.valid_requests(name, random.Random(seed))
+            assert refusal_of(worker.call, name, requests) is None
+
+
+@pytest.mark.parametrize("damage", [damage_bytes, damage_fields])
+@pytest.mark.parametrize("name", METHODS)
+def test_damaged_requests(new_worker, name, damage):
+    def play(random):
+        for _ in range(RICH.get(name, 1)):
+            with new_worker() as worker:
+                requests = worker.valid_requests(name, random)
+                for _ in range(random.choice([1, 1, 1, 2, 4])):
+                    damage(random, requests)
+                for request in requests:
+                    # To wait for other trainers as long as it was asked to is no hang.
+                    if hasattr(request, "seat") and 0 < request.seat.wait_seconds < 1e38:
+                        request.seat.wait_seconds = 0.001
+                before = digest_of(worker.shard)
+                if refusal_of(worker.call, name, requests):
+                    assert digest_of(worker.shard) == before
+                check_still_works(worker.shard)
+
+    run_rounds(f"{name} {damage.__name__}", play)
