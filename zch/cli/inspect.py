@@ -1,18 +1,24 @@
 """The `zch inspect` and `zch verify` commands."""
 
+import collections
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from zch.checkpoint import reshard
-from zch.checkpoint.reader import open_checkpoint
-from zch.cli.common import progress_bar
+from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.cli import find_id, inspect_text
+from zch.cli.common import client_options, progress_bar
+from zch.cli.survey import Survey, skew, survey
 from zch.command import Command
+from zch.errors import ZchError
 from zch.records import StoreState
 from zch.rpc.addresses import is_address
+from zch.rpc.credentials import Credentials
 from zch.store import reads
 from zch.store.fleet import Fleet
 from zch.tables import to_json
@@ -21,20 +27,55 @@ from zch.tables import to_json
 @click.command("inspect", cls=Command)
 @click.argument("target", metavar="CKPT_OR_ADDRESSES")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--no-digest", is_flag=True, help="Skip the digest, for which workers read all rows.")
+@click.option(
+    "--id",
+    "id_",
+    type=click.IntRange(-(2**63), 2**64 - 1),
+    metavar="N",
+    help="Show this ID's bucket, owner and records instead.",
+)
+@click.option("--table", metavar="NAME", help="With --id: only this table's record.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0.001, 1e6),
     default=10.0,
     help="Seconds to wait for a worker.",
 )
-def inspect(target: str, as_json: bool, timeout: float) -> None:
-    """Show a checkpoint, or the store of the workers at comma-separated addresses."""
+@client_options
+def inspect(
+    target: str,
+    as_json: bool,
+    no_digest: bool,
+    id_: int | None,
+    table: str | None,
+    timeout: float,
+    credentials: Credentials,
+) -> None:
+    """Show a checkpoint, or the workers at comma-separated addresses and their store.
+
+    Workers that disagree or do not answer are shown too, and the exit status is then 1.
+    """
+    if table is not None and id_ is None:
+        raise click.UsageError("--table chooses among an ID's records; give --id too")
     # Path.exists would raise for a list of addresses that is too long to be a file's name.
     if is_address(target.partition(",")[0].strip()) and not os.path.exists(target):
-        report = _of_workers(target, timeout)
+        with contextlib.closing(Fleet.dial(target, timeout, credentials)) as fleet:
+            seen = survey(fleet)
+            if id_ is None:
+                report = _of_workers(fleet, seen, not no_digest)
+            else:
+                report = {**find_id.in_fleet(seen, id_, table), "problems": seen.problems}
     else:
-        report = _of_checkpoint(target)
-    click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
+        with open_checkpoint(target) as checkpoint:
+            if id_ is None:
+                report = _of_checkpoint(checkpoint, not no_digest)
+            else:
+                report = find_id.in_checkpoint(checkpoint, id_, table)
+    as_text = inspect_text.of_store if id_ is None else inspect_text.of_id
+    click.echo(json.dumps(report, indent=2) if as_json else as_text(report))
+    if problems := report.get("problems"):
+        raise click.ClickException("\n".join(problems))
 
 
 @click.command("verify", cls=Command)
@@ -48,25 +89,39 @@ def verify(checkpoint: str) -> None:
         click.echo(f"{name} is whole: step {opened.state.step}, digest {opened.digest()}")
 
 
-def _of_checkpoint(path: str) -> dict[str, Any]:
-    with open_checkpoint(path) as checkpoint:
-        checkpoint.check_sizes()
-        rows = {name: size.rows for name, size in checkpoint.sizes().items()}
-        return _report(checkpoint.state, checkpoint.manifest.world_size, checkpoint.digest(), rows)
+def _of_checkpoint(checkpoint: Checkpoint, with_digest: bool) -> dict[str, Any]:
+    checkpoint.check_sizes()
+    rows = {name: size.rows for name, size in checkpoint.sizes().items()}
+    digest = checkpoint.digest() if with_digest else None
+    return _report(checkpoint.state, checkpoint.manifest.world_size, digest, rows)
 
 
-def _of_workers(addresses: str, timeout: float) -> dict[str, Any]:
-    with contextlib.closing(Fleet.dial(addresses, timeout)) as fleet:
-        # To open empty workers would fix their seed before the trainer has chosen it.
-        if all(info.state is None for info in fleet.describe()):
-            return {"step": 0, "world_size": len(fleet.shards), "digest": None, "tables": {}}
-        fleet.open({}, None)
-        state, digest, rows = reads.digest(fleet)
-        return _report(state, len(fleet.shards), digest, rows)
+def _of_workers(fleet: Fleet, seen: Survey, with_digest: bool) -> dict[str, Any]:
+    workers, problems = [worker.to_json() for worker in seen.workers], list(seen.problems)
+    newest = max(seen.infos, key=lambda info: (info.state is not None, info.version))
+    state, digest = newest.state, None
+    rows: dict[str, int] = collections.Counter()
+    for worker in workers:
+        for name, share in worker["tables"].items():
+            rows[name] += share["rows"]
+    if seen.opened and with_digest:
+        try:
+            state, digest, rows = reads.digest(fleet)
+        except ZchError as error:
+            problems.append(str(error))
+    report: dict[str, Any] = {
+        "step": 0,
+        "world_size": newest.world_size,
+        "digest": None,
+        "tables": {},
+    }
+    if state is not None:
+        report = _report(state, newest.world_size, digest, rows)
+    return {**report, "workers": workers, "skew": skew(workers), "problems": problems}
 
 
 def _report(
-    state: StoreState, world_size: int, digest: str, rows: dict[str, int]
+    state: StoreState, world_size: int, digest: str | None, rows: Mapping[str, int]
 ) -> dict[str, Any]:
     return {
         "step": state.step,
@@ -79,16 +134,3 @@ def _report(
             for name in sorted(state.tables)
         },
     }
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    facts = {key: value for key, value in report.items() if key != "tables" and value is not None}
-    lines = [f"{key.replace('_', ' '):<12}{value}" for key, value in facts.items()]
-    cells = [("table", "rows", "dim", "capacity", "optimizer")]
-    for name, table in report["tables"].items():
-        capacity = f"{table['capacity']:,}" if table["capacity"] else "-"
-        kind = table["optimizer"]["kind"]
-        cells.append((name, f"{table['rows']:,}", str(table["dim"]), capacity, kind))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    grid = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([*lines, "", *(grid if report["tables"] else ["no tables yet"])])

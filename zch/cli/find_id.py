@@ -1,0 +1,79 @@
+"""One ID's place and records, from a dump of its bucket."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from zch.checkpoint.reader import Checkpoint
+from zch.cli.survey import Survey
+from zch.errors import OutOfStep, Unavailable
+from zch.native import Floats
+from zch.records import Chunk, StoreState
+from zch.routing import BUCKETS, buckets_of
+from zch.shard.interface import Selection
+from zch.tables import find_table
+
+_USAGE = ("count", "last_step", "last_clock")
+
+
+def in_checkpoint(checkpoint: Checkpoint, id_: int, table: str | None) -> dict[str, Any]:
+    report = _place(id_, checkpoint.manifest.world_size)
+    report["owner"]["file"] = checkpoint.manifest.shards[report["owner"]["rank"]].name
+    chunks = checkpoint.chunks(range(report["bucket"], report["bucket"] + 1))
+    return report | _records(report["id"], checkpoint.state, table, chunks)
+
+
+def in_fleet(fleet: Survey, id_: int, table: str | None) -> dict[str, Any]:
+    """Needs only the owner, so it works while other workers are down."""
+    report = _place(id_, fleet.infos[0].world_size)
+    rank, bucket = report["owner"]["rank"], report["bucket"]
+    owner = next((w for w in fleet.workers if w.info and w.info.rank == rank), None)
+    if owner is None or owner.info is None:
+        raise Unavailable(
+            f"ID {id_} is in bucket {bucket}, whose owner of rank {rank} did not answer: "
+            + "; ".join(fleet.problems)
+        )
+    report["owner"]["address"] = owner.to_json()["address"]
+    if owner.info.state is None:
+        return report | _records(report["id"], StoreState(0, {}), table, ())
+    if not owner.info.identity:
+        raise OutOfStep(f"{owner.shard.name} owns ID {id_}, but {'; '.join(fleet.problems)}")
+    # A selection of one table would leave out the state and the usage.
+    stream = owner.shard.dump(owner.header, Selection(None, range(bucket, bucket + 1)))
+    with contextlib.closing(stream):
+        return report | _records(report["id"], stream.state, table, stream.items)
+
+
+def _place(id_: int, world_size: int) -> dict[str, Any]:
+    signed = (id_ + 2**63) % 2**64 - 2**63
+    bucket = int(buckets_of(np.array([signed], np.int64))[0])
+    owner = {"rank": bucket * world_size // BUCKETS}
+    return {"id": signed, "bucket": bucket, "owner": owner, "world_size": world_size}
+
+
+def _records(
+    id_: int, state: StoreState, table: str | None, chunks: Iterable[Chunk]
+) -> dict[str, Any]:
+    names = sorted(state.tables) if table is None else [find_table(state.tables, table).name]
+    records: dict[str, Any] = dict.fromkeys(names)
+    for chunk in chunks:  # To the end, where a checkpoint compares its checksums.
+        if chunk.table not in records:
+            continue
+        for line in chunk.pending[chunk.pending[:, 0] == id_].tolist():
+            records[chunk.table] = {"pending": True, **dict(zip(_USAGE, line[1:], strict=True))}
+        for at in np.flatnonzero(chunk.ids == id_):
+            records[chunk.table] = {
+                "pending": False,
+                **dict(zip(_USAGE, chunk.usage[at].tolist(), strict=True)),
+                "weights": _numbers(chunk.weights[at]),
+                "state": _numbers(chunk.state[at]) if chunk.state.size else [],
+            }
+    return {"step": state.step, "records": records}
+
+
+def _numbers(row: Floats) -> list[float | str]:
+    """The shortest decimals that give the same float32. JSON has no NaN or infinity."""
+    return [float(str(value)) if math.isfinite(value) else str(value) for value in row]
