@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 
-class ByteSize(click.ParamType):
+class ByteSize(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer versions.
     """Bytes, or a number with a unit: `500MB` is decimal and `8GiB` binary."""
 
     name = "size"
