@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from zch import checks
-from zch.cli.common import worker_options
+from zch.cli.common import quiet_grpc, worker_options
 from zch.command import Command
 from zch.routing import BUCKETS, check_world_size
 from zch_server import logs, resources
@@ -68,6 +68,7 @@ def main(
     if rank is None and world_size > 1:
         raise click.UsageError(f"give this worker's --rank, from 0 to {world_size - 1}")
     rank = checks.integer(f"at world size {world_size}, --rank", rank or 0, 0, world_size - 1)
+    quiet_grpc()
     logs.configure(rank, log_level)
     access = Access.load(**secrets)
 

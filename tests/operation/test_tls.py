@@ -1,10 +1,14 @@
 """TLS and mutual TLS, with real certificates."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import click
 import pytest
 import torch
 from click.testing import CliRunner
-from operation_helpers import TABLE, address_of, issue, worker
+from operation_helpers import PATIENCE, TABLE, address_of, issue, worker
 from zch_server.access import Access
 
 import zch
@@ -79,6 +83,18 @@ def test_the_system_roots(addresses, files, monkeypatch):
         zch.connect(addresses["tls"], tls_ca=True)
     monkeypatch.setenv("SSL_CERT_FILE", str(files / "ca.pem"))
     zch.connect(addresses["tls"], tls_ca=True).close()
+
+
+def test_a_failed_handshake_prints_one_message(files, monkeypatch):
+    monkeypatch.delenv("GRPC_VERBOSITY", raising=False)
+    with worker(f"--tls-cert={files}/worker.pem", f"--tls-key={files}/worker.key") as process:
+        command = [Path(sys.executable).with_name("zch"), "inspect", address_of(process)]
+        command.append(f"--tls-ca={files}/other-ca.pem")
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        process.terminate()
+        assert process.communicate(timeout=PATIENCE) == ("", "")
+    (line,) = result.stderr.splitlines()
+    assert "not trusted" in line
 
 
 def test_a_commands_flags(addresses, files):

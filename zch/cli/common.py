@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
@@ -83,6 +84,7 @@ def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_credentials(*args: Any, **flags: Any) -> Any:
+        quiet_grpc()
         given = {name: flags.pop(name) for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
         if given["tls_ca"] == "system":
             given["tls_ca"] = True
@@ -98,6 +100,11 @@ def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _path_option("--token-file", "Send the token in this file, in place of ZCH_TOKEN."),
     ]
     return _with_options(with_credentials, options)
+
+
+def quiet_grpc() -> None:
+    """It would print a line of its own for every failed handshake. Call this before using it."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def _option(flag: str, text: str, **settings: Any) -> Any:
