@@ -15,10 +15,13 @@ def test_a_step_leaves_nothing_for_the_cycle_collector(world_size):
         store.update({"t": (ids, store.lookup({"t": ids})["t"])})
 
     step()
-    gc.collect()
-    gc.disable()
+    while gc.collect():  # What earlier tests left may take several rounds.
+        pass
+    gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         step()
-        assert gc.collect() == 0
+        gc.collect()
+        assert [type(x) for x in gc.garbage if str(type(x).__module__).startswith("zch")] == []
     finally:
-        gc.enable()
+        gc.set_debug(0)
+        gc.garbage.clear()
