@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from zch.shard.interface import Lookup
+from zch.shard.local import LocalShard
 from zch_server.admission import Lanes
-from zch_server.shard import WorkerShard
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 # By field of TableStats.
@@ -30,7 +30,7 @@ _TABLE_COUNTERS = {
 class Metrics(Collector):
     """Calls are counted as they happen. The shard is read at each scrape."""
 
-    def __init__(self, shard: WorkerShard, lanes: Lanes) -> None:
+    def __init__(self, shard: LocalShard, lanes: Lanes) -> None:
         self._shard, self._lanes = shard, lanes
         self._checkpointed = math.nan
         self.registry = registry = CollectorRegistry()

@@ -13,12 +13,12 @@ from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.status import Forbidden
 from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Stream, Version
+from zch.shard.local import LocalShard
 from zch.shard.merge import measure, merge_parts
 from zch.shard.validation import check_lookup, check_step
 from zch_server.admission import Bounds, Call, Lanes
 from zch_server.meetings import Meetings
 from zch_server.metrics import Metrics
-from zch_server.shard import WorkerShard
 
 T = TypeVar("T")
 # Gives the next message of a client's stream, or None after the last.
@@ -34,7 +34,7 @@ _CHANGE_OVERHEAD_BYTES = 512
 class ShardService:
     """A plain method runs on a thread of `pool`; a coroutine runs on the event loop."""
 
-    def __init__(self, shard: WorkerShard, bounds: Bounds) -> None:
+    def __init__(self, shard: LocalShard, bounds: Bounds) -> None:
         self.ready = False
         self.lanes = Lanes(bounds)
         self.metrics = Metrics(shard, self.lanes)

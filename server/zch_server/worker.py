@@ -19,13 +19,13 @@ from zch.native import core
 from zch.records import Chunk
 from zch.rpc.addresses import join_address
 from zch.rpc.status import SHARED_OPTIONS
+from zch.shard.local import LocalShard
 from zch_server import logs
 from zch_server.access import Access
 from zch_server.admission import Bounds
 from zch_server.handlers import SERVICE, handler_of
 from zch_server.listening import cannot_listen, check_can_bind, is_loopback
 from zch_server.service import ShardService
-from zch_server.shard import WorkerShard
 
 _OPTIONS = (
     *SHARED_OPTIONS,
@@ -66,7 +66,7 @@ def run(settings: Settings) -> None:
             "or --token-file, or require mutual TLS with --tls-client-ca, or pass --insecure"
         )
     check_can_bind(settings.host, settings.port, "--port")
-    shard = WorkerShard(
+    shard = LocalShard(
         settings.rank,
         settings.world_size,
         device=settings.device,
@@ -78,7 +78,7 @@ def run(settings: Settings) -> None:
         asyncio.run(_serve(shard, settings))
 
 
-async def _serve(shard: WorkerShard, settings: Settings) -> None:
+async def _serve(shard: LocalShard, settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -132,7 +132,7 @@ def _serve_metrics(service: ShardService, settings: Settings) -> None:
         start_http_server(port, settings.host.strip("[]"), service.metrics.registry)
 
 
-def _load(shard: WorkerShard, path: str, stopped: Callable[[], bool]) -> None:
+def _load(shard: LocalShard, path: str, stopped: Callable[[], bool]) -> None:
     def until_stopped(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
             if stopped():

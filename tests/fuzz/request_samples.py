@@ -7,11 +7,11 @@ import numpy as np
 from fuzz_support import IDS, TABLES
 from zch_server.admission import Bounds, Call
 from zch_server.service import ShardService
-from zch_server.shard import WorkerShard
 
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Version
+from zch.shard.local import LocalShard
 from zch.tables import momentum_of, state_dim
 
 METHODS = pb.DESCRIPTOR.services_by_name["Shard"].methods_by_name
@@ -19,7 +19,7 @@ IDENTITY = "the store"
 
 
 def loaded_shard(state, chunks):
-    shard = WorkerShard(0, 2)
+    shard = LocalShard(0, 2)
     shard.start_from("", state, chunks)
     shard.open(IDENTITY, state.seed, {})
     return shard

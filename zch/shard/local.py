@@ -96,15 +96,23 @@ class LocalShard:
 
     def status(self, header: Header, with_tables: bool) -> Status:
         with self._reading(header) as contents:
-            return Status(
-                self._version,
-                contents.state.clock,
-                contents.state.own_clock,
-                contents.stats() if with_tables else {},
-                self.placement.device,
-                contents.budget.used,
-                self._max_memory,
-            )
+            return self._status(contents, with_tables)
+
+    def own_status(self) -> Status | None:
+        """For the worker's metrics: a loaded shard has no identity until a client connects."""
+        with self._lock.reading():
+            return self._status(self._contents, with_tables=True) if self._contents else None
+
+    def _status(self, contents: Contents, with_tables: bool) -> Status:
+        return Status(
+            self._version,
+            contents.state.clock,
+            contents.state.own_clock,
+            contents.stats() if with_tables else {},
+            self.placement.device,
+            contents.budget.used,
+            self._max_memory,
+        )
 
     def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
         with self._reading(header) as contents, self._allocating():
