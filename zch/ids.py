@@ -59,7 +59,9 @@ def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:
         return np.empty(tensor.shape, np.int64)
     if tensor.is_floating_point() or tensor.is_complex():
         raise InvalidInput(f"{what} have dtype {tensor.dtype}. {_REMEDY}")
-    return tensor.numpy(force=True)
+    from zch.tensors import download
+
+    return download(tensor) if tensor.is_cuda else tensor.numpy(force=True)
 
 
 def _from_sequence(values: Any, what: str) -> Any:

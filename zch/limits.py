@@ -13,5 +13,7 @@ MAX_SLOTS = 2**31 - 1
 # The rows that one lookup returns, and the part of them that one worker sends.
 MAX_LOOKUP_BYTES = 16 * 2**30
 MAX_REPLY_BYTES = 2**30
+# One message to a worker. Steps above it stream; a lookup's IDs must fit.
+MAX_REQUEST_BYTES = 2**27
 # What streams and files move at a time.
 CHUNK_BYTES = 8 * 2**20

@@ -7,6 +7,9 @@ import torch
 
 from zch.native import Int32s
 
+# torch keeps every pinned buffer for reuse, so bulk copies go without one.
+_MOST_PINNED_BYTES = 64 * 2**20
+
 
 def is_host(device: torch.device) -> bool:
     """Whether rows for this device are NumPy arrays, for the native kernels."""
@@ -17,7 +20,7 @@ def upload(array: Any, device: torch.device) -> torch.Tensor:
     """It may share the array's memory. To a GPU it goes through a pinned buffer, without a wait."""
     if isinstance(array, torch.Tensor):
         return array.to(device)
-    if device.type != "cuda":
+    if device.type != "cuda" or array.nbytes > _MOST_PINNED_BYTES:
         return torch.from_numpy(np.require(array, requirements=("C", "W"))).to(device)
     # torch recycles pinned buffers, each once the copy from it has finished.
     dtype = getattr(torch, array.dtype.name)
@@ -27,7 +30,7 @@ def upload(array: Any, device: torch.device) -> torch.Tensor:
 
 
 def download(tensor: torch.Tensor) -> Any:
-    if tensor.device.type != "cuda":
+    if tensor.device.type != "cuda" or tensor.nbytes > _MOST_PINNED_BYTES:
         return tensor.contiguous().numpy(force=True)
     staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     staging.copy_(tensor.detach(), non_blocking=True)

@@ -65,6 +65,8 @@ class Lanes:
 
     def __init__(self, bounds: Bounds) -> None:
         self.reads = Lane("reads", bounds.read_calls, bounds.reply_bytes)
+        # Of the read-only token, whose holders must not keep a trainer from its lookups.
+        self.guest_reads = Lane("read-only reads", bounds.read_calls, bounds.reply_bytes)
         self.streams = Lane("streams", bounds.streams, bounds.reply_bytes)
         # All parts of a step fit, even beside those that a displaced writer left waiting.
         self.writes = Lane("writes", bounds.write_calls, 2 * bounds.step_bytes)

@@ -85,11 +85,13 @@ class _Method:
         may_write = self._access.admit(self._descriptor.name, context.invocation_metadata() or ())
         if not self._service.ready:
             raise Unavailable("it is still loading its checkpoint")
-        call, task = Call(self._lane, may_write), asyncio.current_task()
+        lanes = self._service.lanes
+        lane = lanes.guest_reads if self._lane is lanes.reads and not may_write else self._lane
+        call, task = Call(lane, may_write), asyncio.current_task()
         assert task is not None
-        self._lane.enter(call)
+        lane.enter(call)
         # The task goes on until the reply has been sent, and holds its bytes that long.
-        task.add_done_callback(lambda _: self._lane.leave(call))
+        task.add_done_callback(lambda _: lane.leave(call))
         return call
 
     async def _begin_unary(self, context: Any) -> tuple[Call, bytes]:

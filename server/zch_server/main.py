@@ -83,6 +83,8 @@ def main(
         port = port and port + local_rank
         metrics_port = metrics_port and metrics_port + local_rank
     device, sharers = resources.place(device, local_rank, neighbours, spread=launched)
+    max_memory = max_memory or resources.default_max_memory(device, sharers)
+    on_host = resources.default_max_memory("cpu", sharers) // 4
     settings = Settings(
         rank=rank,
         world_size=world_size,
@@ -91,7 +93,8 @@ def main(
         metrics_port=metrics_port,
         device=device,
         backend=backend,
-        max_memory=max_memory or resources.default_max_memory(device, sharers),
+        max_memory=max_memory,
+        host_budget=min(max_memory, on_host),
         checkpoint=checkpoint,
         access=access,
         insecure=insecure,

@@ -68,7 +68,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("zch_checkpoint_age_seconds", "Since a save or a load.", age)
         calls = GaugeMetricFamily("zch_calls_in_flight", "Calls under way.", labels=["lane"])
         held = GaugeMetricFamily("zch_bytes_in_flight", "Bytes that they hold.", labels=["lane"])
-        for lane in (self._lanes.reads, self._lanes.streams, self._lanes.writes):
+        for lane in vars(self._lanes).values():
             calls.add_metric([lane.what], lane.calls)
             held.add_metric([lane.what], lane.bytes)
         yield from (calls, held)

@@ -62,7 +62,9 @@ class ShardService:
                 f"this token is read-only, so it cannot create table {next(iter(tables))!r}; "
                 "connect with the full one first"
             )
-        return codec.encode_info(self._shard.open(identity, request.seed, tables))
+        return codec.encode_info(
+            self._shard.open(identity, request.seed, tables, provisional=not call.may_write)
+        )
 
     def Status(self, request: pb.StatusRequest, call: Call) -> pb.StatusReply:
         header = self._read_header(request, call)

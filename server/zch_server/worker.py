@@ -18,7 +18,7 @@ from zch.errors import InvalidInput
 from zch.native import core
 from zch.records import Chunk
 from zch.rpc.addresses import join_address
-from zch.rpc.status import SHARED_OPTIONS
+from zch.rpc.status import WORKER_OPTIONS
 from zch.shard.local import LocalShard
 from zch_server import logs
 from zch_server.access import Access
@@ -28,7 +28,7 @@ from zch_server.listening import cannot_listen, check_can_bind, is_loopback
 from zch_server.service import ShardService
 
 _OPTIONS = (
-    *SHARED_OPTIONS,
+    *WORKER_OPTIONS,
     # By default, two workers could bind one port and split its calls between them.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -49,6 +49,7 @@ class Settings:
     device: str
     backend: str | None
     max_memory: int
+    host_budget: int  # What bounds requests, which are on the host even if the rows are not.
     checkpoint: str | None
     access: Access
     insecure: bool
@@ -83,7 +84,7 @@ async def _serve(shard: LocalShard, settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service = ShardService(shard, Bounds.of(settings.max_memory))
+    service = ShardService(shard, Bounds.of(settings.host_budget))
     status = health.aio.HealthServicer()
     server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=_OPTIONS)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)

@@ -25,6 +25,7 @@ def fbgemm_calls(monkeypatch):
 def test_compatible_tables_take_one_call_of_distinct_ids(fbgemm_calls, device):
     tables = [zch.Table(f"t{number}", 8) for number in range(26)]
     store, ids = zch.Store(tables, backend="fbgemm", device=device), torch.arange(100) % 10
+    fbgemm_calls.clear()  # Of the trial step.
     store.update({table.name: (ids, torch.ones(100, 8)) for table in tables})
     store.lookup({table.name: ids for table in tables})
     assert fbgemm_calls == [260, 260]
@@ -35,6 +36,7 @@ def test_the_choice_is_per_table(fbgemm_calls, device, monkeypatch):
     if device == "cpu":  # Only a GPU chooses by itself.
         monkeypatch.setattr(local, "place", lambda *_: devices.Placement("cpu", "auto"))
     store = zch.Store(FUSED + OTHERS, device=device)
+    fbgemm_calls.clear()
     expected = {t.name: "fbgemm" if t in FUSED else "torch" for t in FUSED + OTHERS}
     assert {name: stats.backend for name, stats in store.stats().items()} == expected
     torch.testing.assert_close(run(store, range(2)), run(native, range(2)))
@@ -91,3 +93,13 @@ def test_a_missing_package_is_named(absent, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_build_that_cannot_launch_is_refused_at_once(fbgemm_calls, monkeypatch):
+    def no_kernel(*_):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr("zch.shard.fbgemm_segment.FbgemmSegment.apply", no_kernel)
+    devices._try_fbgemm.cache_clear()
+    with pytest.raises(zch.InvalidInput, match=r'no kernel image.*backend "torch"'):
+        zch.Store(FUSED, backend="fbgemm")

@@ -8,7 +8,7 @@ from backend_runs import FUSED, counts, run, tables_for
 
 import zch
 from zch.checkpoint.reshard import reshard
-from zch.shard import row_pool
+from zch.shard import device_backend, row_pool
 
 
 def test_it_agrees_with_the_native_backend(where):
@@ -22,10 +22,11 @@ def test_it_agrees_with_the_native_backend(where):
     assert [row.any() for row in store.lookup(unknown, missing="zeros")["rowwise"]] == [True, False]
 
 
-def test_the_bits_follow_neither_world_size_nor_segments(where, monkeypatch):
+def test_the_bits_follow_neither_world_size_nor_segments_nor_slices(where, monkeypatch):
     outcomes = []
     for world_size, segment_bytes in ((1, 2**31), (3, 2**31), (16, 2**31), (1, 100_000)):
         monkeypatch.setattr(row_pool, "SEGMENT_BYTES", segment_bytes)
+        monkeypatch.setattr(device_backend, "SLICE_BYTES", segment_bytes // 2)
         store = zch.Store(tables_for(where), world_size=world_size, **where)
         rows = run(store, range(4), where["device"])
         outcomes.append((store.digest(), [part.numpy().tobytes() for part in rows.values()]))
@@ -71,7 +72,13 @@ def test_workers_give_the_bits_of_an_embedded_store(where, start_workers, reques
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu", torch.bfloat16)]
+    "mode",
+    [
+        torch.inference_mode,
+        torch.no_grad,
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone),
+    ],
 )
 def test_the_callers_mode_changes_nothing(where, mode):
     plain, moded = zch.Store(FUSED, **where), zch.Store(FUSED, **where)
@@ -80,6 +87,19 @@ def test_the_callers_mode_changes_nothing(where, mode):
         run(moded, [0])
     run(moded, [1])
     assert moded.digest() == plain.digest()
+
+
+def test_flushed_denormals_change_nothing(where):
+    plain, flushed = zch.Store(FUSED, **where), zch.Store(FUSED, **where)
+    step = {"rowwise": ([1], torch.full((1, 8), 1e-20))}
+    plain.update(step)
+    torch.set_flush_denormal(True)
+    try:
+        flushed.update(step)
+        assert (torch.tensor(1e-20) ** 2).item() == 0  # The caller's mode is back.
+    finally:
+        torch.set_flush_denormal(False)
+    assert flushed.digest() == plain.digest()
 
 
 def test_empty_calls(where):

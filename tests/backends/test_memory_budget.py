@@ -1,5 +1,8 @@
 """A shard's limit, on every backend. tests/operation has the same through real workers."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -55,3 +58,32 @@ def test_a_failed_allocation_loses_nothing(where, monkeypatch):
     grow(twin, 0)
     grow(twin, 1000)
     assert store.digest() == twin.digest()
+
+
+SQUEEZED = """
+import resource, sys, torch, zch
+torch.set_num_threads(1)
+optimizer = zch.optim.Adam() if sys.argv[1] == "torch" else zch.optim.Adagrad()
+store = zch.Store([zch.Table("t", 512, optimizer=optimizer)], backend=sys.argv[1])
+step = {"t": (torch.arange(4000), torch.ones(4000, 512))}
+store.update(step)
+for spare in range(4, 400, 8):
+    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + spare * 2**20, resource.RLIM_INFINITY))
+    try:
+        store.update(step)
+        break
+    except zch.OutOfMemory:
+        print("refused")
+print(store.step)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("backend", ["torch", "fbgemm"])
+def test_a_step_is_refused_or_whole_however_little_memory_is_left(backend):
+    if backend == "fbgemm":
+        pytest.importorskip("fbgemm_gpu")
+    command = [sys.executable, "-P", "-c", SQUEEZED, backend]
+    *refusals, step = subprocess.check_output(command, text=True).split()
+    assert (set(refusals), step) == ({"refused"}, "2")

@@ -93,6 +93,7 @@ def test_a_keyed_jagged_tensor_against_torchrec(pooling, weighted):
     torch.testing.assert_close(rows_of(store), {t: theirs.embedding_bags[t].weight for t in DIMS})
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_outputs_land_on_the_device_of_their_ids():
     store, ids = new_store(), torch.arange(6).view(2, 3)

@@ -1,6 +1,7 @@
 """The `zch serve` command."""
 
 import contextlib
+import os
 import signal
 import time
 from typing import Any
@@ -10,6 +11,7 @@ import click
 from zch.cli.common import worker_options
 from zch.command import Command
 from zch.errors import Unavailable
+from zch.rpc.credentials import read_token
 from zch.rpc.launch import local_workers
 
 
@@ -24,6 +26,11 @@ def serve(
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` starts us with SIGINT ignored.
         signal.signal(number, signal.default_int_handler)
+    # Read here, once: the file may be a pipe that the workers do not have.
+    for name in ("token", "read_token"):
+        variable = f"ZCH_{name.upper()}"
+        os.environ[variable] = read_token(shared.pop(f"{name}_file"), variable) or ""
+        os.environ.pop(f"{variable}_FILE", None)
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
         for name, value in shared.items()

@@ -16,6 +16,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import threading
 import weakref
 from typing import Any
 
@@ -47,6 +48,7 @@ class Ledger:
         # The StoreOptimizer's, if there is one; each is told of a new anchor or of new gradients.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tickets = itertools.count()
+        self._recording = threading.RLock()  # Autograd has a thread per device.
         self._waiting: dict[str, list[tuple[int, Gradients]]] = {}
         self._last_pass = self._passes = 0
         _ledgers.add(self)
@@ -93,12 +95,13 @@ class Ledger:
         self, table: str, anchor: torch.nn.Parameter, ticket: int, gradients: Gradients
     ) -> None:
         """Called within `backward`."""
-        self.adopt(table, anchor)
-        if (this_pass := torch._C._current_graph_task_id() + 1) != self._last_pass:
-            self._last_pass = this_pass
-            self._begin_pass()
-        self._waiting.setdefault(table, []).append((ticket, gradients))
-        _mark(self.anchors[table], gradients.finite)
+        with self._recording:
+            self.adopt(table, anchor)
+            if (this_pass := torch._C._current_graph_task_id() + 1) != self._last_pass:
+                self._last_pass = this_pass
+                self._begin_pass()
+            self._waiting.setdefault(table, []).append((ticket, gradients))
+            _mark(self.anchors[table], gradients.finite)
 
     def _begin_pass(self) -> None:
         self.drop_zeroed()

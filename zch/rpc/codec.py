@@ -165,6 +165,7 @@ def encode_info(info: ShardInfo) -> pb.ShardInfo:
         epoch=info.epoch,
         version=encode_version(info.version),
         staged=encode_version(info.staged) if info.staged else None,
+        provisional=info.provisional,
     )
 
 
@@ -179,6 +180,7 @@ def decode_info(message: pb.ShardInfo) -> ShardInfo:
         message.epoch,
         decode_version(message.version),
         decode_version(message.staged) if message.HasField("staged") else None,
+        message.provisional,
     )
 
 

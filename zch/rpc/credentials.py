@@ -16,6 +16,8 @@ FilePath = str | os.PathLike[str]
 _MAX_FILE_BYTES = 2**22
 # What gRPC can carry in a header, well within its 8 KiB for all of them.
 _TOKEN = re.compile(r"[ -~]{1,4096}")
+# How PKCS #8 begins, in base64, for those two algorithms.
+_EDWARDS_KEY = re.compile(rb"PRIVATE KEY-----\s+(MC4CAQAwBQYDK2Vw|MEcCAQAwBQYDK2Vx)")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def read_key_pair(cert: FilePath | None, key: FilePath | None) -> tuple[bytes, b
         raise InvalidInput(
             f"{cert} and {key} must be a PEM certificate and its own unencrypted key"
         ) from None
+    if _EDWARDS_KEY.search(pair[0]):  # gRPC would accept it, and then fail every handshake.
+        raise InvalidInput(f"gRPC cannot use the Ed25519 or Ed448 key in {key}; use RSA or ECDSA")
     return pair
 
 
@@ -115,7 +119,9 @@ def _checked_token(text: object, source: str) -> str | None:
 
 def _named(what: str, path: object) -> str:
     """A key's content may be given by mistake for its path."""
+    # PEM has dashes, and even a short key in base64 is longer than this.
     is_path = isinstance(path, str | os.PathLike) and "-----" not in str(path)
+    is_path = is_path and len(str(path)) < 160
     return f"the {what} {path}" if is_path else f"the {what}"
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from zch.errors import InvalidInput, Unauthorized
-from zch.limits import CHUNK_BYTES
+from zch.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
 from zch.routing import buckets_of_rank, check_world_size
@@ -18,7 +18,7 @@ from zch.rpc.credentials import Credentials
 from zch.rpc.handshake import tls_fault
 from zch.rpc.retry import Watchdog, translated, with_retries
 from zch.rpc.shard_pb2_grpc import ShardStub
-from zch.rpc.status import SHARED_OPTIONS
+from zch.rpc.status import CLIENT_OPTIONS
 from zch.shard.interface import (
     Header,
     Lookup,
@@ -36,7 +36,7 @@ from zch.tables import Tables
 T = TypeVar("T")
 
 _OPTIONS = (
-    *SHARED_OPTIONS,
+    *CLIENT_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -78,6 +78,11 @@ class RemoteShard:
         return codec.decode_status(self._call(self._stub.Status, request))
 
     def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
+        if (count := sum(part.size for part in ids.values())) * 8 > MAX_REQUEST_BYTES:
+            raise InvalidInput(
+                f"{count:,} distinct IDs for {self.name} exceed the limit of "
+                f"{MAX_REQUEST_BYTES // 8:,} a call; split the batch"
+            )
         request = codec.encode_lookup_request(self._header(header), ids, missing)
         return codec.decode_lookup(self._call(self._stub.Lookup, request))
 

@@ -81,7 +81,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged")
+    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class ShardInfo(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STAGED_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     incarnation: str
@@ -100,7 +101,8 @@ class ShardInfo(_message.Message):
     epoch: int
     version: Version
     staged: Version
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+    provisional: bool
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("identity", "seed", "tables_json")

@@ -3,7 +3,7 @@
 import grpc
 
 from zch import errors
-from zch.limits import MAX_REPLY_BYTES
+from zch.limits import MAX_REPLY_BYTES, MAX_REQUEST_BYTES
 
 _Code = grpc.StatusCode
 
@@ -33,14 +33,15 @@ _ERRORS[_Code.PERMISSION_DENIED] = errors.Unauthorized
 # These say nothing of what the worker did with the request.
 RETRYABLE = frozenset({_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED})
 
-_MAX_MESSAGE_BYTES = MAX_REPLY_BYTES + 2**24
-SHARED_OPTIONS = (
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+_FRAMING_BYTES = 2**23  # Names and shapes, for the most tables there can be.
+_SHARED_OPTIONS = (
     # Pings find a peer that vanished without closing its connection.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_RECEIVE_LIMIT = "grpc.max_receive_message_length"
+CLIENT_OPTIONS = (*_SHARED_OPTIONS, (_RECEIVE_LIMIT, MAX_REPLY_BYTES + _FRAMING_BYTES))
+WORKER_OPTIONS = (*_SHARED_OPTIONS, (_RECEIVE_LIMIT, MAX_REQUEST_BYTES + _FRAMING_BYTES))
 
 
 def code_of(error: errors.ZchError) -> grpc.StatusCode:

@@ -50,4 +50,7 @@ class Backend(Protocol):
     def stage(self, values: Rows) -> Rows:
         """Moves a step's values to where they are needed, while the step can still be refused."""
 
+    def workspace(self, step_bytes: int) -> object:
+        """Holds the memory that committing so many bytes of values takes, until it is dropped."""
+
     def apply(self, updates: Sequence[Update], step: int) -> None: ...

@@ -9,7 +9,7 @@ from zch.native import Int64s, empty_rows
 from zch.records import Chunk, Size, StoreState, check_chunk
 from zch.shard.budget import Budget
 from zch.shard.devices import Placement
-from zch.shard.interface import Found, Missing, Step, TableStats
+from zch.shard.interface import Found, Kind, Missing, Step, TableStats
 from zch.shard.table import ShardTable
 from zch.tables import Tables, by_name, differences, find_table
 
@@ -21,7 +21,7 @@ class Contents:
         self, state: StoreState, buckets: range, placement: Placement, max_memory: int | None
     ) -> None:
         self._buckets = buckets
-        self._backend = placement.new_backend()
+        self._backend = placement.new_backend(max_memory)
         self.budget = Budget(max_memory, placement.device)
         self.state = self._servable(state)
         # Only the tables that have been used, so that declaring many costs nothing.
@@ -94,8 +94,11 @@ class Contents:
         }
         self.budget.check(f"step {number}", (table.growth(p) for table, p in plans.items()))
         plans = {table: table.reserve(planned) for table, planned in plans.items()}
+        step_bytes = sum(4 * table.table.dim * p.change.ids.size for table, p in plans.items())
+        workspace = [self._backend.workspace(step_bytes) if step.kind != Kind.REMOVE else None]
 
         def commit() -> dict[str, int]:
+            workspace.clear()
             outcomes = {table: table.commit(planned) for table, planned in plans.items()}
             self._backend.apply([update for _, update in outcomes.values() if update], number)
             for table in self._expiring:

@@ -5,6 +5,7 @@ Initial vectors come from the native kernel, so that they have the same bits on 
 
 import contextlib
 import dataclasses
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -15,11 +16,16 @@ from zch.arrays import Rows, gather, join_rows
 from zch.errors import InvalidInput
 from zch.native import Floats, Int32s, Int64s, empty_rows
 from zch.shard.backend import Read, TableRows, Update
+from zch.shard.interface import Change
 from zch.shard.native_backend import native_rows
 from zch.shard.row_pool import PAGE_ROWS, RowPool, SegmentType
 from zch.shard.torch_segment import Rates, TorchSegment
 from zch.tables import Table
 from zch.tensors import download, upload
+
+# A commit must not fail, so it works in slices whose temporaries `workspace` has held for it.
+SLICE_BYTES = 32 * 2**20
+_COPIES_PER_SLICE = 16
 
 
 class _Turns:
@@ -38,7 +44,7 @@ class _Turns:
                 torch.inference_mode(False),
                 torch.no_grad(),
                 torch.autocast(self._device.type, enabled=False),
-                self._in_stream_order(),
+                self._in_stream_order() if self._device.type == "cuda" else _keeping_denormals(),
             ):
                 yield
         except RuntimeError as error:
@@ -49,9 +55,6 @@ class _Turns:
 
     @contextlib.contextmanager
     def _in_stream_order(self) -> Iterator[None]:
-        if self._device.type != "cuda":
-            yield
-            return
         with torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
             if self._last is not None:
@@ -60,6 +63,23 @@ class _Turns:
                 yield
             finally:
                 self._last = stream.record_event()
+
+
+@contextlib.contextmanager
+def _keeping_denormals() -> Iterator[None]:
+    flushed = float(sys.float_info.min) / 2 == 0  # torch has a setter for the mode, but no getter.
+    try:
+        if flushed:
+            torch.set_flush_denormal(False)
+        yield
+    finally:
+        if flushed:
+            torch.set_flush_denormal(True)
+
+
+def _slices(rows: int, dim: int) -> Iterator[slice]:
+    most = max(1, SLICE_BYTES // (4 * dim))
+    return (slice(start, start + most) for start in range(0, rows, most))
 
 
 class PooledRows:
@@ -93,14 +113,19 @@ class PooledRows:
     def copy_in(self, slots: Int32s, weights: Rows, state: Rows | None) -> None:
         device = self.pool.device
         with self._turns.take():
-            state = None if state is None else upload(state, device)
-            self.pool.copy_in(self.rows_of(slots), upload(weights, device), state)
+            for part in _slices(slots.size, self.pool.dim):
+                self.pool.copy_in(
+                    self.rows_of(slots[part]),
+                    upload(weights[part], device),
+                    None if state is None else upload(state[part], device),
+                )
 
 
 class DeviceBackend:
     """`choice` is "torch", "fbgemm", or "auto" for FBGEMM wherever it serves."""
 
-    def __init__(self, device: str, choice: str) -> None:
+    def __init__(self, device: str, choice: str, max_memory: int | None) -> None:
+        self._max_memory = max_memory
         self._device, self._choice = torch.device(device), choice
         self._pools: dict[object, RowPool] = {}
         self._turns = _Turns(self._device)
@@ -124,7 +149,9 @@ class DeviceBackend:
 
             segment_type = FbgemmSegment
         kind = (table.dim, dataclasses.replace(table.optimizer, lr=0))
-        pool = self._pools.setdefault(kind, RowPool(table, self._device, segment_type))
+        pool = self._pools.setdefault(
+            kind, RowPool(table, self._device, segment_type, self._max_memory)
+        )
         return PooledRows(table, seed, pool, self._turns)
 
     def read(self, reads: Sequence[Read], zero_missing: bool) -> list[Rows]:
@@ -158,15 +185,21 @@ class DeviceBackend:
         with self._turns.take():
             return upload(values, self._device)
 
+    def workspace(self, step_bytes: int) -> object:
+        size = _COPIES_PER_SLICE * min(step_bytes, SLICE_BYTES)
+        with self._turns.take():
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+
     def apply(self, updates: Sequence[Update], step: int) -> None:
-        """One call for the tables of a pool that have the same learning rate."""
+        """One call for the tables of a pool that have the same learning rate, per slice."""
         groups: dict[tuple[RowPool, Rates], list[Update]] = {}
         for update in updates:
             rates = Rates(update.change.lr, update.change.momentum, step)
             groups.setdefault((_pooled(update.rows).pool, rates), []).append(update)
         with self._turns.take():
             for (pool, rates), group in groups.items():
-                self._apply_pool(pool, rates, group)
+                for batch in _batches(group, pool.dim):
+                    self._apply_pool(pool, rates, batch)
 
     def _apply_pool(self, pool: RowPool, rates: Rates, updates: list[Update]) -> None:
         new_rows, vectors, rows, gradients = [], [], [], []
@@ -179,6 +212,37 @@ class DeviceBackend:
             gradients.append(change.values if admitted.all() else gather(change.values, kept))
         pool.copy_in(np.concatenate(new_rows), upload(join_rows(vectors), self._device), None)
         pool.apply(np.concatenate(rows), join_rows(gradients), rates)
+
+
+def _batches(updates: list[Update], dim: int) -> Iterator[list[Update]]:
+    """The updates, cut and packed into slices. Rows are independent, so no bit changes."""
+    batch: list[Update] = []
+    filled = 0
+    for rows, change, slots, fresh in updates:
+        for part in _slices(slots.size, dim):
+            size = 4 * dim * slots[part].size
+            if batch and filled + size > SLICE_BYTES:
+                yield batch
+                batch, filled = [], 0
+            batch.append(Update(rows, change[part], slots[part], fresh[part]))
+            filled += size
+    if batch:
+        yield batch
+
+
+def take_trial_step(device: str) -> None:
+    """Launches FBGEMM's kernels once, on one row."""
+    backend = DeviceBackend(device, "fbgemm", None)
+    rows, ids, slots = (
+        backend.rows_for(Table("t", 4), 0),
+        np.zeros(1, np.int64),
+        np.zeros(1, np.int32),
+    )
+    rows.reserve(1)
+    change = Change(ids, backend.stage(np.ones((1, 4), np.float32)), lr=1.0)
+    backend.apply([Update(rows, change, slots, np.ones(1, np.uint8))], 1)
+    if not (rows.copy_out(slots, with_state=False)[0] < -0.5).all():
+        raise RuntimeError("its optimizer did not move a row")
 
 
 def _pooled(rows: TableRows) -> PooledRows:

@@ -1,5 +1,6 @@
 """Chooses where a shard's rows live, and says what to do when that cannot be."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import re
@@ -22,12 +23,12 @@ class Placement:
     device: str = "cpu"
     backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
 
-    def new_backend(self) -> Backend:
+    def new_backend(self, max_memory: int | None) -> Backend:
         if self.backend == "native":
             return NativeBackend()
         from zch.shard.device_backend import DeviceBackend
 
-        return DeviceBackend(self.device, self.backend)
+        return DeviceBackend(self.device, self.backend, max_memory)
 
 
 def place(device: object, backend: str | None) -> Placement:
@@ -46,6 +47,7 @@ def place(device: object, backend: str | None) -> Placement:
         backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
     if backend != "torch":
         _check_fbgemm(cuda)
+        _try_fbgemm(name)
     return Placement(name, backend)
 
 
@@ -114,10 +116,24 @@ def _check_fbgemm(cuda: bool) -> None:
             raise InvalidInput(
                 f"{package} {version} was not built for torch {torch_version}. {fix}"
             )
+
+
+@functools.cache
+def _try_fbgemm(device: str) -> None:
+    """A build without kernels for this GPU would otherwise fail in the middle of a commit."""
     try:
-        importlib.import_module("zch.shard.fbgemm_segment")
-    except Exception as error:  # Whatever its libraries raise as they load.
-        raise InvalidInput(f"FBGEMM does not load ({checks.show(error)}). {fix}") from None
+        from zch.shard.device_backend import take_trial_step
+
+        take_trial_step(device)
+    except Exception as error:  # Whatever its libraries raise as they load or launch.
+        torch, needs = _torch(), "this torch"
+        if device != "cpu":
+            major, minor = torch.cuda.get_device_capability(device)
+            needs = f"CUDA {torch.version.cuda} and compute capability {major}.{minor}"
+        raise InvalidInput(
+            f"FBGEMM does not run on {device} ({checks.show(error)}). Install a build of it for "
+            f'{needs}, or use backend "torch"'
+        ) from None
 
 
 def _fbgemm_versions() -> dict[str, str]:

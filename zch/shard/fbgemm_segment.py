@@ -74,5 +74,11 @@ class FbgemmSegment:
 
     def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None:
         self._op.set_learning_rate(rates.lr)
-        with torch.enable_grad():
+        with (
+            torch.enable_grad(),
+            # Under a caller's hooks, such as save_on_cpu, the op would update a copy of the rows.
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor),
+            # We hold the shard's lock, for which autograd's device thread may be waiting.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             self.read(index).backward(gradient)

@@ -38,6 +38,7 @@ class ShardInfo:
     epoch: int
     version: Version
     staged: Version | None
+    provisional: bool = False  # The identity came from a read-only client, and may be replaced.
 
 
 @dataclass(frozen=True)

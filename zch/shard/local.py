@@ -59,6 +59,7 @@ class LocalShard:
         self._rank, self._world_size = rank, world_size
         self._incarnation = secrets.token_hex(16)
         self._origin = self._identity = self._writer = ""
+        self._provisional = False
         self._epoch = 0
         self._version = self._last_attempt = Version(0, 0, 0)
         self._contents: Contents | None = None
@@ -85,13 +86,17 @@ class LocalShard:
         with self._lock.reading():
             return self._info()
 
-    def open(self, identity: str, seed: int, tables: Tables) -> ShardInfo:
+    def open(
+        self, identity: str, seed: int, tables: Tables, provisional: bool = False
+    ) -> ShardInfo:
+        """A provisional identity yields to any other, so a reader cannot lock the trainers out."""
         with self._lock.writing():
-            if self._identity:
+            if firm := bool(self._identity) and not self._provisional:
                 self._check_identity(identity)
             contents = self._contents or self._new_contents(StoreState(seed, {}))
             contents.declare(seed, tables)
             self._contents, self._identity = contents, identity
+            self._provisional = provisional and not firm
             return self._info()
 
     def status(self, header: Header, with_tables: bool) -> Status:
@@ -180,6 +185,7 @@ class LocalShard:
             ):
                 raise self._other_writer()
             self._epoch, self._writer = header.epoch, writer
+            self._provisional = False
             return self._info()
 
     def prepare(self, header: Header, step: Step) -> None:
@@ -253,6 +259,7 @@ class LocalShard:
             self._epoch,
             self._version,
             self._staged.version if self._staged else None,
+            self._provisional,
         )
 
     @contextlib.contextmanager

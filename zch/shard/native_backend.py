@@ -48,6 +48,9 @@ class NativeBackend:
     def stage(self, values: Rows) -> Rows:
         return on_host(values)
 
+    def workspace(self, step_bytes: int) -> object:
+        return None
+
     def apply(self, updates: Sequence[Update], step: int) -> None:
         for rows, change, slots, fresh in updates:
             assert isinstance(rows, NativeRows) and change.values is not None

@@ -5,6 +5,7 @@ the pool is a list of segments, of which only the last is ever replaced by a lar
 needs room for one more segment, not for a second pool.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -36,11 +37,15 @@ SegmentType = Callable[[Table, int, torch.device], Segment]
 class RowPool:
     """Rows are named by their number in the pool."""
 
-    def __init__(self, like: Table, device: torch.device, segment_type: SegmentType) -> None:
+    def __init__(
+        self, like: Table, device: torch.device, segment_type: SegmentType, max_memory: int | None
+    ) -> None:
         self.dim, self.state_dim = like.dim, state_dim(like)
         self.device = device
         self._like, self._segment_type = like, segment_type
-        most = SEGMENT_BYTES // (4 * (self.dim + self.state_dim))
+        # The copy of a segment that grows is not counted against the limit, so keep it small.
+        segment_bytes = min(SEGMENT_BYTES, max_memory // 8) if max_memory else SEGMENT_BYTES
+        most = segment_bytes // (4 * (self.dim + self.state_dim))
         self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
         self._segments: list[Segment] = []
         self._taken = self._capacity = 0
@@ -56,13 +61,13 @@ class RowPool:
     def _grow(self, wanted: int) -> None:
         full, held = divmod(self._capacity, self._segment_rows)
         before = full * self._segment_rows
-        size = min(self._segment_rows, max(wanted - before, held * 3 // 2))
+        size = min(self._segment_rows, max(wanted - before, held + held // 8))
         segment = self._segment_type(self._like, size, self.device)
         if held:
             old = self._segments[-1]
             segment.weights[:held], segment.state[:held] = old.weights, old.state
-            if self.device.type == "cuda":  # Another stream may own the memory that is freed.
-                torch.cuda.synchronize(self.device)
+        if self.device.type == "cuda":  # Another stream may still be reading when it is freed.
+            weakref.finalize(segment, torch.cuda.synchronize, self.device).atexit = False
         self._segments[full:] = [segment]
         self._capacity = before + size
 

@@ -100,7 +100,7 @@ class Fleet:
     def _agreed_state(self, infos: list[ShardInfo]) -> StoreState | None:
         state: StoreState | None = None
         for shard, info in zip(self.shards, infos, strict=True):
-            if info.identity not in ("", self.identity):
+            if info.identity not in ("", self.identity) and not info.provisional:
                 others = [
                     other.name
                     for other, theirs in zip(self.shards, infos, strict=True)
