@@ -125,3 +125,25 @@ def test_a_lane_bounds_bytes_but_starves_neither_large_calls_nor_small():
             lane.hold("c", 2**19)
         lane.hold("d", 100)
     assert (lane.calls, lane.bytes) == (0, 0)
+
+
+def test_stalled_read_only_clients_do_not_delay_the_trainers_lookups(monkeypatch):
+    monkeypatch.setenv("ZCH_TOKEN", "full")
+    monkeypatch.setenv("ZCH_READ_TOKEN", "guest")
+    port, silence = consecutive_ports(1), queue.SimpleQueue()
+    with (
+        worker(f"--metrics-port={port}", program=("-c", TIGHT)) as process,
+        channel_to(address := address_of(process)) as channel,
+        zch.connect(address, [WIDE]) as store,
+    ):
+        lookup = channel.stream_unary("/zch.v1.Shard/Lookup")
+        guest = [("authorization", "Bearer guest")]
+        stalled = [lookup.future(iter(silence.get, None), metadata=guest) for _ in range(2)]
+        try:
+            eventually(lambda: scrape(port)["zch_calls_in_flight", "read-only reads"] == 2)
+            assert store.contains("wide", [0]).tolist() == [False]
+            assert not any(call.done() for call in stalled)
+        finally:
+            for call in stalled:
+                call.cancel()
+                silence.put(None)
