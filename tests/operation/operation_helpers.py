@@ -3,10 +3,8 @@
 import contextlib
 import datetime
 import ipaddress
-import socket
 import subprocess
 import sys
-import time
 import urllib.request
 
 import grpc
@@ -14,11 +12,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from processes import PATIENCE
 from prometheus_client.parser import text_string_to_metric_families
 
 import zch
 
-PATIENCE = 60
 TABLE = zch.Table("t", dim=4)
 
 
@@ -31,28 +29,6 @@ def worker(*flags, program=("-m", "zch_server")):
             yield process
         finally:
             process.kill()
-
-
-def address_of(process):
-    line = process.stdout.readline()
-    assert "serving on" in line, line or process.stderr.read()
-    return line.split()[-1]
-
-
-def consecutive_ports(count):
-    while True:
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
 
 
 def channel_to(address):

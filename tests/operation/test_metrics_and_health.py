@@ -5,16 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from operation_helpers import (
-    PATIENCE,
-    TABLE,
-    address_of,
-    consecutive_ports,
-    eventually,
-    health_of,
-    scrape,
-    worker,
-)
+from operation_helpers import TABLE, health_of, scrape, worker
+from processes import PATIENCE, free_ports, served_address, wait_until
 
 import zch
 
@@ -29,7 +21,7 @@ main.main()
 
 
 def test_the_metrics_of_zch_serve_agree_with_the_store(tmp_path):
-    port = consecutive_ports(2)
+    port = free_ports(2)
     tables = [zch.Table(ODD, dim=2, capacity=10), zch.Table("full", 2, capacity=10, eviction=None)]
     serve = ("-c", "from zch.cli.main import main; main()", "serve")
     flags = ("--world-size=2", f"--metrics-port={port}", "--max-memory=1GiB")
@@ -38,7 +30,7 @@ def test_the_metrics_of_zch_serve_agree_with_the_store(tmp_path):
         return scrape(port)[key] + scrape(port + 1)[key]
 
     with worker(*flags, program=serve) as launcher:
-        addresses = address_of(launcher)
+        addresses = served_address(launcher)
         with zch.connect(addresses, tables) as store:
             store.lookup({ODD: [1, 2, 3]})
             store.update({ODD: ([1], torch.ones(1, 2))})
@@ -61,7 +53,7 @@ def test_the_metrics_of_zch_serve_agree_with_the_store(tmp_path):
             store.digest()
             assert math.isnan(total("zch_checkpoint_age_seconds"))
             store.save(tmp_path)
-            eventually(lambda: total("zch_checkpoint_age_seconds") >= 0)
+            wait_until(lambda: total("zch_checkpoint_age_seconds") >= 0)
 
         def train(rank):
             with zch.connect(addresses, rank=rank, trainers=2) as store:
@@ -70,7 +62,7 @@ def test_the_metrics_of_zch_serve_agree_with_the_store(tmp_path):
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(train, range(2)))
         assert all(total("zch_trainer_wait_seconds_sum", rank) > 0 for rank in "01")
-        eventually(lambda: total("zch_calls_in_flight", "writes") == 0)
+        wait_until(lambda: total("zch_calls_in_flight", "writes") == 0)
         assert total("zch_bytes_in_flight", "writes") == 0
 
 
@@ -78,7 +70,7 @@ def test_it_is_live_but_not_ready_while_it_loads(tmp_path, monkeypatch):
     saved = zch.Store([TABLE])
     saved.update({"t": ([1, 2, 3], torch.ones(3, 4))})
     saved.save(tmp_path)
-    port = consecutive_ports(4)
+    port = free_ports(4)
     monkeypatch.setenv("LOCAL_RANK", "1")
     address = f"127.0.0.1:{port + 1}"
     flags = (f"--port={port}", f"--metrics-port={port + 2}", f"--checkpoint={tmp_path}")
@@ -88,7 +80,7 @@ def test_it_is_live_but_not_ready_while_it_loads(tmp_path, monkeypatch):
         with pytest.raises(zch.Unavailable, match="still loading"):
             zch.connect(address, timeout=1)
         print(file=process.stdin, flush=True)
-        assert address_of(process) == address
+        assert served_address(process) == address
         assert health_of(address) == health_of(address, "zch.v1.Shard") == "SERVING"
         metrics = scrape(port + 3)  # No client has connected yet.
         assert (metrics["zch_rows", "t"], metrics["zch_step",]) == (3, 1)
@@ -96,7 +88,7 @@ def test_it_is_live_but_not_ready_while_it_loads(tmp_path, monkeypatch):
 
 
 def test_a_metrics_port_in_use():
-    port = consecutive_ports(1)
+    port = free_ports(1)
     with worker(f"--port={port}", f"--metrics-port={port}") as process:
         output, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, output, len(errors.splitlines())) == (1, "", 1)

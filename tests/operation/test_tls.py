@@ -8,7 +8,8 @@ import click
 import pytest
 import torch
 from click.testing import CliRunner
-from operation_helpers import PATIENCE, TABLE, address_of, issue, worker
+from operation_helpers import TABLE, issue, worker
+from processes import PATIENCE, served_address
 from zch_server.access import Access
 
 import zch
@@ -39,7 +40,7 @@ def addresses(files):
         worker(*pair("worker"), f"--tls-client-ca={files / 'ca.pem'}") as mutual,
     ):
         workers = {"plain": plain, "tls": tls, "misnamed": misnamed, "mutual": mutual}
-        yield {name: address_of(process) for name, process in workers.items()}
+        yield {name: served_address(process) for name, process in workers.items()}
 
 
 def options(files, ca, client):
@@ -88,7 +89,7 @@ def test_the_system_roots(addresses, files, monkeypatch):
 def test_a_failed_handshake_prints_one_message(files, monkeypatch):
     monkeypatch.delenv("GRPC_VERBOSITY", raising=False)
     with worker(f"--tls-cert={files}/worker.pem", f"--tls-key={files}/worker.key") as process:
-        command = [Path(sys.executable).with_name("zch"), "inspect", address_of(process)]
+        command = [Path(sys.executable).with_name("zch"), "inspect", served_address(process)]
         command.append(f"--tls-ca={files}/other-ca.pem")
         result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
         process.terminate()

@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from operation_helpers import PATIENCE, TABLE, address_of, channel_to, health_of, worker
+from operation_helpers import TABLE, channel_to, health_of, worker
+from processes import PATIENCE, served_address
 from zch_server import worker as worker_module
 from zch_server.access import Access
 
@@ -25,7 +26,7 @@ def address(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ZCH_READ_TOKEN", READ)
         with worker(f"--token-file={path}") as process:
-            address = address_of(process)
+            address = served_address(process)
             with zch.connect(address, [TABLE], token=FULL) as store:
                 store.update(STEP)
             yield address
@@ -118,7 +119,7 @@ def test_the_read_only_token_cannot_commit_a_staged_step(address):
 def test_logs_are_json_and_hold_no_token(monkeypatch):
     monkeypatch.setenv("ZCH_TOKEN", FULL)
     with worker("--log-level=info") as process:
-        address = address_of(process)
+        address = served_address(process)
         with pytest.raises(zch.Unauthorized):
             zch.connect(address, token="wrong-secret")
         process.terminate()

@@ -6,15 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from operation_helpers import (
-    PATIENCE,
-    address_of,
-    channel_to,
-    consecutive_ports,
-    eventually,
-    scrape,
-    worker,
-)
+from operation_helpers import channel_to, scrape, worker
+from processes import PATIENCE, free_ports, served_address, wait_until
 from zch_server.admission import Lane
 
 import zch
@@ -37,7 +30,7 @@ def test_a_step_over_one_workers_limit_is_refused_on_all(tmp_path):
     with (
         worker("--rank=0", "--world-size=2") as roomy,
         worker("--rank=1", "--world-size=2", "--max-memory=8MiB") as small,
-        zch.connect([address_of(roomy), address_of(small)], [WIDE]) as store,
+        zch.connect([served_address(roomy), served_address(small)], [WIDE]) as store,
     ):
         for each in (store, embedded):
             each.update(step(0, 100))
@@ -59,9 +52,9 @@ def test_a_step_over_one_workers_limit_is_refused_on_all(tmp_path):
 
 @pytest.fixture(scope="module")
 def tight():
-    port = consecutive_ports(1)
+    port = free_ports(1)
     with worker(f"--metrics-port={port}", program=("-c", TIGHT)) as process:
-        address = address_of(process)
+        address = served_address(process)
         zch.connect(address, [WIDE]).close()
         yield address, port
 
@@ -75,14 +68,14 @@ def test_excess_reads_are_retried_and_leave_room_for_steps(tight):
         ThreadPoolExecutor() as pool,
     ):
         store.update(step(0, 1))
-        eventually(lambda: scrape(port)["zch_calls_in_flight", "reads"] == 0)
+        wait_until(lambda: scrape(port)["zch_calls_in_flight", "reads"] == 0)
         lookup = channel.stream_unary("/zch.v1.Shard/Lookup")
         stalled = [lookup.future(iter(silence.get, None)) for _ in range(2)]
         try:
-            eventually(lambda: scrape(port)["zch_calls_in_flight", "reads"] == 2)
+            wait_until(lambda: scrape(port)["zch_calls_in_flight", "reads"] == 2)
             store.update(step(0, 1))
             rows = pool.submit(store.lookup, {"wide": [0]})
-            eventually(lambda: ("zch_calls_total", "UNAVAILABLE", "Lookup") in scrape(port))
+            wait_until(lambda: ("zch_calls_total", "UNAVAILABLE", "Lookup") in scrape(port))
             assert not rows.done()
         finally:
             for call in stalled:
@@ -130,17 +123,17 @@ def test_a_lane_bounds_bytes_but_starves_neither_large_calls_nor_small():
 def test_stalled_read_only_clients_do_not_delay_the_trainers_lookups(monkeypatch):
     monkeypatch.setenv("ZCH_TOKEN", "full")
     monkeypatch.setenv("ZCH_READ_TOKEN", "guest")
-    port, silence = consecutive_ports(1), queue.SimpleQueue()
+    port, silence = free_ports(1), queue.SimpleQueue()
     with (
         worker(f"--metrics-port={port}", program=("-c", TIGHT)) as process,
-        channel_to(address := address_of(process)) as channel,
+        channel_to(address := served_address(process)) as channel,
         zch.connect(address, [WIDE]) as store,
     ):
         lookup = channel.stream_unary("/zch.v1.Shard/Lookup")
         guest = [("authorization", "Bearer guest")]
         stalled = [lookup.future(iter(silence.get, None), metadata=guest) for _ in range(2)]
         try:
-            eventually(lambda: scrape(port)["zch_calls_in_flight", "read-only reads"] == 2)
+            wait_until(lambda: scrape(port)["zch_calls_in_flight", "read-only reads"] == 2)
             assert store.contains("wide", [0]).tolist() == [False]
             assert not any(call.done() for call in stalled)
         finally:

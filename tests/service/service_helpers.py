@@ -3,18 +3,16 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
+from processes import PATIENCE
 
 import zch
 
 SEED = 7
-PATIENCE = 60
 TABLES = [
     # From zeros at this rate, a row is minus the sum of its gradients, so it counts the steps.
     zch.Table("tally", dim=2, optimizer=zch.optim.SGD(lr=1.0), init=zch.init.Zeros()),
@@ -58,25 +56,8 @@ def frozen(process):
         process.send_signal(signal.SIGCONT)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-
-
 def port_of(address):
     return int(address.rpartition(":")[2])
-
-
-def free_ports(count):
-    """The first of `count` consecutive ports that are free now."""
-    while True:
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
 
 
 @contextlib.contextmanager
@@ -96,12 +77,6 @@ def running(command, *flags, **variables):
             yield process
         finally:
             process.kill()
-
-
-def served_address(process):
-    line = process.stdout.readline()
-    assert "serving on" in line, line or process.stderr.read()
-    return line.split()[-1]
 
 
 def failure_of(process):

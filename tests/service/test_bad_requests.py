@@ -3,8 +3,9 @@
 import math
 
 import pytest
+from processes import PATIENCE
 from raw_client import code_of, pack
-from service_helpers import IDS, PATIENCE, tallies
+from service_helpers import IDS, tallies
 
 from zch.rpc import shard_pb2 as pb
 

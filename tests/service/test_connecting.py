@@ -5,7 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from service_helpers import PATIENCE, SEED, TABLES, count_up, free_ports, tallies
+from processes import PATIENCE, free_ports
+from service_helpers import SEED, TABLES, count_up, tallies
 
 import zch
 from zch.store.fleet import Fleet

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from processes import PATIENCE
 from raw_client import code_of
-from service_helpers import IDS, PATIENCE, count_up, tallies
+from service_helpers import IDS, count_up, tallies
 
 import zch
 from zch.rpc import shard_pb2 as pb

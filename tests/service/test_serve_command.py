@@ -10,17 +10,8 @@ import socket
 from pathlib import Path
 
 import pytest
-from service_helpers import (
-    PATIENCE,
-    SEED,
-    TABLES,
-    failure_of,
-    free_ports,
-    port_of,
-    running,
-    served_address,
-    train,
-)
+from processes import PATIENCE, free_ports, served_address
+from service_helpers import SEED, TABLES, failure_of, port_of, running, train
 
 import zch
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 import torch
-from service_helpers import IDS, PATIENCE, TABLES, count_up, running, tallies, train
+from processes import PATIENCE
+from service_helpers import IDS, TABLES, count_up, running, tallies, train
 
 import zch
 

@@ -10,8 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from processes import PATIENCE
 from raw_client import RawClient, unpack
-from service_helpers import IDS, PATIENCE, TABLES, count_up, tallies
+from service_helpers import IDS, TABLES, count_up, tallies
 
 import zch
 from zch.rpc import shard_pb2 as pb

@@ -5,18 +5,9 @@ import signal
 import socket
 
 import pytest
+from processes import PATIENCE, free_ports, served_address, wait_until
 from raw_client import RawClient
-from service_helpers import (
-    PATIENCE,
-    TABLES,
-    failure_of,
-    free_ports,
-    port_of,
-    running,
-    served_address,
-    train,
-    wait_until,
-)
+from service_helpers import TABLES, failure_of, port_of, running, train
 
 import zch
 from zch.rpc import shard_pb2 as pb

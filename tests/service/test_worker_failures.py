@@ -1,17 +1,9 @@
 """Workers that stall, die or come back give an error, never a lost update."""
 
 import pytest
+from processes import served_address
 from raw_client import RawClient
-from service_helpers import (
-    IDS,
-    TABLES,
-    count_up,
-    frozen,
-    port_of,
-    running,
-    served_address,
-    tallies,
-)
+from service_helpers import IDS, TABLES, count_up, frozen, port_of, running, tallies
 
 import zch
 from zch.rpc.remote import RemoteShard
