@@ -12,7 +12,7 @@ from zch.records import Chunk
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.status import Forbidden
-from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Stream, Version
+from zch.shard.interface import Change, Header, Kind, Selection, Step, Stream, Version
 from zch.shard.local import LocalShard
 from zch.shard.merge import measure, merge_parts
 from zch.shard.validation import check_lookup, check_step
@@ -73,10 +73,7 @@ class ShardService:
     def Lookup(self, request: pb.LookupRequest, call: Call) -> pb.LookupReply:
         header, shard = self._read_header(request, call), self._shard
         ids, missing = codec.decode_lookup_request(request)
-        tables = shard.tables(header)
-        check_lookup(ids, missing, tables, shard.buckets)
-        float_bytes = 0 if missing == Missing.NO_ROWS else 4
-        size = sum(part.size * (float_bytes * tables[name].dim + 1) for name, part in ids.items())
+        size = check_lookup(ids, missing, shard.tables(header), shard.buckets)
         if size > self._bounds.reply_bytes:
             raise OutOfMemory(
                 f"the lookup asks for {size:,} bytes, but --max-memory allows a reply of "

@@ -20,6 +20,7 @@ from zch.checkpoint.manifest import damaged
 from zch.checkpoint.reader import open_checkpoint
 from zch.checks import show
 from zch.errors import InvalidInput
+from zch.ids import is_plain
 
 _STRUCTURE = "structure"
 # Subclasses come before their bases.
@@ -56,7 +57,7 @@ class _Encoder:
             return ["bytes", base64.b64encode(value).decode()]
         if isinstance(value, torch.dtype | torch.device):
             return [type(value).__name__, str(value).removeprefix("torch.")]
-        if isinstance(value, torch.Tensor) and _is_plain(value):
+        if isinstance(value, torch.Tensor) and _is_storable(value):
             if not _survives(value.dtype):
                 raise InvalidInput(f"{where} is of {value.dtype}, which safetensors lacks; cast it")
             return ["tensor", self._store(value)]
@@ -94,12 +95,11 @@ class _Encoder:
         return self._seen[key][0]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def _is_storable(tensor: torch.Tensor) -> bool:
     if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         return False
-    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
     whole = type(tensor.detach()) is torch.Tensor  # Not a DTensor or a ShardedTensor.
-    return whole and tensor.layout == torch.strided and not special
+    return whole and is_plain(tensor)
 
 
 def _is_plain_array(array: Any) -> bool:

@@ -51,7 +51,8 @@ class Contents:
                 if name not in self.used:
                     table = find_table(self.state.tables, name)
                     made = ShardTable(table, self.state.seed, self._buckets, self._backend)
-                    self._expiring += [made] * (table.ttl is not None)
+                    if table.ttl is not None:
+                        self._expiring.append(made)
                     self.used[name] = made
         return self.used[name]
 

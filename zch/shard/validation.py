@@ -13,7 +13,8 @@ from zch.tables import Table, Tables, find_table, rule_of, state_dim
 
 def check_lookup(
     ids: Mapping[str, Int64s], missing: Missing, tables: Tables, buckets: range
-) -> None:
+) -> int:
+    """Returns the bytes that the reply will take."""
     reply_bytes = 0
     for name, part in ids.items():
         dim = find_table(tables, name).dim
@@ -25,6 +26,7 @@ def check_lookup(
         )
     for name, part in ids.items():
         _check_routing(name, part, buckets)
+    return reply_bytes
 
 
 def check_step(step: Step, tables: Tables, buckets: range) -> None:

@@ -99,6 +99,7 @@ class Fleet:
 
     def _agreed_state(self, infos: list[ShardInfo]) -> StoreState | None:
         state: StoreState | None = None
+        newest_epoch = max(info.version.epoch for info in infos)
         for shard, info in zip(self.shards, infos, strict=True):
             if info.identity not in ("", self.identity) and not info.provisional:
                 others = [
@@ -117,11 +118,7 @@ class Fleet:
                     "checkpoint; start all workers with the same --checkpoint"
                 )
             # Shards with no tables, or that a restore has not reached yet, have no say.
-            if (
-                info.state
-                and info.state.tables
-                and info.version.epoch == max(i.version.epoch for i in infos)
-            ):
+            if info.state and info.state.tables and info.version.epoch == newest_epoch:
                 state = declared(state or info.state, info.state.seed, info.state.tables)
         return state
 
