@@ -17,10 +17,10 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from zch.errors import InvalidInput, OutOfMemory, Unauthorized, Unavailable, ZchError
+from zch.rpc import logs
 from zch.rpc import shard_pb2 as pb
+from zch.rpc.access import READ_METHODS, Access
 from zch.rpc.status import TrainersMissing, code_of
-from zch_server import logs
-from zch_server.access import READ_METHODS, Access
 from zch_server.admission import Call
 from zch_server.service import ShardService
 

@@ -12,8 +12,9 @@ from zch import checks
 from zch.cli.common import quiet_grpc, worker_options
 from zch.command import Command
 from zch.routing import BUCKETS, check_world_size
-from zch_server import logs, resources
-from zch_server.access import Access
+from zch.rpc import logs
+from zch.rpc.access import Access
+from zch_server import resources
 from zch_server.worker import Settings, run
 
 

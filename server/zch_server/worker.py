@@ -17,14 +17,14 @@ from zch.checkpoint.reader import open_checkpoint
 from zch.errors import InvalidInput
 from zch.native import core
 from zch.records import Chunk
+from zch.rpc import logs
+from zch.rpc.access import Access
 from zch.rpc.addresses import join_address
+from zch.rpc.listening import cannot_listen, check_can_bind, is_loopback
 from zch.rpc.status import WORKER_OPTIONS
 from zch.shard.local import LocalShard
-from zch_server import logs
-from zch_server.access import Access
 from zch_server.admission import Bounds
 from zch_server.handlers import SERVICE, handler_of
-from zch_server.listening import cannot_listen, check_can_bind, is_loopback
 from zch_server.service import ShardService
 
 _OPTIONS = (

@@ -10,10 +10,10 @@ import torch
 from click.testing import CliRunner
 from operation_helpers import TABLE, issue, worker
 from processes import PATIENCE, served_address
-from zch_server.access import Access
 
 import zch
 from zch.cli.common import client_options
+from zch.rpc.access import Access
 from zch.store.fleet import Fleet
 
 

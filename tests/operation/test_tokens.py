@@ -7,10 +7,10 @@ import torch
 from operation_helpers import TABLE, channel_to, health_of, worker
 from processes import PATIENCE, served_address
 from zch_server import worker as worker_module
-from zch_server.access import Access
 
 import zch
 from zch.rpc import shard_pb2 as pb
+from zch.rpc.access import Access
 from zch.rpc.credentials import Credentials
 from zch.rpc.remote import RemoteShard
 from zch.shard.interface import Header, Kind, Step

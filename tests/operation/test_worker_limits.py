@@ -8,9 +8,9 @@ import pytest
 import torch
 from operation_helpers import channel_to, scrape, worker
 from processes import PATIENCE, free_ports, served_address, wait_until
-from zch_server.admission import Lane
 
 import zch
+from zch.rpc.lane import Lane
 
 WIDE = zch.Table("wide", dim=1024)
 # A worker with bounds that a test can reach.

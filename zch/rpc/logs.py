@@ -1,4 +1,4 @@
-"""A worker's log: one JSON object per line, on stderr."""
+"""A server's log: one JSON object per line, on stderr."""
 
 import json
 import logging
@@ -9,20 +9,20 @@ from typing import Any
 
 _REPEAT_SECONDS = 10.0
 
-_log = logging.getLogger("zch_server")
+_log = logging.getLogger("zch.server")
 _last_logged: dict[Hashable, float] = {}
 
 
 class _JsonLines(logging.Formatter):
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int | None) -> None:
         super().__init__()
-        self._rank = rank
+        self._rank = {} if rank is None else {"rank": rank}
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "rank": self._rank,
+            **self._rank,
             "event": record.getMessage(),
             **getattr(record, "fields", {}),
         }
@@ -31,7 +31,7 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-def configure(rank: int, level: str) -> None:
+def configure(rank: int | None, level: str) -> None:
     """Also formats what libraries log, though only from warnings up."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines(rank))
@@ -45,7 +45,7 @@ def event(level: int, name: str, *, error: BaseException | None = None, **fields
 
 
 def refusal(level: int, method: str, code: str, reason: str, peer: str) -> None:
-    """Repeats are dropped, so that no caller can flood the log. The metrics count them all."""
+    """Repeats are dropped, so that no caller can flood the log. A worker's metrics count all."""
     now, kind = time.monotonic(), (method, code)
     if now - _last_logged.get(kind, -_REPEAT_SECONDS) >= _REPEAT_SECONDS:
         _last_logged[kind] = now

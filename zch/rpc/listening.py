@@ -1,4 +1,4 @@
-"""Checks of the address on which a worker is to listen."""
+"""Checks of the address on which a server is to listen."""
 
 import ipaddress
 import socket

@@ -1,4 +1,4 @@
-"""Who may call a worker, and to do what."""
+"""Who may call a worker or a gateway, and to do what."""
 
 import hashlib
 import hmac
@@ -37,6 +37,17 @@ class Access:
         read = read_token(read_token_file, "ZCH_READ_TOKEN")
         if read is not None and read == write:
             raise InvalidInput("the read-only token is the same as the full one; make them differ")
+        return cls.of(tls_cert, tls_key, tls_client_ca, write, read)
+
+    @classmethod
+    def of(
+        cls,
+        tls_cert: str | None,
+        tls_key: str | None,
+        tls_client_ca: str | None,
+        write: str | None,
+        read: str | None = None,
+    ) -> "Access":
         pair, mutual, tls = read_key_pair(tls_cert, tls_key), tls_client_ca is not None, None
         if pair is not None:
             clients = None if tls_client_ca is None else read_authorities(tls_client_ca)
@@ -48,6 +59,11 @@ class Access:
     @property
     def needs_token(self) -> bool:
         return bool(self.write_hash or self.read_hash)
+
+    @property
+    def guarded(self) -> bool:
+        """Whether it is safe to listen beyond loopback."""
+        return self.needs_token or self.mutual
 
     def admit(self, method: str, metadata: Iterable[tuple[str, Any]]) -> bool:
         """Raises unless the caller may use `method`. True if it may write too."""
