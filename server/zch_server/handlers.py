@@ -14,21 +14,18 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from zch.errors import InvalidInput, OutOfMemory, Unauthorized, Unavailable, ZchError
+from zch.errors import OutOfMemory, Unauthorized, Unavailable, ZchError
 from zch.rpc import logs
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.access import READ_METHODS, Access
-from zch.rpc.status import TrainersMissing, code_of
+from zch.rpc.requests import parse_request, read_request
+from zch.rpc.status import TrainersMissing, code_of, details_of
 from zch_server.admission import Call
 from zch_server.service import ShardService
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Shard"]
 
-# gRPC carries the message, percent-encoded, in metadata that clients limit to 8 KiB.
-_MAX_DETAILS_BYTES = 2000
-_STREAM_IDLE_SECONDS = 300
 # An operator can act on these. Other refusals are the caller's business.
 _WORTH_A_WARNING = (Unauthorized, OutOfMemory, TrainersMissing)
 
@@ -75,7 +72,7 @@ class _Method:
 
     async def _stream_unary(self, _: Any, context: Any) -> Any:
         async def receive() -> Any:
-            data = await _read(context)
+            data = await read_request(context)
             return None if data is None else self._parse(data)
 
         async with self._reporting(context):
@@ -96,17 +93,13 @@ class _Method:
 
     async def _begin_unary(self, context: Any) -> tuple[Call, bytes]:
         call = self._begin(context)
-        if (data := await _read(context)) is None:
+        if (data := await read_request(context)) is None:
             raise Unavailable("the call ended before its request came")
         call.hold(len(data))
         return call, data
 
     def _parse(self, data: bytes) -> Any:
-        try:
-            return self._request_type.FromString(data)
-        except DecodeError:
-            name = self._descriptor.input_type.full_name
-            raise InvalidInput(f"the request is no valid {name}; see shard.proto") from None
+        return parse_request(self._request_type, data)
 
     @contextlib.asynccontextmanager
     async def _reporting(self, context: Any) -> AsyncIterator[None]:
@@ -123,21 +116,9 @@ class _Method:
                     return
                 logs.event(logging.ERROR, "call failed", error=cause, method=method)
                 error = ZchError(f"internal error: {cause!r}; see the worker's log")
-            code = code_of(error)
-            details = (
-                str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-            )
+            code, details = code_of(error), details_of(error)
             level = logging.WARNING if isinstance(error, _WORTH_A_WARNING) else logging.INFO
             logs.refusal(level, method, code.name, details, context.peer())
             await context.abort(code, details)
         finally:
             self._service.metrics.called(method, code.name, time.monotonic() - began)
-
-
-async def _read(context: Any) -> bytes | None:
-    try:
-        async with asyncio.timeout(_STREAM_IDLE_SECONDS):
-            data = await context.read()
-    except TimeoutError:
-        raise Unavailable("the client's stream fell silent") from None
-    return data if isinstance(data, bytes) else None

@@ -3,39 +3,29 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2
 from prometheus_client import start_http_server
 
 from zch.checkpoint.reader import open_checkpoint
 from zch.errors import InvalidInput
 from zch.native import core
 from zch.records import Chunk
-from zch.rpc import logs
+from zch.rpc import logs, serving
 from zch.rpc.access import Access
 from zch.rpc.addresses import join_address
-from zch.rpc.listening import cannot_listen, check_can_bind, is_loopback
-from zch.rpc.status import WORKER_OPTIONS
+from zch.rpc.listening import check_can_bind, is_loopback
+from zch.rpc.status import WORKER_REQUEST_BYTES
 from zch.shard.local import LocalShard
 from zch_server.admission import Bounds
 from zch_server.handlers import SERVICE, handler_of
 from zch_server.service import ShardService
 
-_OPTIONS = (
-    *WORKER_OPTIONS,
-    # By default, two workers could bind one port and split its calls between them.
-    ("grpc.so_reuseport", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-)
-_GRACE_SECONDS = 2.0
 _READINESS = ("", SERVICE.full_name)
-_LIVENESS = "liveness"
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -60,8 +50,7 @@ class _Stopped(Exception):
 
 
 def run(settings: Settings) -> None:
-    access = settings.access
-    if not (is_loopback(settings.host) or access.needs_token or access.mutual or settings.insecure):
+    if not (is_loopback(settings.host) or settings.access.guarded or settings.insecure):
         raise InvalidInput(
             f"anyone who can reach {settings.host} could read and write every row. Set ZCH_TOKEN "
             "or --token-file, or require mutual TLS with --tls-client-ca, or pass --insecure"
@@ -80,21 +69,17 @@ def run(settings: Settings) -> None:
 
 
 async def _serve(shard: LocalShard, settings: Settings) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
+    stop = serving.stop_signal()
     service = ShardService(shard, Bounds.of(settings.host_budget))
-    status = health.aio.HealthServicer()
-    server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=_OPTIONS)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
-    await status.set(_LIVENESS, _Health.SERVING)
+    options = serving.options(WORKER_REQUEST_BYTES)
+    server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=options)
+    status = serving.add_health_and_reflection(server, SERVICE.full_name)
+    await status.set(serving.LIVENESS, _Health.SERVING)
     for name in _READINESS:
         await status.set(name, _Health.NOT_SERVING)
 
-    address = join_address(settings.host, _bind(server, settings))
+    port = serving.bind(server, settings.host, settings.port, settings.access.tls)
+    address = join_address(settings.host, port)
     await server.start()
     try:
         _serve_metrics(service, settings)
@@ -108,23 +93,8 @@ async def _serve(shard: LocalShard, settings: Settings) -> None:
         await stop.wait()
         logs.event(logging.INFO, "stopping")
     finally:
-        await status.enter_graceful_shutdown()
-        await server.stop(_GRACE_SECONDS)
-        # Calls that were cut off must unwind: gRPC prints a traceback if the loop ends them.
-        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(unwinding, timeout=_GRACE_SECONDS)
+        await serving.shut_down(server, status)
         service.close()
-
-
-def _bind(server: grpc.aio.Server, settings: Settings) -> int:
-    address, tls = join_address(settings.host, settings.port), settings.access.tls
-    try:
-        port: int = (
-            server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-        )
-    except RuntimeError:
-        raise cannot_listen(settings.host, settings.port, "--port", "gRPC refused") from None
-    return port
 
 
 def _serve_metrics(service: ShardService, settings: Settings) -> None:

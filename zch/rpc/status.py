@@ -34,14 +34,25 @@ _ERRORS[_Code.PERMISSION_DENIED] = errors.Unauthorized
 RETRYABLE = frozenset({_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED})
 
 _FRAMING_BYTES = 2**23  # Names and shapes, for the most tables there can be.
-_SHARED_OPTIONS = (
-    # Pings find a peer that vanished without closing its connection.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
-_RECEIVE_LIMIT = "grpc.max_receive_message_length"
-CLIENT_OPTIONS = (*_SHARED_OPTIONS, (_RECEIVE_LIMIT, MAX_REPLY_BYTES + _FRAMING_BYTES))
-WORKER_OPTIONS = (*_SHARED_OPTIONS, (_RECEIVE_LIMIT, MAX_REQUEST_BYTES + _FRAMING_BYTES))
+WORKER_REQUEST_BYTES = MAX_REQUEST_BYTES + _FRAMING_BYTES
+# gRPC carries the message, percent-encoded, in metadata that clients limit to 8 KiB.
+_MAX_DETAILS_BYTES = 2000
+
+
+def channel_options(received_bytes: int) -> tuple[tuple[str, int], ...]:
+    return (
+        # Pings find a peer that vanished without closing its connection.
+        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_receive_message_length", received_bytes),
+    )
+
+
+CLIENT_OPTIONS = channel_options(MAX_REPLY_BYTES + _FRAMING_BYTES)
+
+
+def details_of(error: errors.ZchError) -> str:
+    return str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
 
 
 def code_of(error: errors.ZchError) -> grpc.StatusCode:
