@@ -18,6 +18,7 @@ from zch.routing import BUCKETS, overlap
 from zch.shard.interface import (
     Found,
     Header,
+    Lookup,
     Missing,
     Selection,
     Shard,
@@ -71,6 +72,25 @@ def lookup_distinct(
         else np.empty((0, fleet.table(name).dim), np.float32)
         for name, parts in _ask_owners(fleet, batches, missing).items()
     }
+
+
+def lookup_found(fleet: Fleet, batches: Mapping[str, Batch], missing: Missing) -> Lookup:
+    """A row per distinct ID, whether it was found, and the version that both are of."""
+    shares = {
+        shard: {name: b.ids[share_of(shard, b.bucket_starts)] for name, b in batches.items()}
+        for shard in fleet.shards
+    }
+    # With no IDs at all, one shard still has to say the version.
+    owners = [s for s, share in shares.items() if any(ids.size for ids in share.values())]
+    replies = fleet.read(
+        lambda shard, header: shard.lookup(header, shares[shard], missing),
+        owners or list(shares)[:1],
+    )
+    tables = {}
+    for name in batches:
+        rows, found = zip(*(reply.tables[name] for reply in replies), strict=True)
+        tables[name] = Found(join_rows(rows), np.concatenate(found))
+    return Lookup(replies[0].version, tables)
 
 
 def contains(fleet: Fleet, name: str, ids: Int64s) -> Bools:
