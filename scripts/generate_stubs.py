@@ -1,4 +1,4 @@
-"""Writes zch/rpc/shard_pb2* from proto/, or with --check fails if they are out of date.
+"""Writes zch/rpc/*_pb2* from proto/, or with --check fails if they are out of date.
 
 Run it through `make stubs`, which uses the oldest generator that we support: generated code
 demands a grpcio and a protobuf at least as new as its generator.
@@ -11,18 +11,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / "zch" / "rpc"
+# zch never calls a gateway, so it needs no client stub for one.
+OUTPUTS = {"shard": ("python", "pyi", "grpc_python"), "gateway": ("python", "pyi")}
 
 
 def generate() -> dict[str, str]:
     with tempfile.TemporaryDirectory() as out:
-        outputs = [f"--{kind}_out={out}" for kind in ("python", "pyi", "grpc_python")]
-        protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", *outputs]
-        subprocess.run([*protoc, "zch/v1/shard.proto"], cwd=ROOT, check=True)
+        for name, kinds in OUTPUTS.items():
+            outputs = [f"--{kind}_out={out}" for kind in kinds]
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", *outputs]
+            subprocess.run([*protoc, f"zch/v1/{name}.proto"], cwd=ROOT, check=True)
         # protoc names the module after the .proto's path, but ours lives in zch.rpc.
         return {
             path.name: path.read_text()
             .replace("from zch.v1 import", "from zch.rpc import")
-            .replace("'zch.v1.shard_pb2'", "'zch.rpc.shard_pb2'")
+            .replace(f"'zch.v1.{path.stem}'", f"'zch.rpc.{path.stem}'")
             for path in Path(out, "zch", "v1").iterdir()
         }
 

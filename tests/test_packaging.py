@@ -15,8 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DEPENDENCIES = {r.name: r.specifier for r in map(Requirement, PROJECT["dependencies"])}
 # A layer may import those before it. "core" is the modules directly in zch/.
-LAYERS = ["core", "checkpoint", "shard", "rpc", "store", "nn", "torchrec", "workloads", "cli"]
-LAYERS += ["zch_server"]
+LAYERS = ["core", "checkpoint", "shard", "rpc", "store", "gateway", "nn", "torchrec", "workloads"]
+LAYERS += ["cli", "zch_server"]
 
 
 def requirements(path):

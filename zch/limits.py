@@ -15,5 +15,10 @@ MAX_LOOKUP_BYTES = 16 * 2**30
 MAX_REPLY_BYTES = 2**30
 # One message to a worker. Steps above it stream; a lookup's IDs must fit.
 MAX_REQUEST_BYTES = 2**27
+# One call to a gateway, which holds all of it in memory. gateway.proto states these.
+MAX_GATEWAY_REQUEST_BYTES = 8 * 2**20
+MAX_GATEWAY_FEATURES = 1_024
+MAX_GATEWAY_IDS = 2**20
+MAX_GATEWAY_ROW_BYTES = 256 * 2**20
 # What streams and files move at a time.
 CHUNK_BYTES = 8 * 2**20

@@ -2,13 +2,14 @@
 
 import click
 
+from zch.cli.gateway import gateway
 from zch.cli.inspect import inspect, verify
 from zch.cli.serve import serve
 
 
 @click.group(
     "zch",
-    commands=[serve, inspect, verify],
+    commands=[serve, gateway, inspect, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="zch")

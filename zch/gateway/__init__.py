@@ -1,0 +1,1 @@
+"""A gRPC server that routes and pools lookups for clients that have only gateway.proto."""
