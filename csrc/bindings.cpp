@@ -68,6 +68,19 @@ std::vector<Record> records_of(Ids ids, const Array<const int64_t>& usage, int64
   return records;
 }
 
+template <class T>
+nb::ndarray<nb::numpy, T> owned(std::vector<T> values) {
+  auto* kept = new std::vector<T>(std::move(values));
+  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {kept->data(), {kept->size()}, owner};
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 const RecordSet& set_of(const TableIndex& index, bool pending) {
   return pending ? index.pending() : index.live();
 }
@@ -191,8 +204,8 @@ void bind_steps(nb::class_<TableIndex>& index) {
   index
       .def(
           "find",
-          [](const TableIndex& self, Ids ids, const Array<Slot>& out) {
-            self.live().find(view(ids), sized(out, ids.size()));
+          [](const TableIndex& self, bool pending, Ids ids, const Array<Slot>& out) {
+            set_of(self, pending).find(view(ids), sized(out, ids.size()));
           },
           kNoGil)
       .def(
@@ -217,7 +230,40 @@ void bind_steps(nb::class_<TableIndex>& index) {
           },
           kNoGil)
       .def("expire", &TableIndex::expire, kNoGil)
-      .def("remove", [](TableIndex& self, Ids ids) { self.remove(view(ids)); }, kNoGil);
+      .def(
+          "remove",
+          [](TableIndex& self, Ids ids, std::optional<int64_t> step) {
+            self.remove(view(ids), step);
+          },
+          kNoGil);
+}
+
+void bind_changes(nb::class_<TableIndex>& index) {
+  index
+      .def("touched_after",
+           [](const TableIndex& self, bool pending, const Array<const int64_t>& steps) {
+             const RecordSet& records = set_of(self, pending);
+             return owned(without_gil([&] { return records.touched_after(view(steps)); }));
+           })
+      .def("removed_since",
+           [](const TableIndex& self, uint32_t first, uint32_t last, int64_t step) {
+             return owned(without_gil([&] { return self.removed_since(first, last, step); }));
+           })
+      .def("tracks_since",
+           [](const TableIndex& self, int64_t step, const Array<bool>& out) {
+             bool* tracked = sized(out, self.live().buckets());
+             for (uint32_t b = 0; b < out.size(); ++b)
+               tracked[b] = self.removals().reaches(b, step);
+           })
+      .def("watch", &TableIndex::watch)
+      .def("take_displaced", [](TableIndex& self, bool pending) {
+        std::vector<int64_t> lines;
+        for (const auto& [record, slot] : self.take_displaced(pending)) {
+          lines.insert(lines.end(),
+                       {record.id, record.count, record.last_step, record.last_clock, slot});
+        }
+        return owned(std::move(lines));
+      });
 }
 
 void bind_records(nb::class_<TableIndex>& index) {
@@ -294,6 +340,7 @@ void bind_index(nb::module_& m) {
   index.def(nb::init<uint32_t, uint32_t, const Policy&>());
   bind_steps(index);
   bind_records(index);
+  bind_changes(index);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <limits>
 #include <new>
 #include <stdexcept>
+#include <utility>
 
 #include "threads.hpp"
 
@@ -180,8 +181,30 @@ void RecordSet::erase(std::uint32_t bucket, Slot slot) {
   }
 }
 
-std::vector<Slot> RecordSet::sorted_slots(std::uint32_t first, std::uint32_t last) const {
+void RecordSet::check_range(std::uint32_t first, std::uint32_t last) const {
   if (first > last || last > buckets_) throw std::invalid_argument("not this shard's buckets");
+}
+
+// One pass along the slots, which is many times faster than to visit them by bucket.
+std::vector<Slot> RecordSet::touched_after(std::span<const std::int64_t> steps) const {
+  if (steps.size() != buckets_) throw std::invalid_argument("there must be a step per bucket");
+  const std::int64_t earliest = std::ranges::min(steps);
+  std::vector<std::vector<std::pair<Id, Slot>>> by_bucket(buckets_);
+  for (std::size_t slot = 0; slot < slot_end_; ++slot) {
+    if (usage_[slot].last_step <= earliest || usage_[slot].count == 0) continue;
+    const std::uint32_t bucket = local_bucket(ids_[slot]);
+    if (usage_[slot].last_step > steps[bucket]) by_bucket[bucket].emplace_back(ids_[slot], slot);
+  }
+  std::vector<Slot> slots;
+  for (auto& entries : by_bucket) {
+    std::ranges::sort(entries);
+    for (const auto& entry : std::exchange(entries, {})) slots.push_back(entry.second);
+  }
+  return slots;
+}
+
+std::vector<Slot> RecordSet::sorted_slots(std::uint32_t first, std::uint32_t last) const {
+  check_range(first, last);
   std::vector<Slot> slots;
   std::vector<std::pair<Id, Slot>> entries;
   for (std::uint32_t bucket = first; bucket < last; ++bucket) {

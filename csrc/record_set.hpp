@@ -95,6 +95,9 @@ class RecordSet {
 
   // The slots of buckets [first, last), by bucket and then by ID.
   std::vector<Slot> sorted_slots(std::uint32_t first, std::uint32_t last) const;
+  // The same order, of the records last touched after their bucket's entry in `steps`.
+  std::vector<Slot> touched_after(std::span<const std::int64_t> steps) const;
+  void check_range(std::uint32_t first, std::uint32_t last) const;
 
  private:
   std::uint64_t hash_of(Id id) const { return probe_(mix_id(id)); }

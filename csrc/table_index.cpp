@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "threads.hpp"
 
@@ -38,18 +39,54 @@ Slot TableIndex::Aging::oldest(std::uint32_t bucket, std::int64_t step) {
   return by_age[bucket].first(records, bucket, step);
 }
 
+void TableIndex::displace(Aging& set, Slot slot) {
+  if (watched_ < 0) return;
+  if (const Record record = set.records[slot]; record.last_step <= watched_) {
+    set.displaced.push_back({record, slot});
+  }
+}
+
+std::vector<Displaced> TableIndex::take_displaced(bool pending) {
+  return std::exchange((pending ? pending_ : live_).displaced, {});
+}
+
+void TableIndex::note_removal(std::uint32_t bucket, Id id, std::int64_t step) {
+  if (policy_.aligned_slots) return;  // Their owner saves them whole.
+  removals_.note(bucket, id, step, live().size(bucket) + pending().size(bucket));
+}
+
+void TableIndex::drop(Aging& set, std::uint32_t bucket, Slot slot,
+                      std::optional<std::int64_t> step) {
+  displace(set, slot);
+  if (step) note_removal(bucket, set.records[slot].id, *step);
+  set.records.erase(bucket, slot);
+}
+
+std::vector<Id> TableIndex::removed_since(std::uint32_t first, std::uint32_t last,
+                                          std::int64_t step) const {
+  live().check_range(first, last);
+  std::vector<Id> ids;
+  for (std::uint32_t bucket = first; bucket < last; ++bucket) {
+    removals_.since(bucket, step, [&](Id id) {
+      if (live().find(id) == kNoSlot && pending().find(id) == kNoSlot) ids.push_back(id);
+    });
+  }
+  return ids;
+}
+
 // The clock never decreases, so the oldest by step is also the oldest by clock.
-std::size_t TableIndex::Aging::expire(std::uint32_t bucket, std::int64_t step,
+std::size_t TableIndex::expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
                                       std::int64_t cutoff) {
-  if (records.size(bucket) == 0) return 0;
-  oldest_clock.resize(records.buckets());
+  if (set.records.size(bucket) == 0) return 0;
+  set.oldest_clock.resize(set.records.buckets());
+  std::int64_t& oldest_clock = set.oldest_clock[bucket];
   std::size_t gone = 0;
-  while (oldest_clock[bucket] < cutoff) {
-    const Slot slot = oldest(bucket, step);
+  while (oldest_clock < cutoff) {
+    const Slot slot = set.oldest(bucket, step);
     if (slot == kNoSlot) break;
-    oldest_clock[bucket] = records[slot].last_clock;
-    if (oldest_clock[bucket] >= cutoff) break;
-    records.erase(bucket, slot);
+    oldest_clock = set.records[slot].last_clock;
+    if (oldest_clock >= cutoff) break;
+    drop(set, bucket, slot, step);
     ++gone;
   }
   return gone;
@@ -60,10 +97,11 @@ TableIndex::TableIndex(std::uint32_t first_bucket, std::uint32_t buckets, const 
       live_{RecordSet(first_bucket, buckets, policy.aligned_slots ? policy.quota.value() + 1 : 0)},
       pending_{RecordSet(first_bucket, buckets, 0)},
       by_count_(policy.quota && policy.eviction == Eviction::kLfu ? buckets : 0),
-      counters_(buckets) {}
+      counters_(buckets),
+      removals_(buckets) {}
 
 std::size_t TableIndex::bytes() const {
-  std::size_t total = live().bytes() + pending().bytes();
+  std::size_t total = live().bytes() + pending().bytes() + removals_.bytes();
   for (const auto& queue : live_.by_age) total += queue.bytes();
   for (const auto& queue : pending_.by_age) total += queue.bytes();
   for (const auto& queue : by_count_) total += queue.bytes();
@@ -177,6 +215,12 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
   const std::size_t size = plan.slots.size();
   std::ranges::copy(plan.slots, slots);
   std::fill_n(outcomes, size, kKept);
+  for (std::size_t i = 0; watched_ >= 0 && i < size; ++i) {
+    if (i + kLookAhead < size && slots[i + kLookAhead] != kNoSlot) {
+      live().prefetch(slots[i + kLookAhead]);
+    }
+    if (slots[i] != kNoSlot) displace(live_, slots[i]);
+  }
   // For LFU: each ID's count after the step. A newcomer's stays 0, which is a safe lower bound.
   std::vector<std::uint32_t> totals(by_count_.empty() ? 0 : size);
   parallel_for(size, kIdsPerTask, [&](std::size_t begin, std::size_t end) {
@@ -231,9 +275,10 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
   bool victims_left = policy_.eviction != Eviction::kNone;
   for (const auto& [id, position] : plan.arrivals(bucket)) {
     Record record{id, plan.step, plan.clock, counts[position]};
-    if (const Slot slot = pending().size(bucket) ? pending().find(id) : kNoSlot; slot != kNoSlot) {
-      record.count = saturating_add(record.count, pending()[slot].count);
-      pending_.records.erase(bucket, slot);
+    const Slot counted = pending().size(bucket) ? pending().find(id) : kNoSlot;
+    if (counted != kNoSlot) {
+      record.count = saturating_add(record.count, pending()[counted].count);
+      drop(pending_, bucket, counted, std::nullopt);
     }
     if (!plan.forced && record.count < policy_.min_count) {
       waiting.push_back(record);
@@ -245,10 +290,14 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
       if (slot == kNoSlot) {
         victims_left = false;
         ++counters_[bucket][kRejected], ++rejected_;
-        if (policy_.min_count > 1) waiting.push_back(record);
+        if (policy_.min_count > 1) {
+          waiting.push_back(record);
+        } else if (counted != kNoSlot) {
+          note_removal(bucket, id, plan.step);
+        }
         continue;
       }
-      live_.records.erase(bucket, slot);
+      drop(live_, bucket, slot, plan.step);
       ++counters_[bucket][kEvicted];
       outcome = kTookVictimSlot;
     }
@@ -266,11 +315,16 @@ Slot TableIndex::victim(std::uint32_t bucket, std::int64_t step) {
 // In a full bucket the oldest count gives way. If all are of this step, the higher IDs do.
 void TableIndex::keep_pending(std::uint32_t bucket, std::span<const Record> waiting,
                               std::int64_t step) {
+  bool victims_left = true;
   for (const Record& record : waiting) {
     if (pending().size(bucket) >= pending_limit(bucket)) {
-      const Slot slot = pending_.oldest(bucket, step);
-      if (slot == kNoSlot) return;
-      pending_.records.erase(bucket, slot);
+      const Slot slot = victims_left ? pending_.oldest(bucket, step) : kNoSlot;
+      if (slot == kNoSlot) {
+        victims_left = false;
+        note_removal(bucket, record.id, step);
+        continue;
+      }
+      drop(pending_, bucket, slot, step);
     }
     pending_.records.insert(bucket, record);
   }
@@ -281,21 +335,22 @@ std::size_t TableIndex::expire(std::int64_t step, std::int64_t clock) {
   if (!policy_.ttl) return 0;
   std::size_t total = 0;
   for (std::uint32_t b = 0; b < live().buckets(); ++b) {
-    const std::size_t gone = live_.expire(b, step, clock - *policy_.ttl);
+    const std::size_t gone = expire_bucket(live_, b, step, clock - *policy_.ttl);
     counters_[b][kExpired] += gone;
     total += gone;
-    pending_.expire(b, step, clock - *policy_.ttl);
+    expire_bucket(pending_, b, step, clock - *policy_.ttl);
   }
   return total;
 }
 
-void TableIndex::remove(std::span<const Id> ids) {
+void TableIndex::remove(std::span<const Id> ids, std::optional<std::int64_t> step) {
   ++generation_;
-  for (RecordSet* records : {&live_.records, &pending_.records}) {
-    for (Id id : ids) {
-      if (const Slot slot = records->find(id); slot != kNoSlot) {
-        records->erase(records->local_bucket(id), slot);
-      }
+  std::vector<Slot> slots(ids.size());
+  for (Aging* set : {&live_, &pending_}) {
+    set->records.find(ids, slots.data());
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (slots[i] == kNoSlot || set->records[slots[i]].count == 0) continue;
+      drop(*set, set->records.local_bucket(ids[i]), slots[i], step);
     }
   }
 }
@@ -323,7 +378,7 @@ std::size_t TableIndex::trim(std::int64_t step, std::int64_t clock) {
     for (; live().size(b) > quota(); ++dropped, ++counters_[b][kEvicted]) {
       const Slot slot = victim(b, step + 1);
       if (slot == kNoSlot) throw std::invalid_argument("a record is newer than the store");
-      live_.records.erase(b, slot);
+      drop(live_, b, slot, std::nullopt);
     }
   }
   return dropped;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "record_set.hpp"
+#include "removal_log.hpp"
 #include "victims.hpp"
 
 namespace zch {
@@ -49,6 +50,12 @@ struct Plan {
   std::uint64_t generation;
 };
 
+// A record as it was before it changed or left, and the slot that still holds its row.
+struct Displaced {
+  Record record;
+  Slot slot;
+};
+
 class TableIndex {
  public:
   using Counters = std::array<std::int64_t, 3>;
@@ -75,7 +82,16 @@ class TableIndex {
 
   // Returns the number of live records that left.
   std::size_t expire(std::int64_t step, std::int64_t clock);
-  void remove(std::span<const Id> ids);
+  // Without a step, the removals go untracked.
+  void remove(std::span<const Id> ids, std::optional<std::int64_t> step);
+
+  const RemovalLog& removals() const { return removals_; }
+  // The IDs of buckets [first, last) that left after `step` and are still gone. They may repeat.
+  std::vector<Id> removed_since(std::uint32_t first, std::uint32_t last, std::int64_t step) const;
+
+  // From now on, lists each record last touched at or before `step` as it changes or leaves.
+  void watch(std::optional<std::int64_t> step) { watched_ = step.value_or(-1); }
+  std::vector<Displaced> take_displaced(bool pending);
 
   // Adds saved records, ignoring the policy; `trim` then applies it and says how many it dropped.
   // Throws std::invalid_argument on a repeated ID or one of another shard.
@@ -90,10 +106,16 @@ class TableIndex {
     RecordSet records;
     std::vector<VictimQueue<Order::kByAge>> by_age = {};
     std::vector<std::int64_t> oldest_clock = {};  // A lower bound per bucket.
+    std::vector<Displaced> displaced = {};
 
     Slot oldest(std::uint32_t bucket, std::int64_t step);
-    std::size_t expire(std::uint32_t bucket, std::int64_t step, std::int64_t cutoff);
   };
+
+  void displace(Aging& set, Slot slot);
+  void note_removal(std::uint32_t bucket, Id id, std::int64_t step);
+  void drop(Aging& set, std::uint32_t bucket, Slot slot, std::optional<std::int64_t> step);
+  std::size_t expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
+                            std::int64_t cutoff);
 
   bool expired(const Record& record, std::int64_t clock) const {
     return policy_.ttl && record.last_clock < clock - *policy_.ttl;
@@ -114,6 +136,8 @@ class TableIndex {
   Aging live_, pending_;
   std::vector<VictimQueue<Order::kByCount>> by_count_;
   std::vector<Counters> counters_;
+  RemovalLog removals_;
+  std::int64_t watched_ = -1;
   std::int64_t rejected_ = 0;  // Since this object was made.
   std::uint64_t generation_ = 0;
 };

@@ -18,7 +18,8 @@ from zch.tables import Table, without_lr
 SIZES = slice(0, 2)  # rows, pending
 COUNTERS = slice(2, 5)  # evicted, expired, rejected
 CHECKSUMS = slice(5, 10)  # one per column; 0 where it has no bytes
-SUMMARY_WIDTH = 10
+WHOLE = 10  # 1 where changes replace the bucket. Only a delta's file has this field.
+SUMMARY_WIDTH = 11
 
 BUCKET_DIGEST_BYTES = 16
 
@@ -37,6 +38,7 @@ class Summarizer:
 
     def add(self, chunk: Chunk) -> None:
         self.summary[chunk.counters[:, 0] - self._buckets.start, COUNTERS] += chunk.counters[:, 1:]
+        self.summary[chunk.whole - self._buckets.start, WHOLE] = 1
         for pending, ids in ((False, chunk.ids), (True, chunk.pending[:, 0])):
             if not ids.size:
                 continue

@@ -32,6 +32,18 @@ class CheckpointError(ZchError):
     """A checkpoint could not be read or written."""
 
 
+class Moved(OutOfStep):
+    """A resize has taken the store to other workers. Clients follow it, so users see none."""
+
+
+class NotShared(CheckpointError):
+    """A worker does not see the caller's checkpoint under its root, so the records are streamed."""
+
+
+class StreamBroken(Unavailable):
+    """A worker went away in the middle of a read, which can be begun again."""
+
+
 def warn(message: str) -> None:
     """A RuntimeWarning that points at the user's line, however deep in zch and torch we are."""
     frame, level = inspect.currentframe(), 1

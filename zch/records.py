@@ -7,9 +7,10 @@ import numpy as np
 
 from zch import checks, limits
 from zch.errors import InvalidInput
+from zch.history import History, passes_through
 from zch.native import Floats, Int64s
 from zch.routing import buckets_of
-from zch.tables import Table, Tables, state_dim
+from zch.tables import Table, Tables, differences, state_dim
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class StoreState:
     clock: int = 0
     # Whether a trainer has set the clock. Until then it follows the step.
     own_clock: bool = False
+    history: History = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", check_seed(self.seed))
@@ -34,6 +36,20 @@ class StoreState:
                 f"the clock is {self.clock} at step {self.step}, but without own_clock it must "
                 "equal the step"
             )
+
+    def has_tables_of(self, earlier: "StoreState") -> bool:
+        return self.seed == earlier.seed and all(
+            name in self.tables and not differences(table, self.tables[name])
+            for name, table in earlier.tables.items()
+        )
+
+    def descends_from(self, earlier: "StoreState") -> bool:
+        """Whether steps alone led from there to here, so that changes since then apply to it."""
+        if not self.has_tables_of(earlier):
+            return False
+        if not earlier.history:
+            return earlier.step == 0
+        return passes_through(self.history, earlier.history[-1])
 
 
 def check_seed(seed: object) -> int:
@@ -59,6 +75,8 @@ class Column(NamedTuple):
 
 
 _INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
+# In a line of (id, count, last step, last clock).
+COUNT, LAST_STEP = 1, 2
 # Leaves room to count on, and to sum over all buckets, within int64.
 _MAX_COUNTER = 2**53
 
@@ -74,6 +92,10 @@ def columns_of(table: Table) -> tuple[Column, ...]:
     )
 
 
+def record_bytes(table: Table) -> int:
+    return sum(column.line_bytes for column in columns_of(table) if not column.of_pending)
+
+
 def rows_per_chunk(table: Table) -> int:
     return limits.CHUNK_BYTES // sum(column.line_bytes for column in columns_of(table))
 
@@ -82,7 +104,8 @@ def rows_per_chunk(table: Table) -> int:
 class Chunk:
     """A piece of one table. Along a stream, its records go by bucket, then by ID.
 
-    Any part may be empty. An export leaves out `usage` and `state`.
+    Any part may be empty. An export leaves out `usage` and `state`. In a stream of changes, a
+    record replaces whatever its ID had, and a pending line of zeros says that the ID is gone.
     """
 
     table: str
@@ -95,9 +118,43 @@ class Chunk:
     pending: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
     # Lines of (bucket, evicted, expired, rejected).
     counters: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    # Only in changes, and first in its table: the buckets that are emptied, and follow whole.
+    whole: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, name).nbytes for name in CHUNK_ARRAYS)
+
+    def within(self, buckets: range) -> "Chunk":
+        def part(found: Int64s) -> slice:
+            return slice(*np.searchsorted(found, (buckets.start, buckets.stop)))
+
+        rows = part(buckets_of(self.ids))
+        return Chunk(
+            self.table,
+            self.ids[rows],
+            self.usage[rows],
+            self.weights[rows],
+            self.state[rows],
+            self.pending[part(buckets_of(self.pending[:, 0]))],
+            self.counters[part(self.counters[:, 0])],
+            self.whole[part(self.whole)],
+        )
 
 
-def check_chunk(chunk: Chunk, table: Table, state: StoreState, buckets: range) -> None:
+CHUNK_ARRAYS = ("ids", "usage", "weights", "state", "pending", "counters", "whole")
+
+
+def record_order(ids: Int64s) -> Int64s:
+    """The positions by bucket, then by ID. Equal IDs keep their order."""
+    by_id = np.argsort(ids, kind="stable")
+    order: Int64s = by_id[np.argsort(buckets_of(ids)[by_id].astype(np.int16), kind="stable")]
+    return order
+
+
+def check_chunk(
+    chunk: Chunk, table: Table, state: StoreState, buckets: range, changes: bool = False
+) -> None:
     """Refuses records that `buckets` of a store in that state could not have held."""
     rows = len(chunk.ids)
     for column in (*columns_of(table), Column("counters", _INT64, (4,), of_pending=True)):
@@ -105,7 +162,10 @@ def check_chunk(chunk: Chunk, table: Table, state: StoreState, buckets: range) -
         shape = (len(array) if column.of_pending else rows, *column.line)
         if array.shape != shape and (array.size or 0 not in shape):
             raise InvalidInput(f"table {table.name!r}: {column.name} must have shape {shape}")
-    for usage in (chunk.usage, chunk.pending[:, 1:]):
+    if chunk.whole.size and not changes:
+        raise InvalidInput(f"table {table.name!r}: only changes can name whole buckets")
+    waiting = chunk.pending[:, 1:]
+    for usage in (chunk.usage, waiting[waiting.any(axis=1)] if changes else waiting):
         if usage.size and (
             usage.min() < 0
             or usage[:, 0].min() < 1
@@ -114,6 +174,7 @@ def check_chunk(chunk: Chunk, table: Table, state: StoreState, buckets: range) -
             raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
     if ((chunk.counters < 0) | (chunk.counters > _MAX_COUNTER)).any():
         raise InvalidInput(f"table {table.name!r}: a counter is negative or too large")
-    for found in (buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0]), chunk.counters[:, 0]):
+    of_records = buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0])
+    for found in (*of_records, chunk.counters[:, 0], chunk.whole):
         if found.size and (found.min() < buckets.start or found.max() >= buckets.stop):
             raise InvalidInput(f"table {table.name!r}: a record belongs to another bucket")

@@ -106,6 +106,11 @@ def state_dim(table: Table) -> int:
     return core.state_width(rule_of(table.optimizer), table.dim)
 
 
+def row_bytes(table: Table) -> int:
+    """Of one ID's weights and optimizer state."""
+    return 4 * (table.dim + state_dim(table))
+
+
 def by_name(tables: Iterable[Table]) -> dict[str, Table]:
     if isinstance(tables, Mapping):
         tables = tables.values()

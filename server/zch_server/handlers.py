@@ -20,7 +20,7 @@ from zch.rpc import logs
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.access import READ_METHODS, Access
 from zch.rpc.requests import parse_request, read_request
-from zch.rpc.status import TrainersMissing, code_of, details_of
+from zch.rpc.status import Forbidden, TrainersMissing, code_of, details_of
 from zch_server.admission import Call
 from zch_server.service import ShardService
 
@@ -80,8 +80,12 @@ class _Method:
 
     def _begin(self, context: Any) -> Call:
         may_write = self._access.admit(self._descriptor.name, context.invocation_metadata() or ())
+        if self._service.is_replica and self._descriptor.name not in READ_METHODS:
+            raise Forbidden(
+                "it is a read-only replica (--follow); train on the store's own workers"
+            )
         if not self._service.ready:
-            raise Unavailable("it is still loading its checkpoint")
+            raise Unavailable("it is still loading its checkpoint or journal")
         lanes = self._service.lanes
         lane = lanes.guest_reads if self._lane is lanes.reads and not may_write else self._lane
         call, task = Call(lane, may_write), asyncio.current_task()

@@ -17,6 +17,8 @@ from zch.rpc.access import Access
 from zch_server import resources
 from zch_server.worker import Settings, run
 
+_ACCESS_FLAGS = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "read_token_file")
+
 
 class _WorkerCommand(Command):
     def invoke(self, ctx: click.Context) -> Any:
@@ -52,11 +54,10 @@ def main(
     device: str,
     backend: str | None,
     max_memory: int | None,
-    checkpoint: str | None,
     log_level: str,
     insecure: bool,
     launched: bool,
-    **secrets: str | None,
+    **flags: Any,
 ) -> None:
     """Serve one shard of a store over gRPC."""
     # Until the server takes the signal over, there is nothing to finish.
@@ -71,7 +72,7 @@ def main(
     rank = checks.integer(f"at world size {world_size}, --rank", rank or 0, 0, world_size - 1)
     quiet_grpc()
     logs.configure(rank, log_level)
-    access = Access.load(**secrets)
+    access = Access.load(**{name: flags.pop(name) for name in _ACCESS_FLAGS})
 
     if launched:
         local_rank, neighbours = rank, world_size
@@ -96,9 +97,9 @@ def main(
         backend=backend,
         max_memory=max_memory,
         host_budget=min(max_memory, on_host),
-        checkpoint=checkpoint,
         access=access,
         insecure=insecure,
+        **flags,
     )
     run(settings)
 

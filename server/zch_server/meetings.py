@@ -2,20 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from zch.errors import OutOfStep, Unavailable
+from zch.errors import OutOfStep, Unavailable, ZchError
 from zch.rpc.status import TrainersMissing
 from zch.shard.interface import Seat
 
 _MOST_RANKS_NAMED = 32
 
 
+class Met(NamedTuple):
+    """A meeting's answer. Some trainers may have it and have gone on, while others ask again."""
+
+    topic: str
+    tickets: list[str | None]  # By rank.
+    reply: bytes
+
+
 @dataclass(eq=False)
 class _Arrival:
-    ticket: Hashable
+    ticket: str | None
     part: Any
     since: float = field(default_factory=time.monotonic)
 
@@ -25,7 +33,7 @@ class _Meeting:
     outcome: asyncio.Future[Any]
     arrivals: dict[int, _Arrival] = field(default_factory=dict)
     # The latest ticket of each rank. Unlike its part, it outlives the meeting.
-    tickets: dict[int, Hashable] = field(default_factory=dict)
+    tickets: dict[int, str | None] = field(default_factory=dict)
 
 
 class Meetings:
@@ -33,16 +41,42 @@ class Meetings:
 
     def __init__(self, waited: Callable[[int, float], None] = lambda rank, seconds: None) -> None:
         self._waited = waited
-        self._open: dict[Hashable, _Meeting] = {}
+        self._open: dict[tuple[str, int], _Meeting] = {}
         # Each rank's last meeting, so that a retry gets the answer that the others got.
-        self._last: dict[int, tuple[Hashable, asyncio.Future[Any]]] = {}
+        self._last: dict[int, tuple[object, asyncio.Future[Any]]] = {}
         self._concluding: set[asyncio.Future[Any]] = set()
+        self._ending: ZchError | None = None
+
+    def remember(self, met: Met) -> None:
+        outcome = asyncio.get_running_loop().create_future()
+        outcome.set_result(met.reply)
+        for rank, ticket in enumerate(met.tickets):
+            self._last[rank] = ((met.topic, len(met.tickets)), ticket), outcome
+
+    def recall(self, topic: str, seat: Seat, ticket: str | None) -> Awaitable[Any] | None:
+        """The outcome for a retry, if its meeting has taken place."""
+        last_ticket, outcome = self._last.get(seat.rank, (None, None))
+        if (
+            outcome is None
+            or last_ticket != ((topic, seat.trainers), ticket)
+            or _may_retry(outcome)
+        ):
+            return None
+        return asyncio.shield(outcome)
+
+    def end_all(self, error: ZchError) -> None:
+        async def refuse() -> None:
+            raise type(error)(*error.args)
+
+        self._ending = error
+        for key in list(self._open):
+            self._close(key, refuse())
 
     async def attend(
         self,
-        topic: Hashable,
+        topic: str,
         seat: Seat,
-        ticket: Hashable,
+        ticket: str | None,
         part: Any,
         wait_seconds: float,
         conclude: Callable[[list[Any]], Awaitable[Any]],
@@ -52,9 +86,10 @@ class Meetings:
         A retry has the same `ticket`. Another ticket takes the rank from its earlier holder.
         """
         key = (topic, seat.trainers)
-        last_ticket, outcome = self._last.get(seat.rank, (None, None))
-        if outcome is not None and last_ticket == (key, ticket) and not _may_retry(outcome):
-            return await asyncio.shield(outcome)
+        if (outcome := self.recall(topic, seat, ticket)) is not None:
+            return await outcome
+        if self._ending is not None:
+            raise type(self._ending)(*self._ending.args)
 
         if (meeting := self._open.get(key)) is None:
             meeting = self._open[key] = _Meeting(asyncio.get_running_loop().create_future())
@@ -81,7 +116,7 @@ class Meetings:
                 if not meeting.arrivals:
                     del self._open[key]
 
-    def _close(self, key: Hashable, conclusion: Awaitable[Any]) -> None:
+    def _close(self, key: tuple[str, int], conclusion: Awaitable[Any]) -> None:
         meeting = self._open.pop(key)
         for rank, arrival in meeting.arrivals.items():
             self._last[rank] = (key, arrival.ticket), meeting.outcome

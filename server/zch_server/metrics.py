@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from zch.shard.interface import Lookup
 from zch.shard.local import LocalShard
 from zch_server.admission import Lanes
+from zch_server.journal.journal import Journal
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 # By field of TableStats.
@@ -30,8 +31,8 @@ _TABLE_COUNTERS = {
 class Metrics(Collector):
     """Calls are counted as they happen. The shard is read at each scrape."""
 
-    def __init__(self, shard: LocalShard, lanes: Lanes) -> None:
-        self._shard, self._lanes = shard, lanes
+    def __init__(self, shard: LocalShard, lanes: Lanes, journal: Journal | None) -> None:
+        self._shard, self._lanes, self._journal = shard, lanes, journal
         self._checkpointed = math.nan
         self.registry = registry = CollectorRegistry()
         self._ids = Counter("zch_lookup_ids", "IDs looked up.", ["table"], registry=registry)
@@ -72,6 +73,12 @@ class Metrics(Collector):
             calls.add_metric([lane.what], lane.calls)
             held.add_metric([lane.what], lane.bytes)
         yield from (calls, held)
+
+        if (journal := self._journal) is not None:
+            yield GaugeMetricFamily(
+                "zch_journal_bytes", "Since the last snapshot.", journal.backlog
+            )
+            yield CounterMetricFamily("zch_journal_compactions", "Snapshots.", journal.compactions)
 
         status = self._shard.own_status()
         step, memory = (status.version.step, status.memory) if status else (0, 0)

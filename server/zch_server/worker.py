@@ -2,28 +2,32 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health_pb2
 from prometheus_client import start_http_server
 
-from zch.checkpoint.reader import open_checkpoint
+from zch.checkpoint.files import as_path
+from zch.checkpoint.root import CheckpointRoot
 from zch.errors import InvalidInput
 from zch.native import core
-from zch.records import Chunk
 from zch.rpc import logs, serving
 from zch.rpc.access import Access
 from zch.rpc.addresses import join_address
 from zch.rpc.listening import check_can_bind, is_loopback
 from zch.rpc.status import WORKER_REQUEST_BYTES
-from zch.shard.local import LocalShard
+from zch.shard.replica import Replica
+from zch.shard.served import ServedShard
 from zch_server.admission import Bounds
+from zch_server.follower import POLL_SECONDS, Follower
 from zch_server.handlers import SERVICE, handler_of
-from zch_server.service import ShardService
+from zch_server.journal.folder import Folder
+from zch_server.journal.journal import Journal
+from zch_server.startup import Stopped, fill, until
+from zch_server.transfers import WorkerService
 
 _READINESS = ("", SERVICE.full_name)
 _Health = health_pb2.HealthCheckResponse
@@ -41,12 +45,32 @@ class Settings:
     max_memory: int
     host_budget: int  # What bounds requests, which are on the host even if the rows are not.
     checkpoint: str | None
+    checkpoint_root: str | None
+    journal: str | None
+    journal_fsync: bool
+    journal_compact_at: int | None
+    follow: str | None
+    serve_dtype: str | None
     access: Access
     insecure: bool
 
+    def __post_init__(self) -> None:
+        def given(*names: str) -> list[str]:
+            return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]
 
-class _Stopped(Exception):
-    """A signal came while the checkpoint was loading."""
+        if self.follow is not None:
+            clashing = given("checkpoint", "checkpoint_root", "journal", "backend")
+            for flag in clashing + [f"--device {self.device}"] * (self.device != "cpu"):
+                raise InvalidInput(
+                    f"a replica only reads its checkpoint, into host memory; leave out {flag}"
+                )
+        elif self.serve_dtype is not None:
+            raise InvalidInput(
+                "--serve-dtype is for replicas, as training needs float32; add --follow"
+            )
+        if self.journal is None:
+            for flag in given("journal_fsync", "journal_compact_at"):
+                raise InvalidInput(f"{flag} needs --journal DIR")
 
 
 def run(settings: Settings) -> None:
@@ -56,21 +80,29 @@ def run(settings: Settings) -> None:
             "or --token-file, or require mutual TLS with --tls-client-ca, or pass --insecure"
         )
     check_can_bind(settings.host, settings.port, "--port")
-    shard = LocalShard(
-        settings.rank,
-        settings.world_size,
-        device=settings.device,
-        backend=settings.backend,
-        max_memory=settings.max_memory,
-    )
+    rank, world_size = settings.rank, settings.world_size
+    if settings.follow is None:
+        shard = ServedShard(
+            rank, world_size, settings.device, settings.backend, settings.max_memory
+        )
+    else:
+        shard = Replica(rank, world_size, settings.serve_dtype or "float32", settings.max_memory)
+    root = None if settings.checkpoint_root is None else CheckpointRoot(settings.checkpoint_root)
     core.keep_freed_memory()
-    with contextlib.suppress(_Stopped):
-        asyncio.run(_serve(shard, settings))
+    with contextlib.suppress(Stopped), contextlib.ExitStack() as stack:
+        journal = None
+        if settings.journal is not None:
+            folder = Folder(as_path(settings.journal), rank, world_size, settings.journal_fsync)
+            journal = Journal(folder, settings.journal_fsync, settings.journal_compact_at)
+            stack.callback(journal.close)
+        asyncio.run(_serve(shard, journal, root, settings))
 
 
-async def _serve(shard: LocalShard, settings: Settings) -> None:
+async def _serve(
+    shard: ServedShard, journal: Journal | None, root: CheckpointRoot | None, settings: Settings
+) -> None:
     stop = serving.stop_signal()
-    service = ShardService(shard, Bounds.of(settings.host_budget))
+    service = WorkerService(shard, Bounds.of(settings.host_budget), journal, root)
     options = serving.options(WORKER_REQUEST_BYTES)
     server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=options)
     status = serving.add_health_and_reflection(server, SERVICE.full_name)
@@ -83,40 +115,36 @@ async def _serve(shard: LocalShard, settings: Settings) -> None:
     await server.start()
     try:
         _serve_metrics(service, settings)
-        if settings.checkpoint is not None:
-            await asyncio.to_thread(_load, shard, settings.checkpoint, stop.is_set)
+        follower = None
+        if isinstance(shard, Replica) and settings.follow is not None:
+            follower = Follower(shard, settings.follow, functools.partial(until, stop.is_set))
+            await asyncio.to_thread(follower.load)
+        else:
+            await asyncio.to_thread(fill, shard, settings.checkpoint, journal, stop.is_set)
+        if follower or settings.checkpoint:
             service.metrics.checkpointed()
-        service.ready = True
+        service.begin()
         for name in _READINESS:
             await status.set(name, _Health.SERVING)
         _announce(address, settings)
-        await stop.wait()
+        await (_follow(follower, service, stop) if follower else stop.wait())
         logs.event(logging.INFO, "stopping")
     finally:
         await serving.shut_down(server, status)
         service.close()
 
 
-def _serve_metrics(service: ShardService, settings: Settings) -> None:
+def _serve_metrics(service: WorkerService, settings: Settings) -> None:
     if (port := settings.metrics_port) is not None:
         check_can_bind(settings.host, port, "--metrics-port")
         start_http_server(port, settings.host.strip("[]"), service.metrics.registry)
 
 
-def _load(shard: LocalShard, path: str, stopped: Callable[[], bool]) -> None:
-    def until_stopped(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            if stopped():
-                raise _Stopped
-            yield chunk
-
-    logs.event(logging.INFO, "loading checkpoint", path=path)
-    began = time.monotonic()
-    with open_checkpoint(path) as checkpoint:
-        chunks = until_stopped(checkpoint.chunks(shard.buckets))
-        shard.start_from(checkpoint.manifest.checksum, checkpoint.state, chunks)
-        seconds = round(time.monotonic() - began, 3)
-        logs.event(logging.INFO, "checkpoint loaded", step=checkpoint.state.step, seconds=seconds)
+async def _follow(follower: Follower, service: WorkerService, stop: asyncio.Event) -> None:
+    while not stop.is_set():
+        if await asyncio.to_thread(follower.poll):
+            service.metrics.checkpointed()
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def _announce(address: str, settings: Settings) -> None:

@@ -121,7 +121,7 @@ class Fuzzer {
 
   void remove() {
     const std::vector<Id> ids = distinct_ids();
-    index_->remove(ids);
+    index_->remove(ids, step_);
     for (Id id : ids) model_[bucket(id)].live.erase(id), model_[bucket(id)].pending.erase(id);
   }
 

@@ -10,11 +10,12 @@ import contextlib
 import fcntl
 import os
 import secrets
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zch.checkpoint.files import File, naming
+from zch.checkpoint.files import File, naming, sync_directory
 from zch.checkpoint.manifest import DATA_FILE_NAME, MANIFEST, Manifest, read_manifest
 from zch.errors import CheckpointError
 
@@ -29,10 +30,18 @@ class Draft:
     def __init__(self, directory: Path, lock: File) -> None:
         self.directory = directory
         self._lock = lock
-        self._token = secrets.token_hex(8)
+        self._listing = threading.Lock()
 
-    def shard_paths(self, world_size: int) -> list[Path]:
-        return self._announce([f"shard-{r:03}-of-{world_size:03}" for r in range(world_size)])
+    def current(self) -> Manifest | None:
+        """What the directory holds now. No one else can replace it meanwhile."""
+        return _manifest_in(self.directory)
+
+    def shard_paths(
+        self, world_size: int, ranks: Iterable[int] | None = None, delta: bool = False
+    ) -> list[Path]:
+        """New names with each call, so that no attempt at a file can meet an earlier one."""
+        kind, ranks = "delta" if delta else "shard", range(world_size) if ranks is None else ranks
+        return self._announce([f"{kind}-{rank:03}-of-{world_size:03}" for rank in ranks])
 
     def extra_path(self) -> Path:
         return self._announce(["extra"])[0]
@@ -44,19 +53,30 @@ class Draft:
         with File(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
             file.write(manifest.encode(), 0)
             file.sync()
-        _sync_directory(self.directory)
+        sync_directory(self.directory)
         os.replace(staged, self.directory / MANIFEST)
-        _sync_directory(self.directory)
+        sync_directory(self.directory)
 
     def _announce(self, stems: list[str]) -> list[Path]:
-        names = [f"{stem}-{self._token}.safetensors" for stem in stems]
+        token = secrets.token_hex(8)
+        names = [f"{stem}-{token}.safetensors" for stem in stems]
         self._list(names)
         return [self.directory / name for name in names]
 
     def _list(self, names: list[str]) -> None:
-        end = os.fstat(self._lock.descriptor).st_size
-        self._lock.write("".join(f"\n{name}" for name in names).encode(), end)
-        self._lock.sync()
+        with self._listing:
+            end = os.fstat(self._lock.descriptor).st_size
+            self._lock.write("".join(f"\n{name}" for name in names).encode(), end)
+            self._lock.sync()
+
+
+def is_announced(path: Path) -> bool:
+    """Whether a writer in that directory has listed the name, for a file that is yet to be made."""
+    lock = path.with_name(_LOCK) if path.name else path
+    with contextlib.suppress(OSError):
+        if DATA_FILE_NAME.fullmatch(path.name) and lock.is_file() and not lock.is_symlink():
+            return path.name.encode() in lock.read_bytes().split() and not os.path.lexists(path)
+    return False
 
 
 @contextlib.contextmanager
@@ -66,7 +86,7 @@ def drafting(directory: Path) -> Iterator[Draft]:
         missing = [path for path in (directory, *directory.parents) if not path.exists()]
         directory.mkdir(parents=True, exist_ok=True)
         for path in missing:
-            _sync_directory(path.parent)
+            sync_directory(path.parent)
         try:
             _names_in_use(directory)
         except CheckpointError as error:
@@ -140,7 +160,7 @@ def _sweep(directory: Path, lock: File) -> bool:
         if _has_readers(directory):
             return False
         # A writer may have died between its rename and its fsync.
-        _sync_directory(directory)
+        sync_directory(directory)
     for name in unused:
         (directory / name).unlink(missing_ok=True)
     lock.resize(0)
@@ -158,10 +178,9 @@ def _has_readers(directory: Path) -> bool:
     return False
 
 
+def _manifest_in(directory: Path) -> Manifest | None:
+    return read_manifest(directory) if os.path.lexists(directory / MANIFEST) else None
+
+
 def _names_in_use(directory: Path) -> set[str]:
-    return read_manifest(directory).file_names if os.path.lexists(directory / MANIFEST) else set()
-
-
-def _sync_directory(directory: Path) -> None:
-    with File(directory, os.O_RDONLY) as handle:
-        handle.sync()
+    return manifest.file_names if (manifest := _manifest_in(directory)) else set()

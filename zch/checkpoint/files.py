@@ -128,3 +128,8 @@ def check_size(directory: Path, entry: FileEntry) -> Path:
         if (size := path.stat().st_size) != entry.size:
             raise damaged(path, f"it has {size:,} bytes instead of {entry.size:,}")
     return path
+
+
+def sync_directory(directory: Path) -> None:
+    with File(directory, os.O_RDONLY) as handle:
+        handle.sync()

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 
 from zch import checks
-from zch.digest import SUMMARY_WIDTH
+from zch.digest import SUMMARY_WIDTH, WHOLE
 from zch.records import Size, columns_of
 from zch.tables import Tables
 
@@ -19,11 +19,16 @@ _DTYPE_NAMES = {8: "I64", 4: "F32"}
 
 
 class Layout:
-    def __init__(self, tables: Tables, buckets: range, sizes: Mapping[str, Size]) -> None:
-        self.buckets = buckets
+    """A delta's file has a `parent`, the checksum of the manifest that it follows."""
+
+    def __init__(
+        self, tables: Tables, buckets: range, sizes: Mapping[str, Size], parent: str | None = None
+    ) -> None:
+        self.buckets, self.is_delta = buckets, parent is not None
+        self.summary_width = width = SUMMARY_WIDTH if self.is_delta else WHOLE
         self.sizes = dict(sorted(sizes.items()))
-        tensors = [(name, SUMMARY, 8, [len(buckets), SUMMARY_WIDTH]) for name in self.sizes]
-        summary_bytes = len(tensors) * len(buckets) * SUMMARY_WIDTH * 8
+        tensors = [(name, SUMMARY, 8, [len(buckets), width]) for name in self.sizes]
+        summary_bytes = len(tensors) * len(buckets) * width * 8
         columns = [
             (name, c.name, c.dtype.itemsize, [size.pending if c.of_pending else size.rows, *c.line])
             for name, size in self.sizes.items()
@@ -32,9 +37,10 @@ class Layout:
         # Wider elements first keeps all aligned. The library cannot slice an empty tensor.
         tensors += sorted((t for t in columns if 0 not in t[3]), key=lambda t: -t[2])
 
-        entries: dict[str, object] = {
-            "__metadata__": {"buckets": f"{buckets.start}:{buckets.stop}"}
-        }
+        metadata = {"buckets": f"{buckets.start}:{buckets.stop}"}
+        if parent is not None:
+            metadata["parent"] = parent
+        entries: dict[str, object] = {"__metadata__": metadata}
         starts, end = {}, 0
         for name, column, itemsize, shape in tensors:
             starts[name, column] = start = end
@@ -52,7 +58,7 @@ class Layout:
         self.file_bytes = len(self.header) + end
 
     @classmethod
-    def parse(cls, header: bytes, tables: Tables, buckets: range) -> "Layout":
+    def parse(cls, header: bytes, tables: Tables, buckets: range, parent: str | None) -> "Layout":
         """Raises ValueError, unless `header` is exactly that of some layout of these tables."""
         try:
             entries = json.loads(header[8:])
@@ -68,7 +74,7 @@ class Layout:
             }
         except (TypeError, LookupError, RecursionError):
             raise ValueError("its header is malformed") from None
-        layout = cls(tables, buckets, sizes)
+        layout = cls(tables, buckets, sizes, parent)
         if layout.header != header:
             raise ValueError("its header does not fit the manifest")
         return layout

@@ -1,6 +1,7 @@
 """manifest.json: the one file that says what a checkpoint is."""
 
 import dataclasses
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -12,13 +13,18 @@ import xxhash
 from zch import checks
 from zch.digest import canonical_json
 from zch.errors import CheckpointError
+from zch.history import read_history
 from zch.records import StoreState
 from zch.routing import check_world_size
 from zch.tables import by_name, from_json, to_json
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
-DATA_FILE_NAME = re.compile(r"(shard-\d{3}-of-\d{3}|extra)-[0-9a-f]{16}\.safetensors", re.ASCII)
+DATA_FILE_NAME = re.compile(
+    r"((shard|delta)-\d{3}-of-\d{3}|extra)-[0-9a-f]{16}\.safetensors", re.ASCII
+)
+# A reader has a file of each open at once.
+MAX_DELTAS = 200
 
 _FORMAT = "zch-checkpoint"
 _DTYPES = {"ids": "int64", "weights": "float32", "state": "float32"}
@@ -43,22 +49,48 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One save's files, by rank. A delta's hold the changes since the `parent` manifest."""
+
+    shards: tuple[FileEntry, ...]
+    parent: str | None = None
+
+    def __post_init__(self) -> None:
+        check_world_size(len(self.shards))
+
+
+@dataclass(frozen=True)
 class Manifest:
     state: StoreState
     shards: tuple[FileEntry, ...]
     extra: FileEntry | None = None
+    deltas: tuple[Layer, ...] = ()
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return Layer(self.shards), *self.deltas
 
     @property
     def world_size(self) -> int:
-        return len(self.shards)
+        return len(self.layers[-1].shards)
+
+    @property
+    def files(self) -> list[FileEntry]:
+        shards = [entry for layer in self.layers for entry in layer.shards]
+        return shards + ([self.extra] if self.extra else [])
 
     @property
     def file_names(self) -> set[str]:
-        return {entry.name for entry in (*self.shards, self.extra) if entry is not None}
+        return {entry.name for entry in self.files}
 
-    @property
+    @functools.cached_property
     def checksum(self) -> str:
         return _checksum(self._body())
+
+    def deltas_after(self, checksum: str) -> tuple[Layer, ...]:
+        """Empty unless the manifest with that checksum is one that this has grown from."""
+        parents = [delta.parent for delta in self.deltas]
+        return self.deltas[parents.index(checksum) :] if checksum in parents else ()
 
     def encode(self) -> bytes:
         body = self._body()
@@ -66,6 +98,10 @@ class Manifest:
 
     def _body(self) -> dict[str, Any]:
         state = self.state
+        optional = {
+            "history": state.history,
+            "deltas": [dataclasses.asdict(delta) for delta in self.deltas],
+        }
         return {
             "format": _FORMAT,
             "format_version": FORMAT_VERSION,
@@ -78,6 +114,7 @@ class Manifest:
             "tables": [to_json(state.tables[name]) for name in sorted(state.tables)],
             "shards": [dataclasses.asdict(entry) for entry in self.shards],
             "extra": dataclasses.asdict(self.extra) if self.extra else None,
+            **{key: value for key, value in optional.items() if value},
         }
 
 
@@ -125,8 +162,19 @@ def read_manifest(directory: Path) -> Manifest:
 
 def _decode(body: dict[str, Any]) -> Manifest:
     tables = by_name(from_json(form) for form in body["tables"])
-    state = StoreState(body["seed"], tables, body["step"], body["clock"], body["own_clock"])
-    shards = tuple(FileEntry(**entry) for entry in body["shards"])
-    if check_world_size(body["world_size"]) != len(shards) or body["dtypes"] != _DTYPES:
+    history = read_history(body.get("history", ()))
+    state = StoreState(
+        body["seed"], tables, body["step"], body["clock"], body["own_clock"], history
+    )
+    deltas = tuple(Layer(_entries(d["shards"]), d["parent"]) for d in body.get("deltas", ()))
+    if len(deltas) > MAX_DELTAS or not all(isinstance(delta.parent, str) for delta in deltas):
+        raise ValueError("it has too many deltas, or one with no parent")
+    extra = FileEntry(**body["extra"]) if body["extra"] else None
+    manifest = Manifest(state, _entries(body["shards"]), extra, deltas)
+    if check_world_size(body["world_size"]) != manifest.world_size or body["dtypes"] != _DTYPES:
         raise ValueError("its world size or dtypes do not fit its files")
-    return Manifest(state, shards, FileEntry(**body["extra"]) if body["extra"] else None)
+    return manifest
+
+
+def _entries(forms: Any) -> tuple[FileEntry, ...]:
+    return tuple(FileEntry(**form) for form in forms)

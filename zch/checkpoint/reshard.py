@@ -18,7 +18,9 @@ class _Meter:
     def __init__(self, source: Checkpoint, progress: Progress | None) -> None:
         self._source, self._progress, self._done = source, progress, 0
         source.check_sizes()  # Fail before the long part.
-        self._total = sum(entry.size - entry.checked_bytes for entry in source.manifest.shards)
+        # With deltas it is an upper bound, as their records may replace the base's.
+        entries = (entry for layer in source.manifest.layers for entry in layer.shards)
+        self._total = sum(entry.size - entry.checked_bytes for entry in entries)
 
     def chunks(self, buckets: range) -> Iterator[Chunk]:
         for chunk in self._source.chunks(buckets):
@@ -32,7 +34,7 @@ class _Meter:
 def reshard(
     path: PathLike, world_size: int, out: PathLike | None = None, progress: Progress | None = None
 ) -> Manifest:
-    """Rewrites a checkpoint for another world size: in place, or into `out`."""
+    """Rewrites a checkpoint for another world size, with its deltas folded in."""
     world_size = check_world_size(world_size)
     with open_checkpoint(path) as source:  # Create nothing for a path that is no checkpoint.
         target = source.directory if out is None else as_path(out)

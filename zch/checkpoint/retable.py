@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 
 from zch.errors import InvalidInput
+from zch.history import author_from, extended
 from zch.records import StoreState
-from zch.tables import Table, by_name, differences, with_stored_quota
+from zch.tables import Table, by_name, differences, with_stored_quota, without_lr
 
 
 def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState:
@@ -20,4 +21,9 @@ def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState
                 "the rows and assign them to a new table"
             )
         merged[name] = with_stored_quota(table, saved)
-    return dataclasses.replace(state, tables=by_name(merged.values()))
+    changed_state = dataclasses.replace(state, tables=by_name(merged.values()))
+    if changed_state.has_tables_of(state):
+        return changed_state
+    # The change may drop records, so no earlier checkpoint is its ancestor.
+    author = author_from(state.history, [without_lr(merged[name]) for name in sorted(merged)])
+    return dataclasses.replace(changed_state, history=extended((), author, state.step))

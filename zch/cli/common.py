@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from zch.rpc.credentials import Credentials
+from zch.shard.serving_backend import SERVE_DTYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,6 +57,27 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             type=ByteSize(),
         ),
         _path_option("--checkpoint", "Start from this checkpoint, of any world size."),
+        _path_option(
+            "--checkpoint-root",
+            "A shared directory, under which the worker writes and reads its own files.",
+        ),
+        _path_option("--journal", "Log each step in this directory, and recover from it."),
+        _option(
+            "--journal-fsync",
+            "Wait for the disk at each step, to survive power loss.",
+            is_flag=True,
+        ),
+        _option(
+            "--journal-compact-at",
+            "The log's size at which a snapshot replaces it. By default three times the tables'.",
+            type=ByteSize(),
+        ),
+        _path_option("--follow", "Be a read-only replica of this checkpoint, as it changes."),
+        _option(
+            "--serve-dtype",
+            "How a replica stores its rows. By default float32.",
+            type=click.Choice(SERVE_DTYPES),
+        ),
         _option(
             "--metrics-port",
             "Serve Prometheus metrics on this port. It moves with the rank as --port does.",

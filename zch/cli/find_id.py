@@ -21,7 +21,7 @@ _USAGE = ("count", "last_step", "last_clock")
 
 def in_checkpoint(checkpoint: Checkpoint, id_: int, table: str | None) -> dict[str, Any]:
     report = _place(id_, checkpoint.manifest.world_size)
-    report["owner"]["file"] = checkpoint.manifest.shards[report["owner"]["rank"]].name
+    report["owner"]["file"] = checkpoint.manifest.layers[-1].shards[report["owner"]["rank"]].name
     chunks = checkpoint.chunks(range(report["bucket"], report["bucket"] + 1))
     return report | _records(report["id"], checkpoint.state, table, chunks)
 
@@ -41,7 +41,6 @@ def in_fleet(fleet: Survey, id_: int, table: str | None) -> dict[str, Any]:
         return report | _records(report["id"], StoreState(0, {}), table, ())
     if not owner.info.identity:
         raise OutOfStep(f"{owner.shard.name} owns ID {id_}, but {'; '.join(fleet.problems)}")
-    # A selection of one table would leave out the state and the usage.
     stream = owner.shard.dump(owner.header, Selection(None, range(bucket, bucket + 1)))
     with contextlib.closing(stream):
         return report | _records(report["id"], stream.state, table, stream.items)

@@ -104,7 +104,7 @@ def _of_workers(fleet: Fleet, seen: Survey, with_digest: bool) -> dict[str, Any]
     for worker in workers:
         for name, share in worker["tables"].items():
             rows[name] += share["rows"]
-    if seen.opened and with_digest:
+    if seen.opened and with_digest and not fleet.replicas:
         try:
             state, digest, rows = reads.digest(fleet)
         except ZchError as error:

@@ -4,12 +4,13 @@ import click
 
 from zch.cli.gateway import gateway
 from zch.cli.inspect import inspect, verify
+from zch.cli.resize import resize
 from zch.cli.serve import serve
 
 
 @click.group(
     "zch",
-    commands=[serve, gateway, inspect, verify],
+    commands=[serve, resize, gateway, inspect, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="zch")

@@ -36,6 +36,7 @@ def serve(
         for name, value in shared.items()
         if value is not None and value is not False
     ]
+    lasting = shared["journal"] or shared["follow"]
     with (
         contextlib.suppress(KeyboardInterrupt),
         local_workers(
@@ -48,6 +49,6 @@ def serve(
                 if (status := process.poll()) is not None:
                     raise Unavailable(
                         f"worker {rank} ended with status {status}, so the others were stopped; "
-                        "start again with --checkpoint"
+                        f"start again with {'the same flags' if lasting else '--checkpoint'}"
                     )
             time.sleep(0.2)

@@ -27,7 +27,7 @@ class Worker:
             self.info = self.shard.describe()
 
     def ask_status(self) -> None:
-        if not self.error and self.header.identity:
+        if not self.error and self.header.identity and self.info and self.info.state:
             with self._noting_errors():
                 self.status = self.shard.status(self.header, with_tables=True)
 
@@ -80,9 +80,9 @@ def survey(fleet: Fleet) -> Survey:
         raise errors[0]
     problems, opened = [], False
     # To open empty workers would fix their seed before the trainer has chosen it.
-    if not errors and any(info.state for info in fleet.describe()):
+    if not errors and any(info.state for info in fleet.ranked()):
         try:
-            fleet.open({}, None)
+            fleet.open({}, None, follow=False)
             opened = True
             fleet.each(Worker.describe, [w for w in workers if not w.header.identity])
         except ZchError as error:

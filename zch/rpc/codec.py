@@ -10,9 +10,12 @@ import numpy as np
 
 from zch import checks, limits
 from zch.errors import InvalidInput
+from zch.history import read_history
 from zch.native import Int64s
 from zch.records import Chunk, Size, StoreState
+from zch.routing import check_world_size
 from zch.rpc import shard_pb2 as pb
+from zch.rpc.addresses import parse_addresses
 from zch.shard.interface import (
     Change,
     Found,
@@ -20,6 +23,8 @@ from zch.shard.interface import (
     Kind,
     Lookup,
     Missing,
+    Notice,
+    Parcel,
     Seat,
     ShardInfo,
     Status,
@@ -54,7 +59,9 @@ _CHUNK_ARRAYS = {
     "state": (_FLOAT32, 2),
     "pending": (_INT64, 2),
     "counters": (_INT64, 2),
+    "whole": (_INT64, 1),
 }
+_MAX_NAME_BYTES = 64
 _STATS_FIELDS = tuple(pb.StatusReply.Table.DESCRIPTOR.fields_by_name)
 
 
@@ -98,6 +105,12 @@ def decode_version(message: pb.Version) -> Version:
     if message.step >= limits.MAX_CLOCK - 1:
         raise InvalidInput(f"step {message.step} is out of range")
     return Version(message.epoch, message.attempt, message.step)
+
+
+def decode_since(request: pb.DumpRequest | pb.SaveRequest) -> int | None:
+    if not request.HasField("since"):
+        return None
+    return checks.integer("since", request.since, 0, limits.MAX_CLOCK - 1)
 
 
 def encode_buckets(buckets: range) -> pb.BucketRange:
@@ -145,13 +158,63 @@ def encode_state(state: StoreState) -> pb.StoreState:
         step=state.step,
         clock=state.clock,
         own_clock=state.own_clock,
+        history=[pb.Stretch(**stretch._asdict()) for stretch in state.history],
     )
 
 
 def decode_state(message: pb.StoreState) -> StoreState:
     tables = decode_tables(message.tables_json)
     clock = checks.integer("the clock", message.clock, 0, limits.MAX_CLOCK)
-    return StoreState(message.seed, tables, message.step, clock, message.own_clock)
+    history = read_history((stretch.author, stretch.last_step) for stretch in message.history)
+    return StoreState(message.seed, tables, message.step, clock, message.own_clock, history)
+
+
+def encode_notice(notice: Notice) -> pb.Notice:
+    addresses, identity, version, epoch = notice
+    return pb.Notice(
+        addresses=addresses, identity=identity, version=encode_version(version), epoch=epoch
+    )
+
+
+def decode_notice(message: pb.Notice) -> Notice:
+    addresses = tuple(parse_addresses(message.addresses))
+    check_world_size(len(addresses))
+    epoch = checks.integer("the epoch", message.epoch, 0, limits.MAX_CLOCK)
+    identity = checked_name("identity", message.identity)
+    return Notice(addresses, identity, decode_version(message.version), epoch)
+
+
+def checked_name(what: str, text: str) -> str:
+    if not 0 < len(text.encode()) <= _MAX_NAME_BYTES:
+        raise InvalidInput(f"{what} must have 1 to {_MAX_NAME_BYTES} bytes")
+    return text
+
+
+def encode_parcel(parcel: Parcel) -> pb.ReceiveRequest:
+    *_, item = parcel
+    request = pb.ReceiveRequest(**{k: v for k, v in parcel._asdict().items() if k != "item"})
+    if isinstance(item, Chunk):
+        put_chunk(request.chunk, item)
+    elif isinstance(item, StoreState):
+        request.state.CopyFrom(encode_state(item))
+    else:
+        request.version.CopyFrom(encode_version(item))
+    return request
+
+
+def decode_parcel(request: pb.ReceiveRequest) -> Parcel:
+    decoders: dict[str, Any] = {
+        "chunk": get_chunk,
+        "state": decode_state,
+        "version": decode_version,
+    }
+    if (kind := request.WhichOneof("item")) is None:
+        raise InvalidInput("the request has no state, chunk or version")
+    incarnation, identity, source, writer = (
+        checked_name(field, getattr(request, field)) for field in Parcel._fields[:4]
+    )
+    item = decoders[kind](getattr(request, kind))
+    return Parcel(incarnation, identity, source, writer, request.ticket, request.number, item)
 
 
 def encode_info(info: ShardInfo) -> pb.ShardInfo:
@@ -166,6 +229,7 @@ def encode_info(info: ShardInfo) -> pb.ShardInfo:
         version=encode_version(info.version),
         staged=encode_version(info.staged) if info.staged else None,
         provisional=info.provisional,
+        moved=encode_notice(info.moved) if info.moved else None,
     )
 
 
@@ -181,6 +245,7 @@ def decode_info(message: pb.ShardInfo) -> ShardInfo:
         decode_version(message.version),
         decode_version(message.staged) if message.HasField("staged") else None,
         message.provisional,
+        decode_notice(message.moved) if message.HasField("moved") else None,
     )
 
 
@@ -198,6 +263,7 @@ def encode_status(status: Status) -> pb.StatusReply:
         device=status.device,
         memory=status.memory,
         max_memory=status.max_memory,
+        staged=encode_version(status.staged) if status.staged else None,
     )
 
 
@@ -214,6 +280,7 @@ def decode_status(message: pb.StatusReply) -> Status:
         message.device,
         message.memory,
         message.max_memory or None,
+        decode_version(message.staged) if message.HasField("staged") else None,
     )
 
 

@@ -1,13 +1,17 @@
 """A shard in a worker, behind the same interface as one in this process."""
 
+import contextlib
 import os
 import secrets
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
 
-from zch.errors import InvalidInput, Unauthorized
+from zch.checkpoint.manifest import FileEntry
+from zch.checkpoint.reader import Checkpoint
+from zch.errors import InvalidInput, NotShared, Unauthorized
 from zch.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
@@ -16,13 +20,15 @@ from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.credentials import Credentials
 from zch.rpc.handshake import tls_fault
-from zch.rpc.retry import Watchdog, translated, with_retries
+from zch.rpc.retry import Watchdog, restarting, translated, with_retries
 from zch.rpc.shard_pb2_grpc import ShardStub
 from zch.rpc.status import CLIENT_OPTIONS
 from zch.shard.interface import (
     Header,
     Lookup,
     Missing,
+    Notice,
+    Parcel,
     Seat,
     Selection,
     ShardInfo,
@@ -51,10 +57,11 @@ _HANDSHAKE_SECONDS = 2.0
 class RemoteShard:
     def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
         self.name = f"worker {address}"
-        self.buckets = range(0)  # Known after `describe`.
+        self.buckets = range(0)  # Known after `describe`, as is the next.
+        self.has_checkpoint_root = False
         self._timeout = timeout
         self._process = os.getpid()
-        self._address, self._credentials = address, credentials
+        self.address, self._credentials = address, credentials
         self._metadata = credentials.metadata
         if credentials.tls is None:
             self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
@@ -63,7 +70,8 @@ class RemoteShard:
         self._stub: Any = ShardStub(self._channel)  # type: ignore[no-untyped-call]
 
     def describe(self) -> ShardInfo:
-        info = codec.decode_info(self._retrying(self._describe))
+        reply = self._retrying(self._describe)
+        info, self.has_checkpoint_root = codec.decode_info(reply), reply.has_checkpoint_root
         if not self.buckets:
             self.buckets = buckets_of_rank(info.rank, check_world_size(info.world_size))
         return info
@@ -89,13 +97,37 @@ class RemoteShard:
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
         buckets = None if selection.buckets is None else codec.encode_buckets(selection.buckets)
         request = pb.DumpRequest(
-            header=self._header(header), table=selection.table, buckets=buckets
+            header=self._header(header),
+            table=selection.table,
+            buckets=buckets,
+            since=selection.since,
         )
-        return self._download(self._stub.Dump, request, lambda reply: codec.get_chunk(reply.chunk))
+        return self._download(self._stub.Dump, lambda: request, lambda r: codec.get_chunk(r.chunk))
+
+    def save(
+        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
+    ) -> Stream[FileEntry | None]:
+        """The worker writes the file, whose entry is the last item. Each attempt takes a path."""
+
+        def request() -> pb.SaveRequest:
+            path = _wire_path(new_path())
+            return pb.SaveRequest(
+                header=self._header(header), path=path, since=since, parent=parent
+            )
+
+        def decode(reply: pb.DumpReply) -> FileEntry | None:
+            file = reply.file
+            return (
+                FileEntry(file.name, file.size, file.checked_bytes, file.checksum)
+                if file.name
+                else None
+            )
+
+        return self._download(self._stub.Save, request, decode)
 
     def digest(self, header: Header) -> Stream[bytes]:
         request = pb.DigestRequest(header=self._header(header))
-        return self._download(self._stub.Digest, request, lambda reply: reply.digests)
+        return self._download(self._stub.Digest, lambda: request, lambda reply: reply.digests)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
         request = pb.ClaimRequest(header=self._header(header), writer=writer)
@@ -121,12 +153,7 @@ class RemoteShard:
         chunks: Callable[[], Iterable[Chunk]],
         allow_drop: bool,
     ) -> None:
-        head = pb.RestoreRequest.Head(
-            header=self._header(header),
-            version=codec.encode_version(version),
-            state=codec.encode_state(state),
-            allow_drop=allow_drop,
-        )
+        head = self._restore_head(header, version, state, allow_drop)
 
         def requests() -> Iterator[pb.RestoreRequest]:
             yield pb.RestoreRequest(head=head)
@@ -137,6 +164,38 @@ class RemoteShard:
             yield pb.RestoreRequest(end=pb.Done())
 
         self._upload(self._stub.PrepareRestore, requests)
+
+    def prepare_load(
+        self,
+        header: Header,
+        version: Version,
+        state: StoreState,
+        source: Checkpoint,
+        allow_drop: bool,
+    ) -> None:
+        """`prepare_restore`, with the worker reading the files."""
+        request = pb.LoadRequest(
+            head=self._restore_head(header, version, state, allow_drop),
+            path=_wire_path(source.directory),
+            checksum=source.manifest.checksum,
+        )
+
+        def load() -> None:
+            _, rest, _ = self._replies(self._stub.PrepareLoad, lambda: request)
+            for _ in rest:
+                pass
+
+        restarting(load, self._timeout)
+
+    def _restore_head(
+        self, header: Header, version: Version, state: StoreState, allow_drop: bool
+    ) -> pb.RestoreRequest.Head:
+        return pb.RestoreRequest.Head(
+            header=self._header(header),
+            version=codec.encode_version(version),
+            state=codec.encode_state(state),
+            allow_drop=allow_drop,
+        )
 
     def commit(self, header: Header) -> Mapping[str, int]:
         request = pb.CommitRequest(header=self._header(header))
@@ -158,6 +217,48 @@ class RemoteShard:
         )
         return list(self._call(self._stub.Exchange, request, seat).notes)
 
+    def begin_move(self, header: Header) -> int:
+        request = pb.BeginMoveRequest(header=self._header(header))
+        return int(self._call(self._stub.BeginMove, request).ticket)
+
+    @contextlib.contextmanager
+    def holding(self, header: Header, pause: float, seconds: float) -> Iterator[None]:
+        """Each step waits up to `pause` meanwhile. If we die, the hold ends with our connection."""
+        request = pb.HoldRequest(header=self._header(header), pause_seconds=pause, seconds=seconds)
+        _, _, close = self._replies(self._stub.Hold, lambda: request, watched=False)
+        try:
+            yield
+        finally:
+            close()
+
+    def receive(self, parcel: Parcel) -> None:
+        self._call(self._stub.Receive, codec.encode_parcel(parcel))
+
+    def move(self, header: Header, notice: Notice, ticket: int = 0, tables: int = 0) -> bool:
+        request = self._move_request(header, notice, ticket, tables)
+        return bool(self._call(self._stub.Move, request).switched)
+
+    def pass_on(self, header: Header, notice: Notice) -> None:
+        """One short try at `move`, as the worker may be gone for good."""
+        request, seconds = self._move_request(header, notice, 0, 0), _HANDSHAKE_SECONDS
+        with contextlib.suppress(grpc.RpcError):
+            self._stub.Move(request, timeout=min(seconds, self._timeout), metadata=self._metadata)
+
+    def _move_request(
+        self, header: Header, notice: Notice, ticket: int, tables: int
+    ) -> pb.MoveRequest:
+        where = codec.encode_notice(notice)
+        return pb.MoveRequest(
+            header=self._header(header), notice=where, ticket=ticket, tables=tables
+        )
+
+    def successors(self, notice: Notice) -> list["RemoteShard"]:
+        """The workers that the store has moved to, reached as this one is."""
+        shards = [RemoteShard(a, self._timeout, self._credentials) for a in notice.addresses]
+        for rank, shard in enumerate(shards):
+            shard.buckets = buckets_of_rank(rank, check_world_size(len(shards)))
+        return shards
+
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's sockets alone.
             self._channel.close()
@@ -169,7 +270,7 @@ class RemoteShard:
             # Only before the first answer: after it, the credentials are known to work.
             if not self.buckets and error.code() == grpc.StatusCode.UNAVAILABLE:
                 seconds = min(left, _HANDSHAKE_SECONDS)
-                if fault := tls_fault(self._address, self._credentials, seconds):
+                if fault := tls_fault(self.address, self._credentials, seconds):
                     raise Unauthorized(f"{self.name}: {fault}") from None
             raise
 
@@ -226,9 +327,23 @@ class RemoteShard:
 
         return self._retrying(send, seat)
 
-    def _download(self, method: Any, request: Any, decode: Callable[[Any], T]) -> Stream[T]:
-        def start(left: float) -> Stream[T]:
-            replies = method(request, metadata=self._metadata)
+    def _download(
+        self, method: Any, request: Callable[[], Any], decode: Callable[[Any], T]
+    ) -> Stream[T]:
+        first, rest, close = self._replies(method, request)
+        try:
+            return Stream(*codec.decode_stream_head(first.head), (decode(r) for r in rest), close)
+        except BaseException:
+            close()
+            raise
+
+    def _replies(
+        self, method: Any, request: Callable[[], Any], watched: bool = True
+    ) -> tuple[Any, Iterator[Any], Callable[[], None]]:
+        """The first reply, the others, and a way to hang up. It retries until it has the first."""
+
+        def start(left: float) -> tuple[Any, Iterator[Any], Callable[[], None]]:
+            replies = method(request(), metadata=self._metadata)
             watchdog = Watchdog(self._timeout)
             watchdog.watch(replies.cancel)
 
@@ -236,11 +351,11 @@ class RemoteShard:
                 watchdog.stop()
                 replies.cancel()
 
-            def items() -> Generator[T, None, None]:
+            def rest() -> Iterator[Any]:
                 try:
                     for reply in replies:
                         watchdog.feed()
-                        yield decode(reply)
+                        yield reply
                         watchdog.feed()
                 except grpc.RpcError as error:
                     raise translated(error, self.name) from None
@@ -248,9 +363,19 @@ class RemoteShard:
                     close()
 
             try:
-                return Stream(*codec.decode_stream_head(next(replies).head), items(), close)
+                first = next(replies)
             except BaseException:
                 close()
                 raise
+            if not watched:
+                watchdog.stop()
+            return first, rest(), close
 
         return self._retrying(start)
+
+
+def _wire_path(path: Path) -> str:
+    text = os.path.realpath(path)
+    if text.encode(errors="replace").decode() != text:
+        raise NotShared(f"{text!r} is not UTF-8, so it cannot be named to a worker")
+    return text

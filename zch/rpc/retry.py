@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import grpc
 
-from zch.errors import Unavailable, ZchError
+from zch.errors import StreamBroken, Unavailable, ZchError
 from zch.rpc.status import RETRYABLE, error_of
 
 T = TypeVar("T")
@@ -46,9 +46,23 @@ def with_retries(send: Callable[[float], T], worker: str, seconds: float) -> T:
     )
 
 
+def restarting(read: Callable[[], T], seconds: float) -> T:
+    """Begins a read of streams again when one breaks off, for `seconds` from the first break."""
+    try:
+        return read()
+    except StreamBroken as error:
+        broken = error
+    for _ in attempts(seconds):
+        try:
+            return read()
+        except StreamBroken as error:
+            broken = error
+    raise broken
+
+
 def translated(error: grpc.RpcError, worker: str) -> ZchError:
     if error.code() in RETRYABLE:
-        return Unavailable(
+        return StreamBroken(
             f"{worker} stopped answering ({error.details()}); check it and try again"
         )
     return error_of(error.code(), f"{worker}: {error.details()}")

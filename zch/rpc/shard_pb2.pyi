@@ -63,25 +63,47 @@ class Done(_message.Message):
     def __init__(self) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("seed", "tables_json", "step", "clock", "own_clock")
+    __slots__ = ("seed", "tables_json", "step", "clock", "own_clock", "history")
     SEED_FIELD_NUMBER: _ClassVar[int]
     TABLES_JSON_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     OWN_CLOCK_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     seed: int
     tables_json: str
     step: int
     clock: int
     own_clock: bool
-    def __init__(self, seed: _Optional[int] = ..., tables_json: _Optional[str] = ..., step: _Optional[int] = ..., clock: _Optional[int] = ..., own_clock: bool = ...) -> None: ...
+    history: _containers.RepeatedCompositeFieldContainer[Stretch]
+    def __init__(self, seed: _Optional[int] = ..., tables_json: _Optional[str] = ..., step: _Optional[int] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., history: _Optional[_Iterable[_Union[Stretch, _Mapping]]] = ...) -> None: ...
+
+class Stretch(_message.Message):
+    __slots__ = ("author", "last_step")
+    AUTHOR_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    author: str
+    last_step: int
+    def __init__(self, author: _Optional[str] = ..., last_step: _Optional[int] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("addresses", "identity", "version", "epoch")
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    identity: str
+    version: Version
+    epoch: int
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., identity: _Optional[str] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional")
+    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional", "moved", "has_checkpoint_root")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +114,8 @@ class ShardInfo(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STAGED_FIELD_NUMBER: _ClassVar[int]
     PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    HAS_CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     incarnation: str
@@ -102,7 +126,9 @@ class ShardInfo(_message.Message):
     version: Version
     staged: Version
     provisional: bool
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ...) -> None: ...
+    moved: Notice
+    has_checkpoint_root: bool
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ..., moved: _Optional[_Union[Notice, _Mapping]] = ..., has_checkpoint_root: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("identity", "seed", "tables_json")
@@ -123,7 +149,7 @@ class StatusRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., with_tables: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "clock", "own_clock", "tables", "device", "memory", "max_memory")
+    __slots__ = ("version", "clock", "own_clock", "tables", "device", "memory", "max_memory", "staged")
     class Table(_message.Message):
         __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected", "backend")
         ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +181,7 @@ class StatusReply(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
     version: Version
     clock: int
     own_clock: bool
@@ -162,7 +189,8 @@ class StatusReply(_message.Message):
     device: str
     memory: int
     max_memory: int
-    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., max_memory: _Optional[int] = ...) -> None: ...
+    staged: Version
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., max_memory: _Optional[int] = ..., staged: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("header", "tables", "missing")
@@ -207,14 +235,40 @@ class LookupReply(_message.Message):
     def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupReply.Table, _Mapping]]] = ...) -> None: ...
 
 class DumpRequest(_message.Message):
-    __slots__ = ("header", "table", "buckets")
+    __slots__ = ("header", "table", "buckets", "since")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     table: str
     buckets: BucketRange
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+    since: int
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ..., since: _Optional[int] = ...) -> None: ...
+
+class SaveRequest(_message.Message):
+    __slots__ = ("header", "path", "since", "parent")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    path: str
+    since: int
+    parent: str
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., path: _Optional[str] = ..., since: _Optional[int] = ..., parent: _Optional[str] = ...) -> None: ...
+
+class FileEntry(_message.Message):
+    __slots__ = ("name", "size", "checked_bytes", "checksum")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    checked_bytes: int
+    checksum: str
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., checked_bytes: _Optional[int] = ..., checksum: _Optional[str] = ...) -> None: ...
 
 class DigestRequest(_message.Message):
     __slots__ = ("header",)
@@ -223,7 +277,7 @@ class DigestRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("table", "ids", "usage", "weights", "state", "pending", "counters")
+    __slots__ = ("table", "ids", "usage", "weights", "state", "pending", "counters", "whole")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +285,7 @@ class Chunk(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
     table: str
     ids: Array
     usage: Array
@@ -238,10 +293,11 @@ class Chunk(_message.Message):
     state: Array
     pending: Array
     counters: Array
-    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., usage: _Optional[_Union[Array, _Mapping]] = ..., weights: _Optional[_Union[Array, _Mapping]] = ..., state: _Optional[_Union[Array, _Mapping]] = ..., pending: _Optional[_Union[Array, _Mapping]] = ..., counters: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    whole: Array
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., usage: _Optional[_Union[Array, _Mapping]] = ..., weights: _Optional[_Union[Array, _Mapping]] = ..., state: _Optional[_Union[Array, _Mapping]] = ..., pending: _Optional[_Union[Array, _Mapping]] = ..., counters: _Optional[_Union[Array, _Mapping]] = ..., whole: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class DumpReply(_message.Message):
-    __slots__ = ("head", "chunk", "digests")
+    __slots__ = ("head", "chunk", "digests", "file")
     class Size(_message.Message):
         __slots__ = ("rows", "pending")
         ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -268,10 +324,12 @@ class DumpReply(_message.Message):
     HEAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
     head: DumpReply.Head
     chunk: Chunk
     digests: bytes
-    def __init__(self, head: _Optional[_Union[DumpReply.Head, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., digests: _Optional[bytes] = ...) -> None: ...
+    file: FileEntry
+    def __init__(self, head: _Optional[_Union[DumpReply.Head, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., digests: _Optional[bytes] = ..., file: _Optional[_Union[FileEntry, _Mapping]] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
     __slots__ = ("header", "writer")
@@ -385,6 +443,16 @@ class RestoreRequest(_message.Message):
     end: Done
     def __init__(self, head: _Optional[_Union[RestoreRequest.Head, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
 
+class LoadRequest(_message.Message):
+    __slots__ = ("head", "path", "checksum")
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    head: RestoreRequest.Head
+    path: str
+    checksum: str
+    def __init__(self, head: _Optional[_Union[RestoreRequest.Head, _Mapping]] = ..., path: _Optional[str] = ..., checksum: _Optional[str] = ...) -> None: ...
+
 class CommitRequest(_message.Message):
     __slots__ = ("header",)
     HEADER_FIELD_NUMBER: _ClassVar[int]
@@ -411,3 +479,65 @@ class AbortRequest(_message.Message):
     header: Header
     version: Version
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+
+class BeginMoveRequest(_message.Message):
+    __slots__ = ("header",)
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class BeginMoveReply(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    def __init__(self, ticket: _Optional[int] = ...) -> None: ...
+
+class HoldRequest(_message.Message):
+    __slots__ = ("header", "pause_seconds", "seconds")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    pause_seconds: float
+    seconds: float
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class ReceiveRequest(_message.Message):
+    __slots__ = ("incarnation", "identity", "source", "writer", "ticket", "number", "state", "chunk", "version")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    identity: str
+    source: str
+    writer: str
+    ticket: int
+    number: int
+    state: StoreState
+    chunk: Chunk
+    version: Version
+    def __init__(self, incarnation: _Optional[str] = ..., identity: _Optional[str] = ..., source: _Optional[str] = ..., writer: _Optional[str] = ..., ticket: _Optional[int] = ..., number: _Optional[int] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+
+class MoveRequest(_message.Message):
+    __slots__ = ("header", "notice", "ticket", "tables")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    notice: Notice
+    ticket: int
+    tables: int
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., ticket: _Optional[int] = ..., tables: _Optional[int] = ...) -> None: ...
+
+class MoveReply(_message.Message):
+    __slots__ = ("switched",)
+    SWITCHED_FIELD_NUMBER: _ClassVar[int]
+    switched: bool
+    def __init__(self, switched: bool = ...) -> None: ...

@@ -64,6 +64,11 @@ class ShardStub(object):
                 request_serializer=zch_dot_v1_dot_shard__pb2.DigestRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
                 _registered_method=True)
+        self.Save = channel.unary_stream(
+                '/zch.v1.Shard/Save',
+                request_serializer=zch_dot_v1_dot_shard__pb2.SaveRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
+                _registered_method=True)
         self.Claim = channel.unary_unary(
                 '/zch.v1.Shard/Claim',
                 request_serializer=zch_dot_v1_dot_shard__pb2.ClaimRequest.SerializeToString,
@@ -82,6 +87,11 @@ class ShardStub(object):
         self.PrepareRestore = channel.stream_unary(
                 '/zch.v1.Shard/PrepareRestore',
                 request_serializer=zch_dot_v1_dot_shard__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.PrepareLoad = channel.unary_stream(
+                '/zch.v1.Shard/PrepareLoad',
+                request_serializer=zch_dot_v1_dot_shard__pb2.LoadRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
                 _registered_method=True)
         self.Commit = channel.unary_unary(
@@ -103,6 +113,26 @@ class ShardStub(object):
                 '/zch.v1.Shard/Exchange',
                 request_serializer=zch_dot_v1_dot_shard__pb2.ExchangeRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.ExchangeReply.FromString,
+                _registered_method=True)
+        self.BeginMove = channel.unary_unary(
+                '/zch.v1.Shard/BeginMove',
+                request_serializer=zch_dot_v1_dot_shard__pb2.BeginMoveRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.BeginMoveReply.FromString,
+                _registered_method=True)
+        self.Hold = channel.unary_stream(
+                '/zch.v1.Shard/Hold',
+                request_serializer=zch_dot_v1_dot_shard__pb2.HoldRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.Receive = channel.unary_unary(
+                '/zch.v1.Shard/Receive',
+                request_serializer=zch_dot_v1_dot_shard__pb2.ReceiveRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.Move = channel.unary_unary(
+                '/zch.v1.Shard/Move',
+                request_serializer=zch_dot_v1_dot_shard__pb2.MoveRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.MoveReply.FromString,
                 _registered_method=True)
 
 
@@ -141,10 +171,9 @@ class ShardServicer(object):
 
     def Dump(self, request, context):
         """Streams records, all at one version: first a head, then chunks, by table name, bucket and ID.
-        While the stream is open the worker answers Commit with UNAVAILABLE. A reader that takes no
-        chunk for 20 seconds loses that hold, and gets FAILED_PRECONDITION if a step then commits.
-        While a Commit waits, rank 0 answers new streams with UNAVAILABLE, so that readers cannot
-        starve the writer.
+        Steps go on meanwhile, and the worker keeps the old rows that the stream still needs. If those
+        fill its memory, it answers Commit with UNAVAILABLE; a reader that has taken no chunk for 20
+        seconds then gets FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,6 +181,14 @@ class ShardServicer(object):
 
     def Digest(self, request, context):
         """As Dump, but after the head come only the digests of the worker's buckets.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Save(self, request, context):
+        """As Dump, but the worker writes the records to a file under its --checkpoint-root. After the
+        head come signs of life, and last the file's entry for the manifest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -193,6 +230,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareLoad(self, request, context):
+        """PrepareRestore, from a checkpoint under the worker's --checkpoint-root. Replies are signs of
+        life. It is staged when the stream ends well.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Commit(self, request, context):
         """Commits the header's version. Send it only when every worker has prepared that version.
         """
@@ -219,6 +264,40 @@ class ShardServicer(object):
         """Lets trainers agree on something with no other channel between them: each gets all their
         notes, when the last has come. Send it to rank 0. It changes nothing. If two nonces wait
         under one rank, the later one counts, and the earlier gets FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BeginMove(self, request, context):
+        """A RESIZE calls BeginMove on the old rank 0. It then copies in rounds, from Dump to Receive,
+        each round the changes since the last. Under a Hold it copies the last round and stages it.
+        Move on the old rank 0 is the switch. Move on the other old workers and Commit on the new
+        ones follow; any client with the full token may send those.
+
+        Gives a ticket, and voids the earlier ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Hold(self, request, context):
+        """Slows training while the stream is open. The one reply says that it is in force.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Receive(self, request, context):
+        """Fills an empty worker. Until it commits, it answers all else but Describe with UNAVAILABLE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Move(self, request, context):
+        """From then on the worker answers OUT_OF_RANGE, for good. Rank 0 does not switch if its version,
+        epoch or number of tables is another than the request's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -257,6 +336,11 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=zch_dot_v1_dot_shard__pb2.DigestRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.DumpReply.SerializeToString,
             ),
+            'Save': grpc.unary_stream_rpc_method_handler(
+                    servicer.Save,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.SaveRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.DumpReply.SerializeToString,
+            ),
             'Claim': grpc.unary_unary_rpc_method_handler(
                     servicer.Claim,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.ClaimRequest.FromString,
@@ -275,6 +359,11 @@ def add_ShardServicer_to_server(servicer, server):
             'PrepareRestore': grpc.stream_unary_rpc_method_handler(
                     servicer.PrepareRestore,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.RestoreRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'PrepareLoad': grpc.unary_stream_rpc_method_handler(
+                    servicer.PrepareLoad,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.LoadRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
             ),
             'Commit': grpc.unary_unary_rpc_method_handler(
@@ -296,6 +385,26 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.ExchangeRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.ExchangeReply.SerializeToString,
+            ),
+            'BeginMove': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginMove,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.BeginMoveRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.BeginMoveReply.SerializeToString,
+            ),
+            'Hold': grpc.unary_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.HoldRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'Receive': grpc.unary_unary_rpc_method_handler(
+                    servicer.Receive,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.ReceiveRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'Move': grpc.unary_unary_rpc_method_handler(
+                    servicer.Move,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.MoveRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.MoveReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -471,6 +580,33 @@ class Shard(object):
             _registered_method=True)
 
     @staticmethod
+    def Save(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/Save',
+            zch_dot_v1_dot_shard__pb2.SaveRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Claim(request,
             target,
             options=(),
@@ -567,6 +703,33 @@ class Shard(object):
             target,
             '/zch.v1.Shard/PrepareRestore',
             zch_dot_v1_dot_shard__pb2.RestoreRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/PrepareLoad',
+            zch_dot_v1_dot_shard__pb2.LoadRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.Done.FromString,
             options,
             channel_credentials,
@@ -676,6 +839,114 @@ class Shard(object):
             '/zch.v1.Shard/Exchange',
             zch_dot_v1_dot_shard__pb2.ExchangeRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.ExchangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BeginMove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zch.v1.Shard/BeginMove',
+            zch_dot_v1_dot_shard__pb2.BeginMoveRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.BeginMoveReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/Hold',
+            zch_dot_v1_dot_shard__pb2.HoldRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Receive(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zch.v1.Shard/Receive',
+            zch_dot_v1_dot_shard__pb2.ReceiveRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Move(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zch.v1.Shard/Move',
+            zch_dot_v1_dot_shard__pb2.MoveRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.MoveReply.FromString,
             options,
             channel_credentials,
             insecure,

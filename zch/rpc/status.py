@@ -19,10 +19,12 @@ class Forbidden(errors.Unauthorized):
 # Subclasses come before their bases.
 _CODES: dict[type[errors.ZchError], grpc.StatusCode] = {
     errors.InvalidInput: _Code.INVALID_ARGUMENT,
+    errors.Moved: _Code.OUT_OF_RANGE,
     errors.OutOfStep: _Code.FAILED_PRECONDITION,
     errors.OutOfMemory: _Code.RESOURCE_EXHAUSTED,
     Forbidden: _Code.PERMISSION_DENIED,
     errors.Unauthorized: _Code.UNAUTHENTICATED,
+    errors.NotShared: _Code.NOT_FOUND,
     errors.CheckpointError: _Code.DATA_LOSS,
     TrainersMissing: _Code.ABORTED,
     errors.Unavailable: _Code.UNAVAILABLE,

@@ -15,6 +15,8 @@ from zch.tables import Table
 class TableRows(Protocol):
     """One table's weights and optimizer state, by slot."""
 
+    row_bytes: int
+
     def reserve(self, slots: int) -> None:
         """Raises MemoryError, and then loses nothing."""
 

@@ -12,6 +12,10 @@ class Budget:
         self._counts_index = device == "cpu"
         self._by_table: dict[str, int] = {}
 
+    @property
+    def spare(self) -> int | None:
+        return None if self.limit is None else self.limit - self.used
+
     def check(self, what: str, growth: Iterable[Footprint], held_elsewhere: int = 0) -> None:
         """What takes no more memory always passes, so a full shard still trains and removes."""
         more, used = sum(map(self._bytes, growth)), self.used + held_elsewhere

@@ -5,13 +5,15 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 
 from zch.errors import InvalidInput
+from zch.history import extended
 from zch.native import Int64s, empty_rows
 from zch.records import Chunk, Size, StoreState, check_chunk
+from zch.shard.backend import Read
 from zch.shard.budget import Budget
 from zch.shard.devices import Placement
 from zch.shard.interface import Found, Kind, Missing, Step, TableStats
-from zch.shard.table import ShardTable
-from zch.tables import Tables, by_name, differences, find_table
+from zch.shard.table import Footprint, ShardTable
+from zch.tables import Tables, by_name, differences, find_table, row_bytes
 
 
 class Contents:
@@ -20,24 +22,27 @@ class Contents:
     def __init__(
         self, state: StoreState, buckets: range, placement: Placement, max_memory: int | None
     ) -> None:
-        self._buckets = buckets
+        self.buckets = buckets
         self._backend = placement.new_backend(max_memory)
         self.budget = Budget(max_memory, placement.device)
-        self.state = self._servable(state)
+        self.state = self.servable(state)
+        # What left before this step is not known, so changes since then come as whole buckets.
+        self.tracked_since = state.step
         # Only the tables that have been used, so that declaring many costs nothing.
         self.used: dict[str, ShardTable] = {}
         self._expiring: list[ShardTable] = []
         self._first_use = threading.RLock()
 
-    def load(self, chunks: Iterable[Chunk], allow_drop: bool, held_elsewhere: int = 0) -> None:
-        """Fills empty contents. After an error they are of no use."""
-        for chunk in chunks:
-            table = self.table(chunk.table)
-            check_chunk(chunk, table.table, self.state, self._buckets)
-            growth = table.growth_by(Size(len(chunk.ids), len(chunk.pending)))
-            self.budget.check("loading the checkpoint", [growth], held_elsewhere)
-            table.load(chunk)
-            self.budget.recount(table)
+    def load(self, chunk: Chunk, held_elsewhere: int = 0) -> None:
+        """Fills empty contents; `trim` follows the last chunk. An error leaves them of no use."""
+        table = self.table(chunk.table)
+        check_chunk(chunk, table.table, self.state, self.buckets)
+        growth = table.growth_by(Size(len(chunk.ids), len(chunk.pending)))
+        self.budget.check("loading the checkpoint", [growth], held_elsewhere)
+        table.load(chunk)
+        self.budget.recount(table)
+
+    def trim(self, allow_drop: bool) -> None:
         for name, table in self.used.items():
             if table.trim(self.state.step, self.state.clock) and not allow_drop:
                 raise InvalidInput(
@@ -45,22 +50,45 @@ class Contents:
                     f"ttl={table.table.ttl}; raise them, or pass allow_drop=True"
                 )
 
+    def move_on_to(self, state: StoreState) -> None:
+        """`amend` then brings the records there."""
+        if not state.descends_from(self.state):
+            raise InvalidInput(f"the changes up to step {state.step} are not of this store")
+        self.state, self.tracked_since = self.servable(state), state.step
+
+    def amend(self, chunk: Chunk) -> None:
+        table = self.table(chunk.table)
+        check_chunk(chunk, table.table, self.state, self.buckets, changes=True)
+        self.budget.check("taking in the records", [table.growth_from(chunk)])
+        table.amend(chunk)
+        self.budget.recount(table)
+
+    def check_room(self, chunks: Iterable[Chunk], tables: Tables) -> None:
+        """For changes, some of which may be to `tables` that these contents still lack."""
+        growth = [
+            self.table(chunk.table).growth_from(chunk)
+            if chunk.table in self.state.tables
+            else Footprint(0, chunk.ids.size * row_bytes(tables[chunk.table]))
+            for chunk in chunks
+        ]
+        self.budget.check("the delta", growth)
+
+    def recount(self) -> None:
+        for table in self.used.values():
+            self.budget.recount(table)
+
     def table(self, name: str) -> ShardTable:
         if name not in self.used:
             with self._first_use:  # Two lookups may get here together.
                 if name not in self.used:
                     table = find_table(self.state.tables, name)
-                    made = ShardTable(table, self.state.seed, self._buckets, self._backend)
+                    made = ShardTable(table, self.state.seed, self.buckets, self._backend)
                     if table.ttl is not None:
                         self._expiring.append(made)
                     self.used[name] = made
         return self.used[name]
 
-    def declare(self, seed: int, tables: Tables) -> None:
-        """Adds the tables that are new, and checks the others."""
-        self.state = self._servable(declared(self.state, seed, tables))
-
-    def _servable(self, state: StoreState) -> StoreState:
+    def servable(self, state: StoreState) -> StoreState:
         for table in state.tables.values():
             self._backend.name_for(table)
         return state
@@ -74,17 +102,19 @@ class Contents:
         }
 
     def lookup(self, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Found]:
-        reads = [self.table(name).find(part) for name, part in ids.items()]
+        return self.read({name: self.table(name).find(part) for name, part in ids.items()}, missing)
+
+    def read(self, reads: Mapping[str, Read], missing: Missing) -> dict[str, Found]:
         if missing == Missing.NO_ROWS:
-            rows = [empty_rows(0, self.state.tables[name].dim) for name in ids]
+            rows = [empty_rows(0, self.state.tables[name].dim) for name in reads]
         else:
-            rows = self._backend.read(reads, missing == Missing.ZEROS)
+            rows = self._backend.read(list(reads.values()), missing == Missing.ZEROS)
         return {
             name: Found(part, read.slots >= 0)
-            for name, read, part in zip(ids, reads, rows, strict=True)
+            for (name, read), part in zip(reads.items(), rows, strict=True)
         }
 
-    def prepare(self, step: Step) -> Callable[[], dict[str, int]]:
+    def prepare(self, step: Step, author: str) -> Callable[[], dict[str, int]]:
         """Returns the commit, which returns the new IDs that each table rejected."""
         number, state = step.version.step, self.state
         clock = next_clock(state.clock, state.own_clock, number, step.clock)
@@ -108,7 +138,10 @@ class Contents:
             for table in plans:
                 self.budget.recount(table)
             own_clock = state.own_clock or step.clock is not None
-            self.state = StoreState(self.state.seed, self.state.tables, number, clock, own_clock)
+            history = extended(state.history, author, number)
+            self.state = StoreState(
+                self.state.seed, self.state.tables, number, clock, own_clock, history
+            )
             return {table.table.name: count for table, (count, _) in outcomes.items() if count}
 
         return commit

@@ -20,7 +20,7 @@ from zch.shard.interface import Change
 from zch.shard.native_backend import native_rows
 from zch.shard.row_pool import PAGE_ROWS, RowPool, SegmentType
 from zch.shard.torch_segment import Rates, TorchSegment
-from zch.tables import Table
+from zch.tables import Table, row_bytes
 from zch.tensors import download, upload
 
 # A commit must not fail, so it works in slices whose temporaries `workspace` has held for it.
@@ -86,7 +86,7 @@ class PooledRows:
     """One table's pages of a pool."""
 
     def __init__(self, table: Table, seed: int, pool: RowPool, turns: _Turns) -> None:
-        self.pool, self._turns = pool, turns
+        self.pool, self._turns, self.row_bytes = pool, turns, row_bytes(table)
         self._initializer = native_rows(table, seed)
         self._pages: Int64s = np.empty(0, np.int64)
 

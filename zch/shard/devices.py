@@ -11,6 +11,7 @@ from zch import checks
 from zch.errors import InvalidInput
 from zch.shard.backend import Backend
 from zch.shard.native_backend import NativeBackend
+from zch.shard.serving_backend import ServingBackend
 
 BACKENDS = ("native", "torch", "fbgemm")
 # From FBGEMM's own table. Beside another torch, its libraries may crash as they load.
@@ -22,8 +23,11 @@ _FBGEMM_PACKAGES = ("fbgemm-gpu", "fbgemm-gpu-cpu")
 class Placement:
     device: str = "cpu"
     backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
+    serve_dtype: str | None = None  # A replica's.
 
     def new_backend(self, max_memory: int | None) -> Backend:
+        if self.serve_dtype is not None:
+            return ServingBackend(self.serve_dtype)
         if self.backend == "native":
             return NativeBackend()
         from zch.shard.device_backend import DeviceBackend

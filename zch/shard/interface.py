@@ -1,6 +1,7 @@
 """What `Store` asks of a shard, local or remote. proto/zch/v1/shard.proto gives the rules."""
 
 import enum
+import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -8,9 +9,17 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from zch.arrays import Rows
 from zch.native import Bools, Counts, Floats, Int32s, Int64s
 from zch.records import Chunk, Size, StoreState
+from zch.routing import overlap
 from zch.tables import Tables
 
 T = TypeVar("T")
+
+# The incarnation of every replica, which has nothing to lose when it restarts.
+REPLICA = "replica"
+
+
+def identity_of(incarnations: Iterable[str]) -> str:
+    return hashlib.sha256(",".join(incarnations).encode()).hexdigest()
 
 
 class Version(NamedTuple):
@@ -27,6 +36,36 @@ class Header(NamedTuple):
     version: Version  # The latest that the caller knows to be committed somewhere.
 
 
+class Notice(NamedTuple):
+    """Where a resize took a store, and at which version and epoch it left."""
+
+    addresses: tuple[str, ...]
+    identity: str
+    version: Version
+    epoch: int
+
+    @property
+    def arrival(self) -> Version:
+        """The new workers' first version. The writer of `epoch` goes on as that of the next."""
+        return Version(self.epoch + 1, 0, self.version.step)
+
+    @property
+    def message(self) -> str:
+        return f"the store has moved to {','.join(self.addresses)}; connect to those workers"
+
+
+class Parcel(NamedTuple):
+    """What a resize sends a new worker: rounds of a state and its changes, then a version."""
+
+    incarnation: str
+    identity: str
+    source: str
+    writer: str
+    ticket: int
+    number: int  # Counts from 0 under each ticket.
+    item: StoreState | Chunk | Version
+
+
 @dataclass(frozen=True)
 class ShardInfo:
     rank: int
@@ -39,6 +78,7 @@ class ShardInfo:
     version: Version
     staged: Version | None
     provisional: bool = False  # The identity came from a read-only client, and may be replaced.
+    moved: Notice | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +104,7 @@ class Status:
     device: str = "cpu"
     memory: int = 0  # Bytes of tables on that device.
     max_memory: int | None = None
+    staged: Version | None = None
 
 
 class Missing(enum.IntEnum):
@@ -133,15 +174,22 @@ class Step:
 
 @dataclass(frozen=True)
 class Selection:
-    """What to dump: everything, or one table's IDs and weights in some buckets."""
+    """What to dump. By default, everything."""
 
     table: str | None = None
     buckets: range | None = None
+    weights_only: bool = False
+    since: int | None = None  # Only the changes after this step.
+
+    def within(self, owned: range) -> range:
+        if self.buckets is None:
+            return owned
+        return overlap(owned, self.buckets) or range(owned.start, owned.start)
 
 
 @dataclass(frozen=True)
 class Stream(Generic[T]):
-    """Items that are all of one version. The shard commits nothing until it is closed."""
+    """Items that are all of one version. Until it is closed, the shard keeps old rows for it."""
 
     version: Version
     state: StoreState

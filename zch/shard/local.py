@@ -1,10 +1,10 @@
 """A shard in this process: the step protocol around its contents."""
 
 import contextlib
-import secrets
+import dataclasses
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from zch import native
 from zch.arrays import on_host
@@ -12,9 +12,20 @@ from zch.digest import digest_chunks
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
-from zch.routing import buckets_of_rank, overlap
-from zch.shard.contents import Contents
+from zch.routing import buckets_of_rank
+from zch.shard.contents import Contents, declared
 from zch.shard.devices import place
+from zch.shard.events import (
+    Aborted,
+    Committed,
+    Completed,
+    Declared,
+    Event,
+    Expected,
+    Journal,
+    Prepared,
+    Received,
+)
 from zch.shard.interface import (
     Found,
     Header,
@@ -27,7 +38,9 @@ from zch.shard.interface import (
     Stream,
     Version,
 )
-from zch.shard.locks import Pins, ReadWriteLock
+from zch.shard.locks import ReadWriteLock
+from zch.shard.standing import Standing
+from zch.shard.streams import Streams
 from zch.tables import Tables
 
 
@@ -56,30 +69,24 @@ class LocalShard:
         self._embedded = embedded
         self.name = f"shard {rank}"
         self.buckets = buckets_of_rank(rank, world_size)
-        self._rank, self._world_size = rank, world_size
-        self._incarnation = secrets.token_hex(16)
-        self._origin = self._identity = self._writer = ""
-        self._provisional = False
-        self._epoch = 0
+        self.rank, self.world_size = rank, world_size
+        self.journal: Journal | None = None
+        self.standing = Standing()
         self._version = self._last_attempt = Version(0, 0, 0)
         self._contents: Contents | None = None
         self._staged: _Staged | None = None
-        self._held_up: Version | None = None  # The last commit that open streams delayed.
         self._rejected: Mapping[str, int] = {}
         self._half_committed = False
         self._lock = ReadWriteLock()
-        self._pins = Pins()
+        self._streams = Streams(self._lock)
         self._restoring = threading.Lock()
 
     def start_from(
         self, origin: str, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool = False
     ) -> None:
         """Loads a checkpoint's records, before the shard is opened."""
-        with self._allocating():
-            contents = self._new_contents(state)
-            contents.load(chunks, allow_drop)
-        self._contents = contents
-        self._origin = origin
+        self._contents = self._loaded(state, chunks, allow_drop)
+        self.standing = dataclasses.replace(self.standing, origin=origin)
         self._version = self._last_attempt = Version(0, 0, state.step)
 
     def describe(self) -> ShardInfo:
@@ -91,12 +98,14 @@ class LocalShard:
     ) -> ShardInfo:
         """A provisional identity yields to any other, so a reader cannot lock the trainers out."""
         with self._lock.writing():
-            if firm := bool(self._identity) and not self._provisional:
-                self._check_identity(identity)
+            if firm := bool(self.standing.identity) and not self.standing.provisional:
+                self._check(Header(identity, 0, self._version))
             contents = self._contents or self._new_contents(StoreState(seed, {}))
-            contents.declare(seed, tables)
-            self._contents, self._identity = contents, identity
-            self._provisional = provisional and not firm
+            state = contents.servable(declared(contents.state, seed, tables))
+            if contents is not self._contents or state != contents.state:
+                self._record(Declared(seed, tables))
+            self._contents, contents.state = contents, state
+            self._stand(identity=identity, provisional=provisional and not firm)
             return self._info()
 
     def status(self, header: Header, with_tables: bool) -> Status:
@@ -117,6 +126,7 @@ class LocalShard:
             self.placement.device,
             contents.budget.used,
             self._max_memory,
+            self._staged.version if self._staged else None,
         )
 
     def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
@@ -132,44 +142,8 @@ class LocalShard:
             return contents.state.tables
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
-        buckets = self.buckets
-        if selection.buckets is not None:
-            buckets = overlap(buckets, selection.buckets) or range(buckets.start, buckets.start)
-        # Streams that overlap could delay a commit for ever, so a new one waits behind it. Only
-        # at rank 0, or two readers could each hold a shard that the other waits for.
-        if self._rank == 0 and (staged := self._staged) and staged.version == self._held_up:
-            header = header._replace(version=max(header.version, staged.version))
-        pin = object()
-        with self._reading(header) as contents:
-            exporting = selection.table is not None
-            names = sorted(contents.used) if selection.table is None else [selection.table]
-            tables = [contents.table(name) for name in names]
-            sizes = {t.table.name: size for t in tables if (size := t.size(buckets)) is not None}
-            chunks = (chunk for table in tables for chunk in table.chunks(buckets, exporting))
-            self._pins.hold(pin)
-            items = self._pinned(chunks, self._version, pin)
-            return Stream(
-                self._version, contents.state, sizes, items, lambda: self._pins.release(pin)
-            )
-
-    def _pinned(
-        self, chunks: Iterator[Chunk], version: Version, pin: object
-    ) -> Generator[Chunk, None, None]:
-        try:
-            while True:
-                with self._lock.reading(), self._allocating():
-                    if self._version != version:
-                        raise OutOfStep(
-                            f"the store left step {version.step} while this reader stalled for "
-                            f"over {Pins.IDLE_SECONDS:g} s; try again"
-                        )
-                    self._pins.renew(pin)
-                    chunk = next(chunks, None)
-                if chunk is None:
-                    return
-                yield chunk
-        finally:
-            self._pins.release(pin)
+        with self._reading(header) as contents, self._allocating():
+            return self._streams.open(contents, self._version, selection)
 
     def digest(self, header: Header) -> Stream[bytes]:
         dump = self.dump(header, Selection())
@@ -178,15 +152,18 @@ class LocalShard:
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
         with self._lock.writing():
-            self._check_identity(header.identity)
-            if header.epoch <= self._epoch and (header.epoch, writer) != (
-                self._epoch,
-                self._writer,
-            ):
-                raise self._other_writer()
-            self._epoch, self._writer = header.epoch, writer
-            self._provisional = False
+            self._check(header._replace(epoch=0))
+            held = self.standing
+            if header.epoch <= held.epoch and (header.epoch, writer) != (held.epoch, held.writer):
+                raise held.other_writer()
+            self._stand(epoch=header.epoch, writer=writer, provisional=False)
             return self._info()
+
+    def has_prepared(self, header: Header, version: Version) -> bool:
+        """Whether a request for `version` is a repeat of one that succeeded."""
+        with self._lock.reading():
+            self._check(header)
+            return self._holds(version) and version.epoch == header.epoch > 0
 
     def prepare(self, header: Header, step: Step) -> None:
         with self._lock.writing():
@@ -197,8 +174,7 @@ class LocalShard:
                     f"step {step.version.step} cannot follow step {self._version.step}; "
                     "connect again"
                 )
-            with self._allocating():
-                self._staged = _Staged(step.version, self._opened().prepare(step))
+            self._stage(step)
 
     def prepare_restore(
         self,
@@ -208,22 +184,21 @@ class LocalShard:
         chunks: Callable[[], Iterable[Chunk]],
         allow_drop: bool,
     ) -> None:
+        def recorded() -> Iterator[Chunk]:
+            self._record(Expected(state, amends=False))
+            for chunk in chunks():
+                yield chunk
+                self._record(Received(chunk))  # Only one that loaded.
+
         with self._restoring:
             with self._lock.writing():
                 if not self._begin(header, version):
                     return
             # Lookups go on meanwhile, from the old contents.
-            with self._allocating():
-                contents = self._new_contents(state)
-                contents.load(chunks(), allow_drop, self._opened().budget.used)
-
-            def commit() -> Mapping[str, int]:
-                self._contents = contents
-                return {}
-
+            contents = self._loaded(state, recorded(), allow_drop)
             with self._lock.writing():
                 if self._begin(header, version):
-                    self._staged = _Staged(version, commit)
+                    self._stage_contents(version, contents)
 
     def commit(self, header: Header) -> Mapping[str, int]:
         with self._lock.writing():
@@ -236,30 +211,47 @@ class LocalShard:
             self._check(header, writes=True)
             if version.epoch > header.epoch:
                 raise InvalidInput("a writer cannot abort a version of a later epoch")
-            if self._staged and self._staged.version == version:
-                self._staged = None
-            # A copy of the request may still be on its way.
-            self._last_attempt = max(self._last_attempt, version._replace(step=version.step + 1))
+            self._record(Aborted(version))
+            self._discard(version)
 
     def close(self) -> None:
         with self._lock.writing():
             self._contents = self._staged = None
 
+    def _record(self, event: Event) -> None:
+        if self.journal is not None:
+            self.journal.record(event)
+
+    def _stand(self, **changes: Any) -> None:
+        if (standing := dataclasses.replace(self.standing, **changes)) != self.standing:
+            self._record(standing)
+            self.standing = standing
+
     def _new_contents(self, state: StoreState) -> Contents:
         return Contents(state, self.buckets, self.placement, self._max_memory)
 
+    def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> Contents:
+        with self._allocating():
+            contents = self._new_contents(state)
+            for chunk in chunks:
+                contents.load(chunk, self._contents.budget.used if self._contents else 0)
+            contents.trim(allow_drop)
+        return contents
+
     def _info(self) -> ShardInfo:
+        standing = self.standing
         return ShardInfo(
-            self._rank,
-            self._world_size,
-            self._incarnation,
-            self._origin,
-            self._identity,
+            self.rank,
+            self.world_size,
+            standing.incarnation,
+            standing.origin,
+            standing.identity,
             self._contents.state if self._contents else None,
-            self._epoch,
+            standing.epoch,
             self._version,
             self._staged.version if self._staged else None,
-            self._provisional,
+            standing.provisional,
+            standing.moved,
         )
 
     @contextlib.contextmanager
@@ -280,13 +272,16 @@ class LocalShard:
                 "larger world size"
             ) from None
 
+    def _holds(self, version: Version) -> bool:
+        return version == self._version or bool(self._staged and self._staged.version == version)
+
     def _begin(self, header: Header, version: Version) -> bool:
         """Makes way for an attempt. False if it is a repeat of one that succeeded."""
         self._check(header, writes=True)
         if version.epoch != header.epoch:
             raise InvalidInput("a new version must have the writer's epoch")
         self._catch_up(header.version)
-        if version == self._version or (self._staged and self._staged.version == version):
+        if self._holds(version):
             return False
         if header.version != self._version or version < self._last_attempt:
             raise OutOfStep(
@@ -295,6 +290,26 @@ class LocalShard:
             )
         self._last_attempt, self._staged = version, None
         return True
+
+    def _stage(self, step: Step) -> None:
+        with self._allocating():
+            commit = self._opened().prepare(step, self.standing.author)
+        self._record(Prepared(self._version, step))
+        self._staged, self._last_attempt = _Staged(step.version, commit), step.version
+
+    def _stage_contents(self, version: Version, contents: Contents) -> None:
+        def commit() -> Mapping[str, int]:
+            self._contents = contents
+            return {}
+
+        self._record(Completed(version))
+        self._staged, self._last_attempt = _Staged(version, commit), version
+
+    def _discard(self, version: Version) -> None:
+        if self._staged and self._staged.version == version:
+            self._staged = None
+        # A copy of the request may still be on its way.
+        self._last_attempt = max(self._last_attempt, version._replace(step=version.step + 1))
 
     def _catch_up(self, version: Version) -> None:
         """Whoever names a version has seen it prepared everywhere, so it is safe to commit."""
@@ -305,39 +320,32 @@ class LocalShard:
                 f"step {version.step} was never prepared here, where the step is "
                 f"{self._version.step}; start all workers again from one checkpoint"
             )
-        if self._pins.held():
-            self._held_up = version
+        if self._contents and not self._streams.make_way(self._contents.budget.spare):
             raise Unavailable(
-                f"a save, export or digest is still reading step {self._version.step}; "
-                "raise the timeout, or run those from the trainer"
+                "a save, export, digest or resize has kept as many old rows as --max-memory "
+                "allows, and steps wait until it ends; raise that, or the timeout"
             )
+        self._commit_staged()
+
+    def _commit_staged(self) -> None:
+        assert self._staged is not None
+        version = self._staged.version
+        # The step stands whether or not this is kept, and the next one implies it.
+        with contextlib.suppress(ZchError):
+            self._record(Committed(version))
         self._half_committed = True
         self._rejected = self._staged.commit()
         self._version, self._staged, self._half_committed = version, None, False
+        if self.journal is not None and self.journal.wants_compaction(self._opened().budget.used):
+            stream = self._streams.open(self._opened(), version, Selection())
+            self.journal.compact(self.standing, stream)
 
     def _check(self, header: Header, writes: bool = False) -> None:
-        self._check_identity(header.identity)
+        self.standing.check(header, writes)
         if self._half_committed:
             raise ZchError(f"{self.name} was interrupted within a step; load a checkpoint")
-        if writes and header.epoch == 0:
-            raise OutOfStep("a writer must claim an epoch before its first step")
-        if header.epoch not in (0, self._epoch):
-            raise self._other_writer()
-
-    def _check_identity(self, identity: str) -> None:
-        if not self._identity or identity != self._identity:
-            raise OutOfStep(
-                "it does not hold this client's store: it was restarted, or belongs to another. "
-                "Start all workers again, from one checkpoint, and connect again"
-            )
 
     def _opened(self) -> Contents:
         if self._contents is None:
             raise InvalidInput("the store is closed")
         return self._contents
-
-    def _other_writer(self) -> OutOfStep:
-        return OutOfStep(
-            f"another writer has taken over the store (epoch {self._epoch}). Stop one of the two; "
-            "trainers of one job pass rank= and trainers=. To take over, connect again"
-        )

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator
 
 from zch.errors import ZchError
@@ -20,6 +19,10 @@ class ReadWriteLock:
         # A set, not a count, so that leaving is right wherever a KeyboardInterrupt struck.
         self._readers: set[int] = set()
         self._writing = False
+
+    @property
+    def is_read_here(self) -> bool:
+        return threading.get_ident() in self._readers
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -39,7 +42,7 @@ class ReadWriteLock:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        _refuse_reentry(threading.get_ident() in self._readers)
+        _refuse_reentry(self.is_read_here)
         with self._turn:
             _refuse_reentry(self._writing)
             try:
@@ -58,26 +61,3 @@ def _refuse_reentry(reentered: bool) -> None:
             "a signal handler called zch in the middle of another call; let the handler set a "
             "flag, and act on it between steps"
         )
-
-
-class Pins:
-    """Streams that keep a shard at its version. A stalled reader must not stop training."""
-
-    IDLE_SECONDS = 20.0
-
-    def __init__(self) -> None:
-        self._last_active: dict[object, list[float]] = {}
-
-    def hold(self, pin: object) -> None:
-        self._last_active[pin] = [time.monotonic()]
-
-    def renew(self, pin: object) -> None:
-        """In place, so that it cannot bring back a pin that another thread has just released."""
-        self._last_active.get(pin, [0.0])[0] = time.monotonic()
-
-    def release(self, pin: object) -> None:
-        self._last_active.pop(pin, None)
-
-    def held(self) -> bool:
-        cutoff = time.monotonic() - self.IDLE_SECONDS
-        return any(active > cutoff for (active,) in list(self._last_active.values()))

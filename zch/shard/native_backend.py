@@ -9,12 +9,12 @@ from zch.native import Floats, Int32s, core, empty_rows
 from zch.optim import SGD, Adam, AdamW
 from zch.shard.backend import Read, TableRows, Update
 from zch.shard.interface import Change
-from zch.tables import Optimizer, Table, rule_of, state_dim
+from zch.tables import Optimizer, Table, row_bytes, rule_of, state_dim
 
 
 class NativeRows:
     def __init__(self, table: Table, seed: int) -> None:
-        self.table = table
+        self.table, self.row_bytes = table, row_bytes(table)
         self.kernels = native_rows(table, seed)
 
     def reserve(self, slots: int) -> None:
@@ -59,6 +59,10 @@ class NativeBackend:
 
 
 def native_rows(table: Table, seed: int) -> core.Rows:
+    return core.Rows(table.dim, rule_of(table.optimizer), initializer_of(table, seed))
+
+
+def initializer_of(table: Table, seed: int) -> core.Initializer:
     key = core.mix(hash_text(table.name) ^ core.mix(seed))
     init, distribution, shift, scale = table.init, core.Distribution.zeros, 0.0, 0.0
     if isinstance(init, Uniform):
@@ -66,8 +70,7 @@ def native_rows(table: Table, seed: int) -> core.Rows:
         shift, scale = (init.low + init.high) / 2, (init.high - init.low) / 2
     elif isinstance(init, Normal):
         distribution, shift, scale = core.Distribution.normal, init.mean, init.std
-    initializer = core.Initializer(distribution, key, shift, scale)
-    return core.Rows(table.dim, rule_of(table.optimizer), initializer)
+    return core.Initializer(distribution, key, shift, scale)
 
 
 def _hyperparameters(optimizer: Optimizer, change: Change, step: int) -> core.Hyperparameters:

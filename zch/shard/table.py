@@ -1,19 +1,18 @@
 """One table's records on one shard: an index, and the rows that it points to."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
-from zch.native import Int32s, Int64s, core
-from zch.records import Chunk, Size, rows_per_chunk
+from zch.native import Bools, Int32s, Int64s, core
+from zch.records import COUNT, Chunk, Size
 from zch.routing import buckets_of
 from zch.shard.backend import Backend, Read, Update
 from zch.shard.interface import Change, Kind, TableStats
-from zch.tables import Table, quota_of, state_dim
+from zch.tables import Table, quota_of
 
 # Above what the index takes, so that a step that is let in stays within the limit.
 _INDEX_BYTES_PER_ID = 48
@@ -35,6 +34,14 @@ class PlannedChange(NamedTuple):
     plan: core.Plan | None  # None for a removal.
 
 
+class Watcher(Protocol):
+    """Wants the records of `step` as they were, when a later step changes them."""
+
+    step: int
+
+    def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None: ...
+
+
 class ShardTable:
     """The caller locks: reads may overlap each other, and nothing else.
 
@@ -43,18 +50,21 @@ class ShardTable:
 
     def __init__(self, table: Table, seed: int, buckets: range, backend: Backend) -> None:
         self.table = table
-        self._buckets, self._backend = buckets, backend
-        self._row_bytes = 4 * (table.dim + state_dim(table))
+        self.buckets, self._backend = buckets, backend
+        self.watchers: set[Watcher] = set()
         eviction = core.Eviction[table.eviction or "none"]
         policy = core.Policy(quota_of(table), eviction, table.ttl, table.min_count, False)
         self._index = core.TableIndex(buckets.start, len(buckets), policy)
-        self._rows = backend.rows_for(table, seed)
+        self.rows = backend.rows_for(table, seed)
         self._most_pending = 0
 
     def find(self, ids: Int64s) -> Read:
+        return Read(self.rows, ids, self.slots_of(False, ids))
+
+    def slots_of(self, pending: bool, ids: Int64s) -> Int32s:
         slots = np.empty(ids.size, np.int32)
-        self._index.find(ids, slots)
-        return Read(self._rows, ids, slots)
+        self._index.find(pending, ids, slots)
+        return slots
 
     def plan(self, kind: Kind, change: Change, step: int, clock: int) -> PlannedChange:
         if kind == Kind.REMOVE:
@@ -72,7 +82,7 @@ class ShardTable:
     def footprint(self) -> Footprint:
         """Freed slots count, as they are kept for new IDs."""
         self._most_pending = max(self._most_pending, self._index.size(True))
-        return Footprint(self._index.bytes(), self._index.slot_end() * self._row_bytes)
+        return Footprint(self._index.bytes(), self._index.slot_end() * self.rows.row_bytes)
 
     def growth(self, planned: PlannedChange) -> Footprint:
         if (plan := planned.plan) is None:
@@ -82,9 +92,9 @@ class ShardTable:
 
     def growth_by(self, more: Size) -> Footprint:
         """At most."""
-        first_uses = min(sum(more), max(0, len(self._buckets) - self._index.size(False)))
+        first_uses = min(sum(more), max(0, len(self.buckets) - self._index.size(False)))
         index = sum(more) * _INDEX_BYTES_PER_ID + first_uses * _INDEX_BYTES_PER_BUCKET
-        return Footprint(index, more.rows * self._row_bytes)
+        return Footprint(index, more.rows * self.rows.row_bytes)
 
     def reserve(self, planned: PlannedChange) -> PlannedChange:
         if (plan := planned.plan) is None:
@@ -99,16 +109,18 @@ class ShardTable:
         kind, change, step, clock, plan = planned
         if plan is None:
             self.expire(step, clock)
-            self._index.remove(change.ids)
+            self.remove(change.ids, step)
             return 0, None
         size, rejected = change.ids.size, self._index.rejected()
         slots, fresh = np.empty(size, np.int32), np.empty(size, np.uint8)
         counts = np.ones(size, np.uint32) if change.counts is None else change.counts
+        watchers = self._watch()
         self._index.commit(plan, counts, slots, fresh)
+        self._hand_over(watchers)
         if kind == Kind.ASSIGN:
-            self._rows.copy_in(slots, change.values, change.state)
+            self.rows.copy_in(slots, change.values, change.state)
             return 0, None
-        return self._index.rejected() - rejected, Update(self._rows, change, slots, fresh)
+        return self._index.rejected() - rejected, Update(self.rows, change, slots, fresh)
 
     def _reserve_rows(self, slots: int) -> None:
         if slots > MAX_SLOTS:
@@ -116,10 +128,29 @@ class ShardTable:
                 f"table {self.table.name!r} would pass {MAX_SLOTS:,} rows on one shard; "
                 "reshard to a larger world size"
             )
-        self._rows.reserve(slots)
+        self.rows.reserve(slots)
 
     def expire(self, step: int, clock: int) -> None:
+        watchers = self._watch()
         self._index.expire(step, clock)
+        self._hand_over(watchers)
+
+    def remove(self, ids: Int64s, step: int | None) -> None:
+        watchers = self._watch()
+        self._index.remove(ids, step)
+        self._hand_over(watchers)
+
+    def _watch(self) -> list[Watcher]:
+        watchers = list(self.watchers)
+        self._index.watch(max(watcher.step for watcher in watchers) if watchers else None)
+        return watchers
+
+    def _hand_over(self, watchers: list[Watcher]) -> None:
+        """After the index has changed, and before any row does."""
+        for pending in (False, True) if watchers else ():
+            displaced = self._index.take_displaced(pending).reshape(-1, 5)
+            for watcher in watchers:
+                watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
 
     def stats(self) -> TableStats:
         index = self._index
@@ -134,46 +165,58 @@ class ShardTable:
             backend=self._backend.name_for(self.table),
         )
 
-    def size(self, buckets: range) -> Size | None:
-        """None if those buckets have nothing to save."""
-        size = Size(*(int(self._bucket_sizes(pending, buckets).sum()) for pending in (False, True)))
-        return size if any(size) or self._index.counters()[self._lines(buckets)].any() else None
+    def share(self, buckets: range) -> slice:
+        return slice(buckets.start - self.buckets.start, buckets.stop - self.buckets.start)
 
-    def _lines(self, buckets: range) -> slice:
-        return slice(buckets.start - self._buckets.start, buckets.stop - self._buckets.start)
-
-    def _bucket_sizes(self, pending: bool, buckets: range) -> Int64s:
-        sizes = np.empty(len(self._buckets), np.int64)
+    def sizes(self, pending: bool, buckets: range) -> Int64s:
+        sizes = np.empty(len(self.buckets), np.int64)
         self._index.bucket_sizes(pending, sizes)
-        return sizes[self._lines(buckets)]
+        return sizes[self.share(buckets)]
 
-    def chunks(self, buckets: range, weights_only: bool) -> Iterator[Chunk]:
-        name = self.table.name
-        for slots in self._sorted_slots(False, buckets):
-            ids, usage = read_records(self._index, slots)
-            weights, state = self._rows.copy_out(slots, with_state=not weights_only)
-            if weights_only:
-                yield Chunk(name, ids, weights=weights)
-            else:
-                yield Chunk(name, ids, usage, weights, state)
-        if weights_only:
-            return
-        for slots in self._sorted_slots(True, buckets):
-            yield Chunk(name, pending=np.column_stack(read_records(self._index, slots, True)))
-        if (counters := self._index.counters()[self._lines(buckets)]).any():
-            yield Chunk(name, counters=np.column_stack([buckets, counters]))
+    def counters(self, buckets: range) -> Int64s:
+        """As a chunk has them; no lines if all are zero."""
+        counters = self._index.counters()[self.share(buckets)]
+        return (
+            np.column_stack([buckets, counters]) if counters.any() else np.empty((0, 4), np.int64)
+        )
 
-    def _sorted_slots(self, pending: bool, buckets: range) -> Iterator[Int32s]:
-        """Sorts a chunk's worth of buckets at a time, so that memory does not follow the table."""
-        sizes, most = self._bucket_sizes(pending, buckets), rows_per_chunk(self.table)
-        group = max(1, most // int(sizes.max(initial=1)))
-        first = self._lines(buckets).start
-        for start in range(0, len(buckets), group):
-            part = sizes[start : start + group]
-            slots = np.empty(part.sum(), np.int32)
-            self._index.sorted_slots(pending, first + start, first + start + part.size, slots)
-            for at in range(0, slots.size, most):
-                yield slots[at : at + most]
+    def sorted_slots(self, pending: bool, buckets: range) -> Int32s:
+        slots, own = np.empty(self.sizes(pending, buckets).sum(), np.int32), self.share(buckets)
+        self._index.sorted_slots(pending, own.start, own.stop, slots)
+        return slots
+
+    def lines(self, pending: bool, slots: Int32s) -> Int64s:
+        """Of (id, count, last step, last clock)."""
+        return np.column_stack(read_records(self._index, slots, pending))
+
+    def touched_after(self, pending: bool, steps: Int64s) -> Int32s:
+        """The sorted slots of records that are newer than their bucket's entry in `steps`."""
+        return self._index.touched_after(pending, steps)
+
+    def tracks_since(self, step: int, buckets: range) -> Bools:
+        """For each bucket, whether `removed_since` still knows all."""
+        tracked = np.empty(len(self.buckets), np.bool_)
+        self._index.tracks_since(step, tracked)
+        return tracked[self.share(buckets)]
+
+    def removed_since(self, step: int, buckets: range) -> Int64s:
+        own = self.share(buckets)
+        return self._index.removed_since(own.start, own.stop, step)
+
+    def growth_from(self, chunk: Chunk) -> Footprint:
+        """What `amend` adds at most."""
+        unknown = int(np.count_nonzero(self.slots_of(False, chunk.ids) < 0))
+        waiting = int(np.count_nonzero(chunk.pending[:, COUNT]))
+        return self.growth_by(Size(unknown, waiting))
+
+    def amend(self, chunk: Chunk) -> None:
+        """Applies changes, which `check_chunk` has passed."""
+        for bucket in chunk.whole.tolist():
+            for pending in (False, True):
+                slots = self.sorted_slots(pending, range(bucket, bucket + 1))
+                self.remove(read_records(self._index, slots, pending)[0], None)
+        self.remove(np.concatenate([chunk.ids, chunk.pending[:, 0]]), None)
+        self.load(dataclasses.replace(chunk, pending=chunk.pending[chunk.pending[:, COUNT] > 0]))
 
     def load(self, chunk: Chunk) -> None:
         """Adds saved records, which `check_chunk` has passed. `trim` follows the last."""
@@ -182,13 +225,13 @@ class ShardTable:
                 self._reserve_rows(self._index.size(False) + chunk.ids.size)
                 slots = np.empty(chunk.ids.size, np.int32)
                 self._index.load(False, chunk.ids, chunk.usage, slots)
-                self._rows.copy_in(slots, chunk.weights, chunk.state)
+                self.rows.copy_in(slots, chunk.weights, chunk.state)
             if chunk.pending.size:
                 ids, usage = chunk.pending[:, 0].copy(), chunk.pending[:, 1:].copy()
                 self._index.load(True, ids, usage, np.empty(ids.size, np.int32))
         except ValueError as error:
             raise InvalidInput(f"table {self.table.name!r}: {error}") from None
-        self._index.counters()[chunk.counters[:, 0] - self._buckets.start] = chunk.counters[:, 1:]
+        self._index.counters()[chunk.counters[:, 0] - self.buckets.start] = chunk.counters[:, 1:]
 
     def trim(self, step: int, clock: int) -> int:
         """Drops the loaded records that the capacity or the TTL does not allow; says how many."""

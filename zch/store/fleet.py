@@ -1,21 +1,22 @@
 """The shards of one store, what this client knows of them, and calls to all at once."""
 
 import concurrent.futures
-import hashlib
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
-from zch.checks import show
-from zch.errors import InvalidInput, OutOfStep, Unavailable
+from zch.errors import InvalidInput, Moved, OutOfStep, Unavailable, ZchError
 from zch.records import StoreState
 from zch.rpc.addresses import parse_addresses
 from zch.rpc.credentials import Credentials
 from zch.rpc.remote import RemoteShard
 from zch.rpc.retry import attempts
 from zch.shard.contents import declared
-from zch.shard.interface import Header, Shard, ShardInfo, Version
+from zch.shard.interface import REPLICA, Header, Notice, Shard, ShardInfo, Version, identity_of
+from zch.shard.locks import ReadWriteLock
+from zch.store.agreement import agreed_state, check_ranks
 from zch.tables import Table, Tables, differences, find_table, with_stored_quota
 
 
@@ -27,6 +28,8 @@ class Versioned(Protocol):
 T = TypeVar("T")
 V = TypeVar("V", bound=Versioned)
 
+_NONE = Version(0, 0, 0)
+
 
 class Fleet:
     def __init__(self, shards: Sequence[Shard], timeout: float) -> None:
@@ -35,15 +38,18 @@ class Fleet:
         self.remote = isinstance(shards[0], RemoteShard)
         self.identity = ""
         self.epoch = 0  # Above 0 while this client is the writer.
-        self._version = Version(0, 0, 0)
+        self.replicas = False
+        self._version = _NONE
+        # For each move, the new workers' first version and the one that it continues.
+        self._left_at: dict[Version, Version] = {}
+        self._membership = ReadWriteLock()
         self._advancing = threading.Lock()
         self.seed = 0
         self.tables: Tables = {}
         self._tables_epoch = 0  # A restore, which may replace the tables, raises the epoch.
         self._closed = False
         self._process = os.getpid()
-        # A thread per worker, as calls that wait for other trainers must all be under way at once.
-        self._pool = concurrent.futures.ThreadPoolExecutor(4 * len(shards), "zch-call")
+        self._pool = _pool_for(shards)
 
     @classmethod
     def dial(
@@ -61,22 +67,69 @@ class Fleet:
         """Under a lock, or a lookup could undo a step that another thread takes meanwhile."""
         if version != self._version:
             with self._advancing:
-                self._version = max(self._version, version)
+                self._version = version if self.replicas else max(self._version, version)
 
-    def open(self, tables: Tables, seed: int | None) -> None:
+    def is_at(self, version: Version) -> bool:
+        """Whether the store holds the state of that version, here or since a move."""
+        return version == self._version or self._left_at.get(self._version) == version
+
+    def carried(self, epoch: int) -> int:
+        """What has become of a writer's epoch: each move during it raised it by one."""
+        while epoch and any(arrival.epoch == epoch + 1 for arrival in list(self._left_at)):
+            epoch += 1
+        return epoch
+
+    def take_epoch(self, epoch: int) -> None:
+        with self._membership.reading():
+            self.epoch = self.carried(epoch)
+
+    def following(self, operation: Callable[[], T]) -> T:
+        """Runs it on one set of workers. If the store has left those, it runs again on the new."""
+        if not self.remote or self._membership.is_read_here:
+            return operation()
+        while True:
+            with self._membership.reading():
+                try:
+                    return operation()
+                except Moved:
+                    first = self.shards[0]
+                    if (info := first.describe()).moved is None:
+                        raise
+            with self._membership.writing():
+                if self.shards[0] is first:
+                    self._follow(info.identity, info.moved)
+
+    def _follow(self, identity: str, notice: Notice) -> None:
+        # The command that moved the store may have died before it told them all.
+        left = Header(identity, 0, notice.version)
+        self.each(lambda shard: shard.pass_on(left, notice), self.shards[1:])
+        successors = cast(RemoteShard, self.shards[0]).successors(notice)
+        self._release()
+        self.shards, self._pool = list(successors), _pool_for(successors)
+        self._left_at[notice.arrival] = self._left_at.get(notice.version, notice.version)
+        self.identity, self.epoch = notice.identity, self.carried(self.epoch)
+        self.advance(notice.arrival)
+        with contextlib.suppress(ZchError):  # Any later call implies it.
+            self.each(lambda shard: shard.commit(Header(notice.identity, 0, notice.arrival)))
+
+    def open(self, tables: Tables, seed: int | None, follow: bool = True) -> None:
         """Two calls per shard, however many tables there are. All is checked before the second."""
-        infos = self.describe()
-        try:
-            self._open(infos, tables, seed)
-        except InvalidInput:
-            if seed is not None or any(info.state and info.state.tables for info in infos):
-                raise
-            # Another client may have opened the empty workers first, with a seed to adopt.
-            self._open(self.describe(), tables, seed)
+
+        def attempt() -> None:
+            infos = self._described()
+            try:
+                self._open(infos, tables, seed)
+            except InvalidInput:
+                if seed is not None or any(info.state and info.state.tables for info in infos):
+                    raise
+                # Another client may have opened the empty workers first, with a seed to adopt.
+                self._open(self._described(), tables, seed)
+
+        return self.following(attempt) if follow else attempt()
 
     def _open(self, infos: list[ShardInfo], tables: Tables, seed: int | None) -> None:
-        self.identity = hashlib.sha256(",".join(i.incarnation for i in infos).encode()).hexdigest()
-        held = self._agreed_state(infos) or StoreState(seed or 0, {})
+        self.identity = identity_of(info.incarnation for info in infos)
+        held = agreed_state(self.shards, infos, self.identity) or StoreState(seed or 0, {})
         ours = {name: with_stored_quota(t, held.tables.get(name, t)) for name, t in tables.items()}
         state = declared(held, held.seed if seed is None else seed, ours)
         # A restore after `describe` must not get the old tables back, so send only what is lacking.
@@ -89,38 +142,23 @@ class Fleet:
         self.tables = {**state.tables, **ours}
         self.adopt(infos)
 
-    def describe(self) -> list[ShardInfo]:
-        """Also puts the shards in rank order."""
+    def ranked(self) -> list[ShardInfo]:
+        """What these very shards say of themselves. It also puts them in rank order."""
         described = zip(self.each(lambda shard: shard.describe()), self.shards, strict=True)
         pairs = sorted(described, key=lambda pair: pair[0].rank)
-        _check_ranks(pairs)
+        check_ranks(pairs)
         self.shards = [shard for _, shard in pairs]
+        self.replicas = pairs[0][0].incarnation == REPLICA
         return [info for info, _ in pairs]
 
-    def _agreed_state(self, infos: list[ShardInfo]) -> StoreState | None:
-        state: StoreState | None = None
-        newest_epoch = max(info.version.epoch for info in infos)
-        for shard, info in zip(self.shards, infos, strict=True):
-            if info.identity not in ("", self.identity) and not info.provisional:
-                others = [
-                    other.name
-                    for other, theirs in zip(self.shards, infos, strict=True)
-                    if theirs.identity != info.identity
-                ]
-                raise OutOfStep(
-                    f"{', '.join(others[:8]) or 'a worker'} restarted, or belongs to another store "
-                    f"than {shard.name}. Check the addresses, or start all workers again from one "
-                    "checkpoint"
-                )
-            if info.origin != infos[0].origin:
-                raise OutOfStep(
-                    f"{shard.name} and {self.shards[0].name} did not start from the same "
-                    "checkpoint; start all workers with the same --checkpoint"
-                )
-            # Shards with no tables, or that a restore has not reached yet, have no say.
-            if info.state and info.state.tables and info.version.epoch == newest_epoch:
-                state = declared(state or info.state, info.state.seed, info.state.tables)
-        return state
+    def describe(self) -> list[ShardInfo]:
+        return self.following(self._described)
+
+    def _described(self) -> list[ShardInfo]:
+        infos = self.ranked()
+        if infos[0].moved is not None:
+            raise Moved(infos[0].moved.message)
+        return infos
 
     def adopt(self, infos: Sequence[ShardInfo], keep_rates: bool = True) -> None:
         """Takes on the newest shard's tables, by default with our own learning rates."""
@@ -133,7 +171,7 @@ class Fleet:
         self.advance(newest.version)
 
     def refresh(self, keep_rates: bool = True) -> None:
-        self.adopt(self.each(lambda shard: shard.describe()), keep_rates)
+        self.following(lambda: self.adopt(self._described(), keep_rates))
 
     def table(self, name: object) -> Table:
         self.check_open()
@@ -151,7 +189,8 @@ class Fleet:
     ) -> list[T]:
         """`call` on every shard, or on `items`. It waits for all calls, even if one fails.
 
-        Of several errors it raises an `Unavailable`, since then the outcome is unknown.
+        Of several errors it raises a `Moved`, whose notice tells the outcome; or else an
+        `Unavailable`, since then the outcome is unknown.
         """
         self.check_open()
         items = self.shards if items is None else items
@@ -161,7 +200,9 @@ class Fleet:
         futures = [self._pool.submit(call, item) for item in items]
         errors = [error for future in futures if (error := future.exception())]
         if errors:
-            raise next((error for error in errors if isinstance(error, Unavailable)), errors[0])
+            raise min(
+                errors, key=lambda e: (not isinstance(e, Moved), not isinstance(e, Unavailable))
+            )
         return [future.result() for future in futures]
 
     def first_then_rest(self, call: Callable[[Shard], T]) -> list[T]:
@@ -177,11 +218,12 @@ class Fleet:
         """The shards' replies at one version. Those that are behind are asked again."""
         shards = self.shards if shards is None else shards
         replies: dict[Shard, V] = {}
+        wanted = _NONE
 
         def ask(shard: Shard) -> None:
             # A loop: a closure that calls itself is a cycle, which would keep the rows alive.
             while shard not in replies:
-                header = self.header()
+                header = Header(self.identity, 0, wanted) if self.replicas else self.header()
                 try:
                     replies[shard] = call(shard, header)
                 except OutOfStep:
@@ -190,18 +232,25 @@ class Fleet:
                         raise
 
         try:
-            for _ in attempts(self.timeout):
+            for number, _ in enumerate(attempts(self.timeout)):
                 self.each(ask, [shard for shard in shards if shard not in replies])
                 versions = {reply.version for reply in replies.values()}
-                self.advance(max(versions, default=self.version))
+                wanted = max(versions, default=self.version)
+                if self.replicas and len(versions) > 1:
+                    # They keep the save before for a while. After a rollback, that is the later.
+                    wanted = sorted(versions, key=lambda v: v.step)[-(number % 2)]
+                self.advance(wanted)
                 if len(versions) < 2:
                     if self.version.epoch != self._tables_epoch:
                         self.refresh()
                     return [replies[shard] for shard in shards]
-                for shard in [s for s, reply in replies.items() if reply.version != max(versions)]:
+                for shard in [s for s, reply in replies.items() if reply.version != wanted]:
                     discard(replies.pop(shard))
+            cause = (
+                "check that they follow one checkpoint" if self.replicas else "raise the timeout"
+            )
             raise Unavailable(
-                f"the workers were not at one step within {self.timeout:g} s; raise the timeout"
+                f"the workers were not at one step within {self.timeout:g} s; {cause}"
             )
         except BaseException:
             for reply in list(replies.values()):
@@ -214,10 +263,18 @@ class Fleet:
 
     def close(self) -> None:
         self._closed = True
+        self._release()
+
+    def _release(self) -> None:
         for shard in self.shards:
             shard.close()
         if os.getpid() == self._process:
             self._pool.shutdown(wait=False)
+
+
+def _pool_for(shards: Sequence[Shard]) -> concurrent.futures.ThreadPoolExecutor:
+    """A thread per worker, as calls that wait for other trainers must all be under way at once."""
+    return concurrent.futures.ThreadPoolExecutor(4 * len(shards), "zch-call")
 
 
 def with_rates(tables: Tables, ours: Mapping[str, Table]) -> Tables:
@@ -226,24 +283,3 @@ def with_rates(tables: Tables, ours: Mapping[str, Table]) -> Tables:
         name: ours[name] if name in ours and not differences(ours[name], table) else table
         for name, table in tables.items()
     }
-
-
-def _check_ranks(pairs: Sequence[tuple[ShardInfo, Shard]]) -> None:
-    first_info, first = pairs[0]
-    holders: dict[int, Shard] = {}
-    for info, shard in pairs:
-        if info.world_size != first_info.world_size:
-            raise InvalidInput(
-                f"{first.name} has world size {first_info.world_size}, but {shard.name} has "
-                f"{info.world_size}; list the workers of one store"
-            )
-        if holders.setdefault(info.rank, shard) is not shard:
-            raise InvalidInput(
-                f"rank {info.rank} is duplicated, by {holders[info.rank].name} and {shard.name}; "
-                "list one worker per rank"
-            )
-    if missing := [rank for rank in range(first_info.world_size) if rank not in holders]:
-        raise InvalidInput(
-            f"the world size is {first_info.world_size}, but the workers of ranks "
-            f"{show(missing)} are missing; list every worker's address"
-        )

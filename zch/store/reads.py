@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from zch.arrays import Rows, join_rows, placed
 from zch.batch import Batch
 from zch.digest import store_digest
-from zch.errors import InvalidInput, Unavailable
+from zch.errors import InvalidInput, Unauthorized, Unavailable
 from zch.limits import MAX_LOOKUP_BYTES
 from zch.native import Bools, Floats, Int32s, Int64s
 from zch.records import StoreState
 from zch.routing import BUCKETS, overlap
+from zch.rpc.retry import restarting
 from zch.shard.interface import (
     Found,
     Header,
@@ -27,10 +29,23 @@ from zch.shard.interface import (
     TableStats,
 )
 from zch.shard.local import LocalShard
+from zch.store.agreement import decided
 from zch.store.fleet import Fleet, with_rates
 from zch.tables import quota_of
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def streaming(read: Callable[Concatenate[Fleet, P], T]) -> Callable[Concatenate[Fleet, P], T]:
+    """The read begins again if a worker restarts, or the store moves, in the middle of it."""
+
+    @functools.wraps(read)
+    def persistent(fleet: Fleet, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        once = functools.partial(read, fleet, *args, **kwargs)
+        return restarting(lambda: fleet.following(once), fleet.timeout)
+
+    return persistent
 
 
 def share_of(shard: Shard, bucket_starts: Int32s) -> slice:
@@ -66,56 +81,62 @@ def lookup_distinct(
     fleet: Fleet, batches: Mapping[str, Batch], missing: Missing = Missing.INITIAL
 ) -> dict[str, Rows]:
     """A row per distinct ID. The arrays may be read-only."""
-    return {
-        name: join_rows([part.rows for part in parts])
-        if parts
-        else np.empty((0, fleet.table(name).dim), np.float32)
-        for name, parts in _ask_owners(fleet, batches, missing).items()
-    }
+    replies = fleet.following(lambda: _ask_owners(fleet, batches, missing))
+    return {name: _joined_rows(fleet, name, replies) for name in batches}
 
 
 def lookup_found(fleet: Fleet, batches: Mapping[str, Batch], missing: Missing) -> Lookup:
     """A row per distinct ID, whether it was found, and the version that both are of."""
-    shares = {
-        shard: {name: b.ids[share_of(shard, b.bucket_starts)] for name, b in batches.items()}
-        for shard in fleet.shards
-    }
-    # With no IDs at all, one shard still has to say the version.
-    owners = [s for s, share in shares.items() if any(ids.size for ids in share.values())]
-    replies = fleet.read(
-        lambda shard, header: shard.lookup(header, shares[shard], missing),
-        owners or list(shares)[:1],
-    )
-    tables = {}
-    for name in batches:
-        rows, found = zip(*(reply.tables[name] for reply in replies), strict=True)
-        tables[name] = Found(join_rows(rows), np.concatenate(found))
-    return Lookup(replies[0].version, tables)
+    replies = fleet.following(lambda: _ask_owners(fleet, batches, missing))
+    tables = {n: Found(_joined_rows(fleet, n, replies), _joined_hits(n, replies)) for n in batches}
+    return Lookup(replies[0].version if replies else statuses(fleet, False)[0].version, tables)
 
 
 def contains(fleet: Fleet, name: str, ids: Int64s) -> Bools:
     batch = Batch(ids)
-    parts = _ask_owners(fleet, {name: batch}, Missing.NO_ROWS)[name]
-    return np.concatenate([np.empty(0, bool), *(part.found for part in parts)])[batch.inverse]
+    replies = fleet.following(lambda: _ask_owners(fleet, {name: batch}, Missing.NO_ROWS))
+    return _joined_hits(name, replies)[batch.inverse]
 
 
-def _ask_owners(
-    fleet: Fleet, batches: Mapping[str, Batch], missing: Missing
-) -> dict[str, list[Found]]:
+def _joined_rows(fleet: Fleet, name: str, replies: list[Lookup]) -> Rows:
+    parts = [reply.tables[name].rows for reply in replies if name in reply.tables]
+    return join_rows(parts) if parts else np.empty((0, fleet.table(name).dim), np.float32)
+
+
+def _joined_hits(name: str, replies: list[Lookup]) -> Bools:
+    parts = [reply.tables[name].found for reply in replies if name in reply.tables]
+    return np.concatenate([np.empty(0, bool), *parts])
+
+
+def _ask_owners(fleet: Fleet, batches: Mapping[str, Batch], missing: Missing) -> list[Lookup]:
     """One call per shard that owns any of the IDs, for all tables."""
     requests: dict[Shard, dict[str, Int64s]] = {}
     for shard in fleet.shards:
         for name, batch in batches.items():
             if (ids := batch.ids[share_of(shard, batch.bucket_starts)]).size:
                 requests.setdefault(shard, {})[name] = ids
-    replies = fleet.read(
+    return fleet.read(
         lambda shard, header: shard.lookup(header, requests[shard], missing), list(requests)
     )
-    return {name: [r.tables[name] for r in replies if name in r.tables] for name in batches}
 
 
 def statuses(fleet: Fleet, with_tables: bool) -> list[Status]:
-    return fleet.read(lambda shard, header: shard.status(header, with_tables))
+    return fleet.following(lambda: fleet.read(lambda shard, h: shard.status(h, with_tables)))
+
+
+def settled_step(fleet: Fleet) -> int:
+    """A step stands once it is prepared everywhere, even if its writer then died."""
+
+    def settle() -> int:
+        found = statuses(fleet, with_tables=False)
+        if (version := decided([(s.version, s.staged) for s in found])) != found[0].version:
+            # A read-only client leaves it to the next writer.
+            with contextlib.suppress(Unauthorized):
+                fleet.each(lambda shard: shard.commit(Header(fleet.identity, 0, version)))
+                fleet.advance(version)
+        return fleet.version.step
+
+    return fleet.following(settle)
 
 
 def stats(fleet: Fleet) -> dict[str, TableStats]:
@@ -141,7 +162,7 @@ def stats(fleet: Fleet) -> dict[str, TableStats]:
 def streams(
     fleet: Fleet, start: Callable[[Shard, Header], Stream[T]], shards: list[Shard] | None = None
 ) -> Iterator[list[Stream[T]]]:
-    """Streams at one version. Read them side by side: one that idles loses its hold."""
+    """Streams at one version. Read them side by side, as each keeps old rows until it ends."""
     opened = fleet.read(start, shards, discard=lambda stream: stream.close())
     try:
         yield opened
@@ -156,6 +177,7 @@ def state_of(fleet: Fleet, opened: list[Stream[T]]) -> StoreState:
     return dataclasses.replace(opened[0].state, tables=with_rates(tables, fleet.tables))
 
 
+@streaming
 def digest(fleet: Fleet) -> tuple[StoreState, str, dict[str, int]]:
     """The digest, with the state and the rows per table that it is of."""
     with streams(fleet, lambda shard, header: shard.digest(header)) as opened:
@@ -168,8 +190,9 @@ def digest(fleet: Fleet) -> tuple[StoreState, str, dict[str, int]]:
     return state, store_digest(state, parts), rows
 
 
+@streaming
 def export(fleet: Fleet, name: str, buckets: range) -> tuple[Int64s, Floats]:
-    selection = Selection(name, buckets)
+    selection = Selection(name, buckets, weights_only=True)
     owners = [shard for shard in fleet.shards if overlap(shard.buckets, buckets)]
     with streams(fleet, lambda shard, header: shard.dump(header, selection), owners) as opened:
         starts = np.cumsum([0, *(s.sizes[name].rows if name in s.sizes else 0 for s in opened)])

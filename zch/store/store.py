@@ -133,7 +133,7 @@ class Store:
         with self._turn:
             self._writer.settle()
             if not self._fleet.epoch and self._fleet.remote:
-                reads.statuses(self._fleet, with_tables=False)
+                return reads.settled_step(self._fleet)
             return self._fleet.version.step
 
     def lookup(
@@ -280,15 +280,20 @@ class Store:
         with self._turn:
             return reads.digest(self._fleet)[1]
 
-    def save(self, path: PathLike, *, extra: Any = None) -> None:
+    def save(self, path: PathLike, *, extra: Any = None, delta: bool = False) -> None:
         """Writes a checkpoint, in one atomic commit, on this machine (that of trainer 0).
 
         Args:
             extra: Tensors and plain values to keep with it, for `zch.load_extra`.
+            delta: Adds only what has changed since the checkpoint at `path` was saved, and keeps
+                its `extra` unless one is given. With nothing to add to, it saves in full.
         """
 
         def write() -> None:
-            persistence.save(self._fleet, path, None if extra is None else encode_extra(extra))
+            encoded = None if extra is None else encode_extra(extra)
+            persistence.save(
+                self._fleet, path, encoded, checks.one_of("delta", delta, (False, True))
+            )
 
         with self._writing():
             self._fleet.check_open()
@@ -314,10 +319,7 @@ class Store:
                 return checkpoint.state.step
 
             def prepare(shard: Shard, header: Header, version: Version) -> None:
-                checkpoint, state = opened[0]
-                shard.prepare_restore(
-                    header, version, state, lambda: checkpoint.chunks(shard.buckets), allow_drop
-                )
+                persistence.prepare_restore(shard, header, version, *opened[0], allow_drop)
 
             self._fleet.check_open()
             self._writer.replace(self._team.lead("open", read_manifest, refusal), prepare)

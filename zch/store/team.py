@@ -24,14 +24,14 @@ class Team:
         if self.alone:
             return [note]
         self._fleet.check_open()
+        return [json.loads(n) for n in self._fleet.following(lambda: self._meet(topic, note))]
+
+    def _meet(self, topic: str, note: Any) -> list[bytes]:
         host = self._fleet.shards[0]
         assert isinstance(host, RemoteShard)
         # Without the epoch, which the leader may be raising meanwhile.
         header = self._fleet.header()._replace(epoch=0)
-        return [
-            json.loads(n)
-            for n in host.exchange(header, self.seat, topic, json.dumps(note).encode())
-        ]
+        return host.exchange(header, self.seat, topic, json.dumps(note).encode())
 
     def lead(self, topic: str, work: Callable[[], Any], refusal: Exception | None = None) -> Any:
         """Rank 0 works, once all have come. Each gets its JSON result, or its error.

@@ -5,8 +5,9 @@ import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from zch.errors import CheckpointError, InvalidInput, OutOfMemory, OutOfStep, ZchError, warn
+from zch.errors import CheckpointError, InvalidInput, Moved, OutOfMemory, OutOfStep, ZchError, warn
 from zch.native import Int32s
 from zch.routing import ALL_BUCKETS
 from zch.rpc.remote import RemoteShard
@@ -14,8 +15,11 @@ from zch.shard.contents import next_clock
 from zch.shard.interface import Change, Header, Kind, Shard, ShardInfo, Step, Version
 from zch.shard.merge import measure
 from zch.store import reads
+from zch.store.agreement import decided
 from zch.store.fleet import Fleet
 from zch.store.team import Team, brief
+
+T = TypeVar("T")
 
 # A clock that grows more than this many times over, in one step, is suspect.
 _LEAP_FACTOR = 100
@@ -45,17 +49,49 @@ class Writer:
 
     def step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
         proposal, refusal = self._checked(propose)
-        version = self.last_sent = self._next_version(self._fleet.version.step + 1)
-        with self._telling(refusal):
+        fleet, number, sent = self._fleet, self._fleet.version.step + 1, None
+        self._attempt += 1
+
+        def send() -> None:
+            nonlocal sent
+            if sent is not None and fleet.is_at(sent):  # The store moved with the step in it.
+                return
+            version = sent = self.last_sent = Version(fleet.epoch, self._attempt, number)
             self._prepare(
                 version,
                 lambda shard, header: shard.prepare(
                     header, self._part(shard, kind, version, proposal, refusal)
                 ),
             )
-        self._clock = next_clock(self._clock, self._own_clock, version.step, proposal.clock)
+            self._note_clock(number, proposal)
+            self._commit(version)
+
+        with self._telling(refusal):
+            self._following(send)
+        self._note_clock(number, proposal)
+
+    def _note_clock(self, step: int, proposal: Proposal) -> None:
+        self._clock = next_clock(self._clock, self._own_clock, step, proposal.clock)
         self._own_clock |= proposal.clock is not None
-        self._commit(version)
+
+    def _following(self, write: Callable[[], T]) -> T:
+        """If the way to the new workers is lost, so is the outcome."""
+        moved = False
+
+        def attempt() -> T:
+            nonlocal moved
+            moved = False
+            try:
+                return write()
+            except Moved:
+                moved = True
+                raise
+
+        try:
+            return self._fleet.following(attempt)
+        finally:
+            if moved:
+                self._fleet.epoch = 0
 
     def gradient_norm(self, propose: Callable[[], Proposal]) -> float:
         """The norm of the gradients that `step` would apply, the same at every world size."""
@@ -64,27 +100,33 @@ class Writer:
             squares = measure((changes[name][0] for name in sorted(changes)), ALL_BUCKETS)
             return math.sqrt(math.fsum(squares))
         proposal, refusal = self._checked(propose)
-        version = self._next_version(self._fleet.version.step + 1)
+        fleet = self._fleet
+        self._attempt += 1
 
         def ask(shard: RemoteShard) -> list[float]:
+            version = Version(fleet.epoch, self._attempt, fleet.version.step + 1)
             part = self._part(shard, Kind.UPDATE, version, proposal, refusal)
-            return shard.measure(self._fleet.header(), part)
+            return shard.measure(fleet.header(), part)
 
         with self._telling(refusal), self._outcome_known():
-            return math.sqrt(math.fsum(s for part in self._fleet.each(ask) for s in part))
+            parts = fleet.following(lambda: fleet.each(ask))
+        return math.sqrt(math.fsum(square for part in parts for square in part))
 
     def replace(self, step: int, prepare: Callable[[Shard, Header, Version], None]) -> None:
         """Replaces all contents, under a new epoch. Only the leader's `prepare` runs."""
         self.claim(take_over=True)
-        version = self._next_version(step)
+        fleet = self._fleet
+        self._attempt += 1
 
-        def lead() -> None:
+        def send() -> Version:
+            version = Version(fleet.epoch, self._attempt, step)
             self._prepare(version, lambda shard, header: prepare(shard, header, version))
+            self._commit(version)
+            return version
 
         with self._outcome_known():
-            self._team.lead("restore", lead)
-        self._commit(version)
-        self._fleet.refresh(keep_rates=False)
+            fleet.advance(Version(*self._team.lead("restore", lambda: self._following(send))))
+        fleet.refresh(keep_rates=False)
         self._read_clock()
 
     def _read_clock(self) -> None:
@@ -105,33 +147,40 @@ class Writer:
         """Whether the last step that was sent stands. An unknown outcome is settled first."""
         if not self._fleet.epoch:
             self.claim()
-        return self._fleet.version == sent
+        return self._fleet.is_at(sent)
 
     def would_depose(self) -> bool:
         """Whether a claim might take the store from another client."""
-        return any(i.epoch > self._last_epoch for i in self._fleet.each(lambda s: s.describe()))
+        infos = self._fleet.describe()
+        return any(info.epoch > self._fleet.carried(self._last_epoch) for info in infos)
 
     def claim(self, take_over: bool = False) -> None:
         fleet = self._fleet
         fleet.epoch = 0
         epoch, version, self._clock, self._own_clock = self._team.lead(
-            "claim", lambda: self._claim_shards(take_over)
+            "claim", lambda: fleet.following(lambda: self._claim_shards(take_over))
         )
-        fleet.epoch = self._last_epoch = epoch
+        self._last_epoch = epoch
+        fleet.take_epoch(epoch)
         fleet.advance(Version(*version))
         self._attempt = 0
 
     def _claim_shards(self, take_over: bool) -> tuple[int, Version, int, bool]:
         fleet = self._fleet
-        epoch = self._last_epoch + 1
+        epoch = fleet.carried(self._last_epoch) + 1
         # A writer that comes back from an unknown outcome must not depose its successor.
         if take_over or not self._last_epoch:
             epoch = 1 + max(info.epoch for info in fleet.each(lambda shard: shard.describe()))
         header = fleet.header()._replace(epoch=epoch)
-        infos = fleet.first_then_rest(lambda shard: shard.claim(header, self._name))
-        self._last_epoch = epoch
+
+        def claim(shard: Shard) -> ShardInfo:
+            info = shard.claim(header, self._name)
+            self._last_epoch = epoch
+            return info
+
+        infos = fleet.first_then_rest(claim)
         fleet.adopt(infos)
-        fleet.advance(_decided(infos))
+        fleet.advance(decided([(info.version, info.staged) for info in infos]))
         header = header._replace(version=fleet.version)
 
         def finish(rank: int) -> None:
@@ -213,10 +262,6 @@ class Writer:
         reason = brief(refusal) if refusal else ""
         return Step(kind, version, proposal.clock, changes, self._team.seat, reason)
 
-    def _next_version(self, step: int) -> Version:
-        self._attempt += 1
-        return Version(self._fleet.epoch, self._attempt, step)
-
     @contextlib.contextmanager
     def _outcome_known(self) -> Iterator[None]:
         """After anything but an answer, the next write claims again, which settles the step."""
@@ -233,6 +278,8 @@ class Writer:
         try:
             with self._outcome_known():
                 fleet.each(lambda shard: prepare(shard, header))
+        except Moved:
+            raise
         except BaseException:
             # After a refusal this only frees memory. In one process nothing is ever unknown.
             if fleet.epoch or not fleet.remote:
@@ -252,11 +299,3 @@ class Writer:
                 "were rejected, and keep their initial vectors. Raise its capacity; stats() "
                 "counts further rejections",
             )
-
-
-def _decided(infos: list[ShardInfo]) -> Version:
-    """The version that must stand: one that all have staged, or else the newest committed."""
-    staged = {info.staged for info in infos}
-    if len(staged) == 1 and (version := staged.pop()) is not None:
-        return version
-    return max(info.version for info in infos)

@@ -1,0 +1,99 @@
+"""Keeps a replica at the newest save of a checkpoint."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+from zch.checkpoint.files import as_path
+from zch.checkpoint.manifest import MANIFEST, Manifest
+from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.digest import canonical_json
+from zch.errors import ZchError
+from zch.records import Chunk
+from zch.rpc import logs
+from zch.shard.interface import Version
+from zch.shard.replica import Replica
+from zch.tables import without_lr
+
+POLL_SECONDS = 0.1
+# How long the other replicas have to follow suit, before lookups wait for them.
+_GRACE_SECONDS = 10.0
+_MOST_RETRY_SECONDS = 30.0
+# Lookups wait while changes are applied, so larger ones are loaded beside the rows in use.
+_MOST_AMENDED_BYTES = 256 * 2**20
+
+
+class Follower:
+    """`guard` wraps each stream of chunks, and may raise to end a load."""
+
+    def __init__(
+        self, replica: Replica, path: str, guard: Callable[[Iterable[Chunk]], Iterator[Chunk]]
+    ) -> None:
+        self._replica, self._directory, self._guard = replica, as_path(path), guard
+        self._loaded: Manifest | None = None
+        self._seen: object = None
+        self._retry_at, self._retry_seconds = float("inf"), POLL_SECONDS
+
+    def poll(self) -> bool:
+        """Whether it took a new save. One that cannot be read leaves the replica as it was."""
+        self._replica.forget_overdue()
+        if self._signature() == self._seen and time.monotonic() < self._retry_at:
+            return False
+        try:
+            return self.load()
+        except (ZchError, MemoryError) as error:
+            # A copy into the directory may still be under way.
+            self._retry_seconds = min(2 * self._retry_seconds, _MOST_RETRY_SECONDS)
+            self._retry_at = time.monotonic() + self._retry_seconds
+            logs.event(logging.ERROR, "cannot follow the checkpoint", reason=str(error))
+            return False
+
+    def load(self) -> bool:
+        self._seen, began = self._signature(), time.monotonic()
+        with open_checkpoint(self._directory) as checkpoint:
+            manifest, whole = checkpoint.manifest, self._replica.is_whole
+            news = not (whole and self._loaded and self._loaded.checksum == manifest.checksum)
+            if news and not (whole and self._amend(checkpoint)):
+                chunks = self._guard(checkpoint.chunks(self._replica.buckets))
+                self._replica.replace(_label(manifest), manifest.state, chunks, _GRACE_SECONDS)
+        self._loaded = manifest
+        self._retry_at, self._retry_seconds = float("inf"), POLL_SECONDS
+        if news:
+            seconds = round(time.monotonic() - began, 3)
+            logs.event(logging.INFO, "checkpoint loaded", step=manifest.state.step, seconds=seconds)
+        return news
+
+    def _amend(self, checkpoint: Checkpoint) -> bool:
+        assert self._loaded is not None
+        manifest, replica = checkpoint.manifest, self._replica
+        deltas = manifest.deltas_after(self._loaded.checksum)
+        share = sum(entry.size for delta in deltas for entry in delta.shards) / replica.world_size
+        fits = manifest.state.descends_from(self._loaded.state)
+        if not (deltas and fits) or share > _MOST_AMENDED_BYTES:
+            return False
+        chunks = [
+            dataclasses.replace(chunk, state=np.empty((0, 0), np.float32))
+            for chunk in self._guard(checkpoint.changes(deltas, replica.buckets))
+        ]
+        replica.amend(_label(manifest), manifest.state, chunks, _GRACE_SECONDS)
+        return True
+
+    def _signature(self) -> object:
+        try:
+            found = os.stat(self._directory / MANIFEST)
+        except OSError as error:
+            return error.errno
+        return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
+
+def _label(manifest: Manifest) -> Version:
+    """The same on every replica. Its epoch changes with the tables, which clients then fetch."""
+    state = manifest.state
+    tables = [without_lr(state.tables[name]) for name in sorted(state.tables)]
+    epoch = xxhash.xxh3_64_intdigest(canonical_json([state.seed, tables])) | 1
+    return Version(epoch, int(manifest.checksum, 16), state.step)

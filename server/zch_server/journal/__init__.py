@@ -1,0 +1,1 @@
+"""A worker's log of events and its snapshots. docs/recovery.md gives the format."""

@@ -1,0 +1,110 @@
+"""Between events and the journal's entries. Each name here is part of the stored format."""
+
+import dataclasses
+from typing import Any
+
+from zch.history import read_history
+from zch.records import CHUNK_ARRAYS, Chunk, StoreState
+from zch.shard.events import (
+    Aborted,
+    Committed,
+    Completed,
+    Declared,
+    Event,
+    Expected,
+    Prepared,
+    Received,
+)
+from zch.shard.interface import Change, Kind, Notice, Step, Version
+from zch.shard.standing import Standing
+from zch.tables import Tables, by_name, from_json, to_json
+from zch_server.journal.frames import Entry
+from zch_server.meetings import Met
+
+_CHANGE_ARRAYS = ("ids", "values", "counts", "state")
+_OF_A_VERSION: dict[str, type[Committed | Aborted | Completed]] = {
+    "committed": Committed,
+    "aborted": Aborted,
+    "completed": Completed,
+}
+
+
+def encode(event: Event | Met) -> Entry:
+    match event:
+        case Standing():
+            return Entry({"kind": "standing", **vars(event)})
+        case Declared(seed, tables):
+            return Entry({"kind": "declared", "seed": seed, "tables": _forms(tables)})
+        case Prepared(follows, step):
+            return _encode_step(follows, step)
+        case Expected(state, amends):
+            form = {**vars(state), "tables": _forms(state.tables)}
+            return Entry({"kind": "expected", "state": form, "amends": amends})
+        case Received(chunk):
+            arrays = [getattr(chunk, name) for name in CHUNK_ARRAYS]
+            return Entry({"kind": "received", "table": chunk.table}, arrays)
+        case Met():
+            return Entry({"kind": "met", **event._asdict(), "reply": event.reply.hex()})
+    (kind,) = (name for name, form in _OF_A_VERSION.items() if isinstance(event, form))
+    return Entry({"kind": kind, "version": event.version})
+
+
+def decode(entry: Entry) -> Event | Met:
+    """Raises ValueError, TypeError or LookupError for what `encode` did not make."""
+    head = dict(entry.head)
+    match head.pop("kind"):
+        case "standing":
+            standing = Standing(**head)
+            if standing.moved is None:
+                return standing
+            addresses, identity, version, epoch = standing.moved
+            moved = Notice(tuple(addresses), identity, Version(*version), epoch)
+            return dataclasses.replace(standing, moved=moved)
+        case "declared":
+            return Declared(head["seed"], _tables(head["tables"]))
+        case "prepared":
+            return _decode_step(head, list(entry.arrays))
+        case "expected":
+            form = head["state"]
+            form |= {"tables": _tables(form["tables"]), "history": read_history(form["history"])}
+            return Expected(StoreState(**form), head["amends"])
+        case "received":
+            return Received(Chunk(head["table"], *entry.arrays))
+        case "met":
+            return Met(head["topic"], head["tickets"], bytes.fromhex(head["reply"]))
+        case kind:
+            return _OF_A_VERSION[kind](Version(*head["version"]))
+
+
+def _forms(tables: Tables) -> list[dict[str, Any]]:
+    return [to_json(table) for table in tables.values()]
+
+
+def _tables(forms: list[dict[str, Any]]) -> Tables:
+    return by_name(map(from_json, forms))
+
+
+def _encode_step(follows: Version, step: Step) -> Entry:
+    changes, arrays = [], []
+    for name, change in step.changes.items():
+        present = [field for field in _CHANGE_ARRAYS if getattr(change, field) is not None]
+        changes.append(
+            {"table": name, "lr": change.lr, "momentum": change.momentum, "has": present}
+        )
+        arrays += [getattr(change, field) for field in present]
+    head = {"follows": follows, "version": step.version, "call": step.kind.name.lower()}
+    return Entry({"kind": "prepared", **head, "clock": step.clock, "changes": changes}, arrays)
+
+
+def _decode_step(head: dict[str, Any], arrays: list[Any]) -> Prepared:
+    arrays.reverse()
+    changes = {
+        form["table"]: Change(
+            **{field: arrays.pop() for field in form["has"]},
+            lr=form["lr"],
+            momentum=form["momentum"],
+        )
+        for form in head["changes"]
+    }
+    step = Step(Kind[head["call"].upper()], Version(*head["version"]), head["clock"], changes)
+    return Prepared(Version(*head["follows"]), step)

@@ -1,0 +1,129 @@
+"""One worker's journal files. `snapshot-N` is the shard as it was when `log-N` began."""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from zch.checkpoint.files import File, naming, sync_directory
+from zch.errors import CheckpointError
+from zch.shard.events import Event
+from zch_server.journal import entries
+from zch_server.journal.frames import Entry, damaged, read_entries, write_entry
+from zch_server.meetings import Met
+
+FORMAT_VERSION = 1
+LOG, SNAPSHOT = "log", "snapshot"
+
+_FORMAT = "zch-journal"
+_FOLDER_NAME = re.compile(r"rank-\d{3}-of-(\d{3})", re.ASCII)
+_FILE_NAME = re.compile(r"(log|snapshot)-(\d{10})(\.part)?", re.ASCII)
+_END = Entry({"kind": "end"})
+
+
+class Folder:
+    """Each rank has its own under the journal's directory, so that workers can share that."""
+
+    def __init__(self, directory: Path, rank: int, world_size: int, fsync: bool) -> None:
+        self.path = directory / f"rank-{rank:03}-of-{world_size:03}"
+        self._fsync, self._owner = fsync, {"rank": rank, "world_size": world_size}
+        with naming(directory, "keep a journal in"):
+            directory.mkdir(parents=True, exist_ok=True)
+            for match in filter(None, map(_FOLDER_NAME.fullmatch, os.listdir(directory))):
+                if int(match[1]) != world_size:
+                    raise CheckpointError(
+                        f"{directory} holds a journal of world size {int(match[1])}, not "
+                        f"{world_size}. Start with that world size, or with another --journal; to "
+                        "change the world size, use zch resize"
+                    )
+            self.path.mkdir(exist_ok=True)
+            for parent in self.path.absolute().parents[:2] if fsync else ():
+                sync_directory(parent)
+            self._lock = File(self.path / "lock", os.O_RDWR | os.O_CREAT)
+            try:
+                fcntl.flock(self._lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"another worker is using the journal {self.path}; stop it, or give this one "
+                    "another --journal"
+                ) from None
+
+    def file(self, kind: str, number: int) -> Path:
+        return self.path / f"{kind}-{number:010}"
+
+    def numbers(self, kind: str) -> list[int]:
+        return sorted(int(m[2]) for m in self._names() if m[1] == kind and not m[3])
+
+    def create(self, kind: str, number: int, events: Iterable[Event | Met]) -> int:
+        """The file appears whole or not at all. Returns its size."""
+        path = self.file(kind, number)
+        part = path.with_suffix(".part")
+        try:
+            with File(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+                end = write_entry(file, 0, self._opening(kind, number))
+                for event in events:
+                    end = write_entry(file, end, entries.encode(event))
+                if kind == SNAPSHOT:
+                    end = write_entry(file, end, _END)
+                if self._fsync:
+                    file.sync()
+            with naming(path, "write"):
+                os.replace(part, path)
+        finally:
+            with naming(part, "delete"):
+                part.unlink(missing_ok=True)
+        if self._fsync:
+            sync_directory(self.path)
+        return end
+
+    def read(
+        self, kind: str, number: int, may_be_torn: bool = False
+    ) -> Iterator[tuple[Event | Met | None, int]]:
+        """Each event and where it ends; None stands for the file's own first and last entries."""
+        path, last = self.file(kind, number), None
+        if not path.exists():
+            raise damaged(path, "it is missing")
+        with File(path, os.O_RDONLY) as file:
+            for entry, end in read_entries(file, may_be_torn):
+                if last is None:
+                    self._check_opening(path, entry, self._opening(kind, number))
+                yield (
+                    (None if last is None or entry.head == _END.head else _decode(path, entry)),
+                    end,
+                )
+                last = entry.head
+        if last is None or (kind == SNAPSHOT and last != _END.head):
+            raise damaged(path, "it ends early")
+
+    def sweep(self, number: int) -> None:
+        """Deletes what `snapshot-number` has replaced, and what a kill left half written."""
+        with naming(self.path, "delete from"):
+            for match in self._names():
+                if int(match[2]) < number or match[3]:
+                    (self.path / match[0]).unlink(missing_ok=True)
+
+    def _names(self) -> list[re.Match[str]]:
+        with naming(self.path, "read"):
+            return list(filter(None, map(_FILE_NAME.fullmatch, os.listdir(self.path))))
+
+    def _opening(self, kind: str, number: int) -> Entry:
+        format_ = {"format": _FORMAT, "format_version": FORMAT_VERSION}
+        return Entry({"kind": kind, **format_, **self._owner, "number": number})
+
+    def _check_opening(self, path: Path, found: Entry, expected: Entry) -> None:
+        version = found.head.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"the journal {path} has format version {version}, newer than the "
+                f"{FORMAT_VERSION} that this release reads; upgrade zch"
+            )
+        if found.head != expected.head:
+            raise damaged(path, "it is another worker's, or was renamed")
+
+
+def _decode(path: Path, entry: Entry) -> Event | Met:
+    try:
+        return entries.decode(entry)
+    except (ValueError, TypeError, LookupError) as error:
+        raise damaged(path, f"an entry is malformed ({error!r})") from None

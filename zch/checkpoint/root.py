@@ -1,0 +1,52 @@
+"""The one directory under which a worker writes and reads its own shard's files."""
+
+import os
+from pathlib import Path
+
+from zch.checkpoint.commit import is_announced
+from zch.checkpoint.manifest import MANIFEST
+from zch.checkpoint.reader import Checkpoint
+from zch.checks import show
+from zch.errors import CheckpointError, InvalidInput, NotShared
+
+_MAX_PATH_LENGTH = 4096
+
+
+class CheckpointRoot:
+    """A caller names a path as it sees it. Unless that is ours too, it gets NotShared."""
+
+    def __init__(self, path: str) -> None:
+        self._root = Path(os.path.realpath(path))
+        if not (self._root.is_dir() and os.access(self._root, os.R_OK | os.W_OK | os.X_OK)):
+            raise InvalidInput(
+                f"--checkpoint-root {show(path)} is no directory that this worker may write to; "
+                "create or mount it first"
+            )
+
+    def new_file(self, path: str) -> Path:
+        """A name that a save under way has announced, which shows that we share its directory."""
+        file = self._inside(path)
+        if not is_announced(file):
+            raise NotShared(f"no save to {show(path)} is under way, as this worker sees it")
+        return file
+
+    def checkpoint(self, path: str, checksum: str) -> Checkpoint:
+        """The caller holds it open for reading meanwhile."""
+        directory = self._inside(path)
+        self._inside(str(directory / MANIFEST))
+        try:
+            checkpoint = Checkpoint(directory)
+        except CheckpointError as error:
+            raise NotShared(str(error)) from None
+        if checkpoint.manifest.checksum != checksum:
+            raise NotShared(f"{show(path)} holds another checkpoint, as this worker sees it")
+        for entry in checkpoint.manifest.files:
+            self._inside(str(directory / entry.name))
+        return checkpoint
+
+    def _inside(self, path: str) -> Path:
+        """Links are followed first, so that none leads out."""
+        usable = "\0" not in path and os.path.isabs(path) and len(path) < _MAX_PATH_LENGTH
+        if usable and (real := Path(os.path.realpath(path))).is_relative_to(self._root):
+            return real
+        raise NotShared(f"{show(path)} is not under this worker's --checkpoint-root")

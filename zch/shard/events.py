@@ -1,0 +1,68 @@
+"""All that can happen to a shard. The same events, in the same order, rebuild it bit for bit."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, TypeAlias
+
+from zch.records import Chunk, StoreState
+from zch.shard.interface import Step, Stream, Version
+from zch.shard.standing import Standing
+from zch.tables import Tables
+
+
+class Declared(NamedTuple):
+    seed: int
+    tables: Tables
+
+
+class Prepared(NamedTuple):
+    follows: Version
+    step: Step
+
+
+class Committed(NamedTuple):
+    version: Version
+
+
+class Aborted(NamedTuple):
+    version: Version
+
+
+class Expected(NamedTuple):
+    """Other contents begin to arrive, or changes that bring those on to `state`."""
+
+    state: StoreState
+    amends: bool
+
+
+class Received(NamedTuple):
+    chunk: Chunk
+
+
+class Completed(NamedTuple):
+    """The contents that arrived are staged."""
+
+    version: Version
+
+
+Event: TypeAlias = (
+    Standing | Declared | Prepared | Committed | Aborted | Expected | Received | Completed
+)
+
+
+class Journal(Protocol):
+    def record(self, event: Event) -> None:
+        """Raises CheckpointError if the event cannot be kept; then it must not take effect."""
+
+    def wants_compaction(self, held_bytes: int) -> bool: ...
+
+    def compact(self, standing: Standing, stream: Stream[Chunk]) -> None:
+        """Called between steps, with nothing staged. It returns at once, and closes the stream."""
+
+
+def rebuilding(standing: Standing, stream: Stream[Chunk]) -> Iterator[Event]:
+    """The events that take an empty shard to the stream's version."""
+    yield standing
+    yield Expected(stream.state, amends=False)
+    yield from map(Received, stream.items)
+    yield Completed(stream.version)
+    yield Committed(stream.version)

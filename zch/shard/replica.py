@@ -1,0 +1,132 @@
+"""A read-only shard whose versions come from a checkpoint.
+
+Replicas of one checkpoint load each save at their own pace, and a lookup must see one save on all.
+So each keeps its last few versions for a while, and answers at the one that a header asks for.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from zch.errors import InvalidInput, Unavailable
+from zch.native import Int64s
+from zch.records import Chunk, StoreState
+from zch.shard.contents import Contents, declared
+from zch.shard.devices import Placement
+from zch.shard.interface import (
+    REPLICA,
+    Header,
+    Lookup,
+    Missing,
+    Selection,
+    ShardInfo,
+    Stream,
+    Version,
+    identity_of,
+)
+from zch.shard.served import ServedShard
+from zch.shard.snapshot import Snapshot
+from zch.shard.standing import Standing
+from zch.tables import Tables, find_table
+
+_MOST_FORMER_VERSIONS = 4
+
+
+class _Former(NamedTuple):
+    version: Version
+    snapshot: Snapshot
+    contents: Contents
+    until: float
+
+
+class Replica(ServedShard):
+    """One thread calls `replace`, `amend` and `forget_overdue`. The service keeps writers away."""
+
+    def __init__(self, rank: int, world_size: int, dtype: str, max_memory: int | None) -> None:
+        super().__init__(rank, world_size, max_memory=max_memory)
+        self.placement = Placement(serve_dtype=dtype)
+        self.standing = Standing(REPLICA, identity=identity_of([REPLICA] * world_size))
+        self._former: list[_Former] = []
+
+    def replace(
+        self, version: Version, state: StoreState, chunks: Iterable[Chunk], grace: float
+    ) -> None:
+        """The present version stays for `grace` seconds, and for as long again as this takes."""
+        began = time.monotonic()
+        self._forget(lambda former: former.contents is not self._contents)
+        contents = self._loaded(state, chunks, allow_drop=False)
+        with self._lock.writing():
+            self._retain(grace + time.monotonic() - began)
+            self._contents, self._version, self._half_committed = contents, version, False
+
+    def amend(
+        self, version: Version, state: StoreState, chunks: Sequence[Chunk], grace: float
+    ) -> None:
+        """Applies checked changes in one go. If that fails half way, only `replace` helps."""
+        contents = self._opened()
+        with self._lock.writing(), self._allocating():
+            contents.check_room(chunks, state.tables)
+            self._retain(grace)
+            self._half_committed = True
+            contents.move_on_to(state)
+            for chunk in chunks:
+                contents.table(chunk.table).amend(chunk)
+            contents.recount()
+            self._version, self._half_committed = version, False
+
+    @property
+    def is_whole(self) -> bool:
+        return self._contents is not None and not self._half_committed
+
+    def _retain(self, seconds: float) -> None:
+        if self._contents is not None and not self._half_committed:
+            snapshot = Snapshot(self._contents, Selection(weights_only=True))
+            until = time.monotonic() + seconds
+            self._former = [*self._former, _Former(self._version, snapshot, self._contents, until)]
+        for former in self._former[:-_MOST_FORMER_VERSIONS]:
+            former.snapshot.close()
+        self._former = self._former[-_MOST_FORMER_VERSIONS:]
+
+    def forget_overdue(self) -> None:
+        self._forget(lambda former: former.until < time.monotonic())
+
+    def _forget(self, chosen: Callable[[_Former], bool]) -> None:
+        if leaving := list(filter(chosen, self._former)):
+            with self._lock.writing():
+                self._former = [f for f in self._former if all(f is not g for g in leaving)]
+            for former in leaving:
+                former.snapshot.close()
+
+    def open(
+        self, identity: str, seed: int, tables: Tables, provisional: bool = False
+    ) -> ShardInfo:
+        with self._reading(Header(identity, 0, self._version)) as contents:
+            declared(contents.state, seed, tables)
+            for name in tables:
+                find_table(contents.state.tables, name)
+            return self._info()
+
+    def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
+        with self._reading(header), self._allocating():
+            for version, snapshot, _, _ in self._former:
+                usable = not snapshot.lost and ids.keys() <= snapshot.state.tables.keys()
+                if version == header.version != self._version and usable:
+                    return Lookup(version, snapshot.lookup(ids, missing))
+            return super().lookup(header, ids, missing)
+
+    def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
+        if not selection.weights_only or selection.since is not None:
+            raise InvalidInput(
+                "a replica has no optimizer state, so it has no save and no digest; use the "
+                "checkpoint that it follows"
+            )
+        return super().dump(header, selection)
+
+    @contextlib.contextmanager
+    def _reading(self, header: Header) -> Iterator[Contents]:
+        with self._lock.reading():
+            self.standing.check(header)
+            if self._half_committed:
+                raise Unavailable("a delta did not fit its memory, and it is loading anew")
+            yield self._opened()
