@@ -21,9 +21,9 @@ from zch.workloads.metrics import auc
 
 _FACTORS = 16
 _BATCH = 1024
-_EPOCHS = 4
+EPOCHS = 4
 # A row is the factors, then a bias.
-_TABLES = [
+TABLES = [
     zch.Table(name, _FACTORS + 1, optimizer=zch.optim.Adagrad(lr=0.1, eps=1.0))
     for name in ("user", "movie")
 ]
@@ -77,8 +77,11 @@ class Training:
                 self.sparse.step()
 
     def outcome(self, ratings: Ratings) -> Outcome:
+        return Outcome(self.auc(ratings), self.store.digest())
+
+    def auc(self, ratings: Ratings) -> float:
         with torch.no_grad():
-            return Outcome(auc(self.model(ratings), ratings.liked), self.store.digest())
+            return auc(self.model(ratings), ratings.liked)
 
     def save(self, path: Path) -> None:
         extra = {"model": self.model.state_dict(), "dense": self.dense.state_dict()}
@@ -102,16 +105,20 @@ def movielens() -> Ratings:
     return Ratings(users, movies, (stars >= 4).float())
 
 
-def compare(ratings: Ratings, before: int = 4, after: int = 16) -> dict[str, Outcome]:
-    """The run that is resharded halfway, an unbroken one, and one with the hashing trick."""
+def split(ratings: Ratings) -> tuple[Ratings, Ratings]:
     order = _shuffled(len(ratings.liked), seed=0)
     in_train, in_test = order.tensor_split([len(order) * 4 // 5])
-    train, test = ratings.at(in_train), ratings.at(in_test)
-    epochs, half = range(_EPOCHS), _EPOCHS // 2
+    return ratings.at(in_train), ratings.at(in_test)
+
+
+def compare(ratings: Ratings, before: int = 4, after: int = 16) -> dict[str, Outcome]:
+    """The run that is resharded halfway, an unbroken one, and one with the hashing trick."""
+    train, test = split(ratings)
+    epochs, half = range(EPOCHS), EPOCHS // 2
 
     with tempfile.TemporaryDirectory() as directory:
         checkpoint = Path(directory, "ckpt")
-        click.echo(f"Training on {len(in_train):,} ratings through {before} gRPC workers")
+        click.echo(f"Training on {len(train.liked):,} ratings through {before} gRPC workers")
         with _served(before) as run:
             run.fit(train, epochs[:half])
             run.save(checkpoint)
@@ -132,10 +139,10 @@ def compare(ratings: Ratings, before: int = 4, after: int = 16) -> dict[str, Out
     users, movies = stats["user"].rows, stats["movie"].rows
     click.echo(f"Training with IDs hashed into as many rows: {users:,} and {movies:,}")
     hashed = Ratings(_hashed(ratings.users, users), _hashed(ratings.movies, movies), ratings.liked)
-    with zch.Store(_TABLES) as store:
+    with zch.Store(TABLES) as store:
         run = Training(store)
-        run.fit(hashed.at(in_train), epochs)
-        hashing = run.outcome(hashed.at(in_test))
+        run.fit(split(hashed)[0], epochs)
+        hashing = run.outcome(split(hashed)[1])
     return {"resharded": resharded, "unbroken": unbroken, "hashing": hashing}
 
 
@@ -143,7 +150,7 @@ def compare(ratings: Ratings, before: int = 4, after: int = 16) -> dict[str, Out
 def _served(world_size: int, checkpoint: Path | None = None) -> Iterator[Training]:
     with (
         local_workers(world_size, checkpoint=checkpoint) as workers,
-        zch.connect(workers.addresses, _TABLES) as store,
+        zch.connect(workers.addresses, TABLES) as store,
     ):
         yield Training(store)
 

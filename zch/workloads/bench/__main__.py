@@ -8,11 +8,12 @@ from zch import native
 from zch.command import Command
 from zch.shard.devices import place
 from zch.workloads.bench.cases import CASES, NEED_TORCHREC, overhead_bytes
+from zch.workloads.bench.operations import OPERATIONS
 from zch.workloads.bench.timing import Workload
 
 
 @click.command(cls=Command)
-@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "memory"]))
+@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "memory", *OPERATIONS]))
 @click.option("--live-ids", type=click.IntRange(10**6, 10**9), default=Workload.live_ids)
 @click.option("--device", default="cpu", help="For the case `backends`.")
 def main(cases: tuple[str, ...], live_ids: int, device: str) -> None:
@@ -24,7 +25,8 @@ def main(cases: tuple[str, ...], live_ids: int, device: str) -> None:
     torch.set_num_threads(1)
     workload = Workload(live_ids, device=place(device, "torch").device)
     click.echo(f"{workload}, SIMD level {native.core.simd_name()}\n")
-    click.echo("| Work | Beside | zch | Peer | Ratio |\n|---|---|---|---|---|")
+    if not cases or CASES.keys() & cases:
+        click.echo("| Work | Beside | zch | Peer | Ratio |\n|---|---|---|---|---|")
     for name, case in CASES.items():
         for work, peer, ours, theirs in case(workload) if name in (cases or CASES) else ():
             click.echo(
@@ -32,6 +34,9 @@ def main(cases: tuple[str, ...], live_ids: int, device: str) -> None:
             )
     if "memory" in (cases or ["memory"]) and sys.platform == "linux":
         click.echo(f"\n{overhead_bytes(workload):.1f} bytes per ID beyond weights and state")
+    for name, operation in OPERATIONS.items():
+        for what, value in operation(workload) if name in (cases or OPERATIONS) else ():
+            click.echo(f"{what}: {value}")
 
 
 main()

@@ -11,7 +11,7 @@ import torch
 
 import zch
 from zch.routing import BUCKETS, bucket_quota
-from zch.workloads.bench.timing import Contender, Rate, Workload, race
+from zch.workloads.bench.timing import Contender, Rate, Workload, race, require
 
 _OPTIMIZER = zch.optim.RowwiseAdagrad(lr=0.01, eps=1e-8)
 
@@ -21,11 +21,6 @@ class Comparison(NamedTuple):
     peer: str
     ours: Rate
     theirs: Rate
-
-
-def _require(holds: object, what: str) -> None:
-    if not holds:
-        raise zch.ZchError(f"the benchmark is not valid: {what}")
 
 
 def _filled_store(
@@ -50,7 +45,7 @@ def hash_in_eval(workload: Workload) -> Iterator[Comparison]:
     ours(ids)
     ours.eval()
     for remap in (ours, theirs):
-        _require(len(remap(ids).unique()) == len(ids), "some IDs share a slot")
+        require(len(remap(ids).unique()) == len(ids), "some IDs share a slot")
     for name, population in (("hits", ids), ("misses", workload.population(seed=2))):
         rates = race(
             workload,
@@ -76,7 +71,7 @@ def lookup_and_update(workload: Workload) -> Iterator[Comparison]:
     table.step(rows, gradients)
     _train(store, sample, gradients)
     agree = torch.allclose(table.weights[rows], store.lookup({"t": sample})["t"], atol=1e-6)
-    _require(agree, "a step gives other rows than FBGEMM's")
+    require(agree, "a step gives other rows than FBGEMM's")
 
     for name, zipf in (("uniform", False), ("Zipf", True)):
         draw_rows = workload.batches(torch.arange(len(ids)), zipf)
@@ -123,7 +118,7 @@ def full_table(workload: Workload) -> Iterator[Comparison]:
                 },
             )
             evicted = (full.stats()["t"].evicted - before.evicted) / (full.step - first_step)
-        _require(0.9 * new < evicted < 1.1 * new, f"{evicted:.0f} evictions a step, not {new}")
+        require(0.9 * new < evicted < 1.1 * new, f"{evicted:.0f} evictions a step, not {new}")
         work = f"Full table of {rows:,}, {eviction}, 10% new"
         yield Comparison(work, "zch, no eviction and no new IDs", *rates)
 
@@ -150,7 +145,7 @@ def backends(workload: Workload) -> Iterator[Comparison]:
         ):
             rates = race(workload, {"ours": contender(ours), "native": contender(native)})
             rows = [store.lookup({"t": ids[: workload.batch]})["t"] for store in (ours, native)]
-        _require(torch.allclose(rows[0], rows[1], atol=1e-5), f"{backend} gives other rows")
+        require(torch.allclose(rows[0], rows[1], atol=1e-5), f"{backend} gives other rows")
         yield Comparison(f"Lookup + update, {backend} on {device}", "The native backend", *rates)
 
 

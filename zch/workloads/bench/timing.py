@@ -8,6 +8,13 @@ from typing import Any
 
 import torch
 
+from zch.errors import ZchError
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        raise ZchError(f"the benchmark is not valid: {what}")
+
 
 @dataclass(frozen=True)
 class Workload:
