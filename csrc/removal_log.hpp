@@ -23,6 +23,7 @@ class RemovalLog {
         const auto kept = entries.end() - most / 2;
         forgotten = (kept - 1)->step;
         entries.erase(entries.begin(), kept);
+        if (entries.capacity() > 2 * most) entries.shrink_to_fit();
       } else if (entries.size() == entries.capacity()) {
         entries.reserve(std::min(most, 2 * entries.size() + 4));
       }
