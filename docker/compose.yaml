@@ -6,7 +6,7 @@ x-environment: &environment
   ZCH_CHECKPOINT: ${ZCH_CHECKPOINT:-}
   ZCH_METRICS_PORT: "9090"
 
-# There is no restart policy: a worker that restarts alone has lost its rows.
+# There is no restart policy: without ZCH_JOURNAL, a worker that restarts alone has lost its rows.
 x-worker: &worker
   image: zch:cuda
   # The name is not ours on any registry.

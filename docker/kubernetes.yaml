@@ -83,7 +83,7 @@ spec:
             grpc: {port: 50051}
             periodSeconds: 5
             timeoutSeconds: 5
-          # Patient, because a restart loses the shard.
+          # Patient, because without ZCH_JOURNAL a restart loses the shard.
           livenessProbe:
             grpc: {port: 50051, service: liveness}
             periodSeconds: 30

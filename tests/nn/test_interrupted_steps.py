@@ -19,10 +19,10 @@ def signal_within_prepare(monkeypatch):
     """Sends one real signal while a shard holds its write lock."""
     prepare, numbers = Contents.prepare, []
 
-    def interrupted(self, step):
+    def interrupted(*arguments):
         while numbers:
             signal.raise_signal(numbers.pop())
-        return prepare(self, step)
+        return prepare(*arguments)
 
     monkeypatch.setattr(Contents, "prepare", interrupted)
     return numbers.append

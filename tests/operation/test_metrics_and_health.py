@@ -13,9 +13,9 @@ import zch
 ODD = 'clicks "é" \\ {1}'
 # A worker whose load waits for a line on its input.
 SLOW_LOAD = """
-from zch_server import main, worker
-opener = worker.open_checkpoint
-worker.open_checkpoint = lambda path: (input(), opener(path))[1]
+from zch_server import main, startup
+opener = startup.open_checkpoint
+startup.open_checkpoint = lambda path: (input(), opener(path))[1]
 main.main()
 """
 

@@ -154,8 +154,8 @@ def test_which_addresses_are_refused(monkeypatch, host, access, insecure, allowe
         raise InterruptedError
 
     monkeypatch.setattr(worker_module, "check_can_bind", stop_before_binding)
-    settings = worker_module.Settings(
-        0, 1, host, 0, None, "cpu", None, 1, 1, None, access, insecure
-    )
+    unset = dict.fromkeys(worker_module.Settings.__annotations__)
+    given = {"host": host, "device": "cpu", "access": access, "insecure": insecure}
+    settings = worker_module.Settings(**unset | given)
     with pytest.raises(InterruptedError if allowed else zch.InvalidInput):
         worker_module.run(settings)

@@ -87,7 +87,7 @@ def test_concurrent_connects_agree(start_workers, closing):
 
 
 def test_a_client_without_a_seed_adopts_that_of_a_faster_one(start_workers, closing, monkeypatch):
-    addresses, real = start_workers(1).addresses, Fleet.describe
+    addresses, real = start_workers(1).addresses, Fleet.ranked
 
     def overtaken(fleet):
         infos = real(fleet)
@@ -95,5 +95,5 @@ def test_a_client_without_a_seed_adopts_that_of_a_faster_one(start_workers, clos
         zch.connect(addresses, TABLES, seed=SEED).close()
         return infos
 
-    monkeypatch.setattr(Fleet, "describe", overtaken)
+    monkeypatch.setattr(Fleet, "ranked", overtaken)
     assert closing(zch.connect(addresses)).seed == SEED

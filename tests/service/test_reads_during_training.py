@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from processes import PATIENCE
-from raw_client import code_of
 from service_helpers import IDS, count_up, tallies
 
 import zch
+from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
 from zch.rpc.remote import RemoteShard
 from zch.shard.interface import Version
@@ -48,7 +48,7 @@ def test_a_read_sees_one_step(read, store, reader, tmp_path):
     assert seen == sorted(seen)
 
 
-def test_new_streams_wait_for_a_commit_that_a_stream_holds_up(store, raw):
+def test_a_stream_keeps_its_step_and_holds_up_no_commit(store, raw):
     # More than gRPC buffers, so that the stream stays open until it is read.
     ids = raw.owned(0, range(18_000))
     store.assign("wide", ids, torch.ones(len(ids), 2049))
@@ -60,15 +60,12 @@ def test_new_streams_wait_for_a_commit_that_a_stream_holds_up(store, raw):
     stream = raw.stubs[0].Dump(dump, timeout=PATIENCE)
     try:
         assert next(stream).head.version.step == 1
-        assert code_of(raw.commit, step, [0]) == "UNAVAILABLE"
-        # Else readers that overlap each other would hold up training for ever.
-        assert code_of(raw.call, 0, "Dump", dump) == "UNAVAILABLE"
-        assert sum(reply.chunk.ids.shape[0] for reply in stream if reply.chunk.ids.shape) == len(
-            ids
-        )
+        raw.commit(step)
+        assert raw.call(0, "Dump", dump)[0].head.version.step == 2
+        usages = [codec.get_chunk(reply.chunk).usage for reply in stream]
+        assert [step for usage in usages for step in usage[:, 1]] == [1] * len(ids)
     finally:
         stream.cancel()
-    assert raw.call(0, "Dump", dump)[0].head.version.step == 2
 
 
 def test_a_lookup_survives_a_restore_on_another_thread(store, tmp_path, monkeypatch):

@@ -54,10 +54,19 @@ def test_a_reader_sees_no_staged_step_and_heals_a_skew(reader, raw):
     raw.claim()
     step = raw.next_step(IDS)
     raw.prepare(step)
-    assert (reader.step, tallies(reader)) == (0, [0])
+    assert tallies(reader) == [0]
     raw.commit(step, [2])
     assert tallies(reader) == [1]
     assert [info.version.step for info in raw.describe()] == [1, 1, 1]
+
+
+def test_the_step_counts_one_that_a_dead_writer_prepared_everywhere(reader, raw):
+    raw.claim()
+    step = raw.next_step(IDS)
+    raw.prepare(step, [0, 1])
+    assert (reader.step, tallies(reader)) == (0, [0])
+    raw.prepare(step, [2])
+    assert (reader.step, tallies(reader)) == (1, [1])
 
 
 def test_duplicates_apply_once_and_stale_requests_never(reader, raw):
