@@ -1,6 +1,7 @@
 """Where trainers wait for each other. A wait holds no thread."""
 
 import asyncio
+import collections
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from zch.rpc.status import TrainersMissing
 from zch.shard.interface import Seat
 
 _MOST_RANKS_NAMED = 32
+_SPENT_TICKETS_KEPT = 256  # Per rank.
 
 
 class Met(NamedTuple):
@@ -43,7 +45,11 @@ class Meetings:
         self._waited = waited
         self._open: dict[tuple[str, int], _Meeting] = {}
         # Each rank's last meeting, so that a retry gets the answer that the others got.
-        self._last: dict[int, tuple[object, asyncio.Future[Any]]] = {}
+        self._last: dict[int, tuple[tuple[object, str | None], asyncio.Future[Any]]] = {}
+        # A late copy of one of these would pass for its rank's next arrival.
+        self._spent: dict[int, collections.deque[str]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=_SPENT_TICKETS_KEPT)
+        )
         self._concluding: set[asyncio.Future[Any]] = set()
         self._ending: ZchError | None = None
 
@@ -51,7 +57,16 @@ class Meetings:
         outcome = asyncio.get_running_loop().create_future()
         outcome.set_result(met.reply)
         for rank, ticket in enumerate(met.tickets):
-            self._last[rank] = ((met.topic, len(met.tickets)), ticket), outcome
+            self._keep(rank, (met.topic, len(met.tickets)), ticket, outcome)
+
+    def _keep(
+        self, rank: int, key: tuple[str, int], ticket: str | None, outcome: asyncio.Future[Any]
+    ) -> None:
+        if rank in self._last:
+            (_, earlier), _ = self._last[rank]
+            if earlier is not None and earlier != ticket:
+                self._spent[rank].append(earlier)
+        self._last[rank] = (key, ticket), outcome
 
     def recall(self, topic: str, seat: Seat, ticket: str | None) -> Awaitable[Any] | None:
         """The outcome for a retry, if its meeting has taken place."""
@@ -90,6 +105,10 @@ class Meetings:
             return await outcome
         if self._ending is not None:
             raise type(self._ending)(*self._ending.args)
+        if ticket in self._spent[seat.rank]:
+            raise OutOfStep(
+                "this is a late copy of an exchange that is over; give each a new nonce"
+            )
 
         if (meeting := self._open.get(key)) is None:
             meeting = self._open[key] = _Meeting(asyncio.get_running_loop().create_future())
@@ -119,7 +138,7 @@ class Meetings:
     def _close(self, key: tuple[str, int], conclusion: Awaitable[Any]) -> None:
         meeting = self._open.pop(key)
         for rank, arrival in meeting.arrivals.items():
-            self._last[rank] = (key, arrival.ticket), meeting.outcome
+            self._keep(rank, key, arrival.ticket, meeting.outcome)
             self._waited(rank, time.monotonic() - arrival.since)
         meeting.arrivals.clear()
 
