@@ -39,6 +39,7 @@ class Fleet:
         self.identity = ""
         self.epoch = 0  # Above 0 while this client is the writer.
         self.replicas = False
+        self.told_step: int | None = None  # What `Store.step` last gave without an epoch.
         self._version = _NONE
         # For each move, the new workers' first version and the one that it continues.
         self._left_at: dict[Version, Version] = {}
@@ -132,6 +133,9 @@ class Fleet:
         held = agreed_state(self.shards, infos, self.identity) or StoreState(seed or 0, {})
         ours = {name: with_stored_quota(t, held.tables.get(name, t)) for name, t in tables.items()}
         state = declared(held, held.seed if seed is None else seed, ours)
+        if self.replicas:  # They create nothing, and one may still be at the save before.
+            self.tables = {name: find_table(held.tables, name) for name in state.tables} | ours
+            return self.adopt(infos)
         # A restore after `describe` must not get the old tables back, so send only what is lacking.
         lacking = {
             name: table

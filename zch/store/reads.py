@@ -134,7 +134,8 @@ def settled_step(fleet: Fleet) -> int:
             with contextlib.suppress(Unauthorized):
                 fleet.each(lambda shard: shard.commit(Header(fleet.identity, 0, version)))
                 fleet.advance(version)
-        return fleet.version.step
+        step = fleet.told_step = fleet.version.step
+        return step
 
     return fleet.following(settle)
 

@@ -168,6 +168,7 @@ class Writer:
     def _claim_shards(self, take_over: bool) -> tuple[int, Version, int, bool]:
         fleet = self._fleet
         epoch = fleet.carried(self._last_epoch) + 1
+        resumes_from = None if take_over or self._last_epoch else fleet.told_step
         # A writer that comes back from an unknown outcome must not depose its successor.
         if take_over or not self._last_epoch:
             epoch = 1 + max(info.epoch for info in fleet.each(lambda shard: shard.describe()))
@@ -191,6 +192,13 @@ class Writer:
                 shard.abort(header, staged)
 
         fleet.each(finish, range(len(infos)))
+        # Or a trainer that resumes from `Store.step` would apply that step's batch a second time.
+        landed = all(info.staged == header.version for info in infos)
+        if landed and resumes_from not in (None, header.version.step):
+            raise OutOfStep(
+                f"step {header.version.step} of an earlier writer arrived after store.step had "
+                f"given {resumes_from}; read store.step again, and resume from there"
+            )
         status = reads.statuses(fleet, with_tables=False)[0]
         return epoch, status.version, status.clock, status.own_clock
 

@@ -1,0 +1,39 @@
+"""A dead trainer's last request may land after its successor has read `store.step`."""
+
+import functools
+
+import pytest
+import torch
+
+import zch
+
+TABLES = [zch.Table("t", 2)]
+BATCH = {"t": (torch.arange(50), torch.ones(50, 2))}
+
+
+def test_the_successor_is_told_rather_than_apply_the_batch_twice(start_workers):
+    addresses = start_workers(2).addresses
+    on_its_way = []
+
+    with zch.connect(addresses, TABLES) as dead, zch.connect(addresses) as successor:
+        slow = dead._fleet.shards[1]
+
+        def die(*request, prepare=slow.prepare):
+            on_its_way.append(functools.partial(prepare, *request))
+            raise SystemExit
+
+        slow.prepare = die
+        with pytest.raises(SystemExit):
+            dead.update(BATCH)
+        assert successor.step == 0
+        on_its_way[0]()
+
+        with pytest.raises(zch.OutOfStep, match=r"step 1 .* after store\.step had given 0"):
+            successor.update(BATCH)
+        assert successor.step == 1
+        successor.update(BATCH)
+
+        reference = zch.Store(TABLES)
+        reference.update(BATCH)
+        reference.update(BATCH)
+        assert successor.digest() == reference.digest()
