@@ -16,7 +16,7 @@ ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: test demo bench install lint format stubs check-stubs check-install \
-	check-docker test-gpu fuzz test-native sanitize test-arm clean
+	check-docker test-gpu fuzz chaos test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -30,10 +30,13 @@ test-gpu: .venv-gpu/.has-zch
 fuzz: install .venv/.has-test
 	bash scripts/fuzz.sh
 
+chaos: install
+	$(BIN)/python tests/chaos/run_chaos.py $(ARGS)
+
 demo: install .venv/.has-demo
 	$(BIN)/python -m zch.workloads.demo $(ARGS)
 
-bench: install .venv/.has-peers
+bench: install .venv/.has-peers .venv/.has-demo
 	$(BIN)/python -m zch.workloads.bench $(ARGS)
 
 install: .venv/.has-zch
