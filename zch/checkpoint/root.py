@@ -1,5 +1,6 @@
 """The one directory under which a worker writes and reads its own shard's files."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -25,7 +26,8 @@ class CheckpointRoot:
 
     def new_file(self, path: str) -> Path:
         """A name that a save under way has announced, which shows that we share its directory."""
-        file = self._inside(path)
+        directory, name = os.path.split(path)
+        file = self._inside(directory) / name
         if not is_announced(file):
             raise NotShared(f"no save to {show(path)} is under way, as this worker sees it")
         return file
@@ -46,7 +48,9 @@ class CheckpointRoot:
 
     def _inside(self, path: str) -> Path:
         """Links are followed first, so that none leads out."""
-        usable = "\0" not in path and os.path.isabs(path) and len(path) < _MAX_PATH_LENGTH
-        if usable and (real := Path(os.path.realpath(path))).is_relative_to(self._root):
-            return real
-        raise NotShared(f"{show(path)} is not under this worker's --checkpoint-root")
+        if "\0" not in path and os.path.isabs(path) and len(path) < _MAX_PATH_LENGTH:
+            # Strictly, or the links that come after a loop of links would stay unresolved.
+            with contextlib.suppress(OSError):
+                if (real := Path(os.path.realpath(path, strict=True))).is_relative_to(self._root):
+                    return real
+        raise NotShared(f"{show(path)} is not found under this worker's --checkpoint-root")
