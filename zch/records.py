@@ -1,5 +1,6 @@
 """A store's state in the form in which it moves between shards, files and the wire."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ _INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
 # In a line of (id, count, last step, last clock).
 COUNT, LAST_STEP = 1, 2
 # Leaves room to count on, and to sum over all buckets, within int64.
-_MAX_COUNTER = 2**53
+MAX_COUNTER = 2**53
 
 
 def columns_of(table: Table) -> tuple[Column, ...]:
@@ -98,6 +99,16 @@ def record_bytes(table: Table) -> int:
 
 def rows_per_chunk(table: Table) -> int:
     return limits.CHUNK_BYTES // sum(column.line_bytes for column in columns_of(table))
+
+
+def bucket_groups(table: Table, buckets: range, sizes: Int64s) -> Iterator[range]:
+    """Splits `buckets`, of those sizes, into runs of a chunk's worth, or of one larger bucket."""
+    ends, most, start = np.cumsum(sizes), rows_per_chunk(table), 0
+    while start < len(buckets):
+        fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + most, "right"))
+        stop = max(start + 1, fitting)
+        yield buckets[start:stop]
+        start = stop
 
 
 @dataclass(frozen=True)
@@ -172,7 +183,7 @@ def check_chunk(
             or (usage.max(axis=0) > (limits.MAX_COUNT, state.step, state.clock)).any()
         ):
             raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
-    if ((chunk.counters < 0) | (chunk.counters > _MAX_COUNTER)).any():
+    if ((chunk.counters < 0) | (chunk.counters > MAX_COUNTER)).any():
         raise InvalidInput(f"table {table.name!r}: a counter is negative or too large")
     of_records = buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0])
     for found in (*of_records, chunk.counters[:, 0], chunk.whole):

@@ -7,7 +7,7 @@ import numpy as np
 from zch.checkpoint.shard_file import ShardFile
 from zch.digest import COUNTERS, SIZES, WHOLE
 from zch.native import Int64s
-from zch.records import COUNT, Chunk, Size, columns_of, record_order, rows_per_chunk
+from zch.records import COUNT, Chunk, Size, bucket_groups, columns_of, record_order, rows_per_chunk
 from zch.routing import buckets_of
 from zch.tables import Table
 
@@ -55,11 +55,9 @@ class FoldedTable:
             yield Chunk(name, counters=np.column_stack([self._buckets, self._counters]))
 
     def _groups(self) -> Iterator[range]:
-        sizes = sum(layer.summary[:, SIZES].sum(axis=1) for layer in self._layers)
-        if largest := int(np.max(sizes)):
-            group = max(1, rows_per_chunk(self._table) // largest)
-            for start in range(0, len(self._buckets), group):
-                yield self._buckets[start : start + group]
+        sizes = np.sum([layer.summary[:, SIZES].sum(axis=1) for layer in self._layers], axis=0)
+        if sizes.any():
+            yield from bucket_groups(self._table, self._buckets, sizes)
 
     def _survivors(self, pieces: Sequence[Chunk]) -> tuple[Int64s, Int64s]:
         """Positions in the pieces' rows end to end, and in their pending lines: each ID's last."""

@@ -120,6 +120,17 @@ class File:
         return FileEntry(self.path.name, size, checked_bytes, self.checksum(checked_bytes))
 
 
+class ClosedFile:
+    """A file that is open only during a read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with File(self.path, os.O_RDONLY) as file:
+            file.read_into(buffer, offset)
+
+
 def check_size(directory: Path, entry: FileEntry) -> Path:
     path = directory / entry.name
     with naming(path, "read"):

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 DATA_FILE_NAME = re.compile(
     r"((shard|delta)-\d{3}-of-\d{3}|extra)-[0-9a-f]{16}\.safetensors", re.ASCII
 )
-# A reader has a file of each open at once.
+# Each one slows every load.
 MAX_DELTAS = 200
 
 _FORMAT = "zch-checkpoint"

@@ -7,21 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from zch.checkpoint.files import File
+from zch.checkpoint.files import ClosedFile, File
 from zch.checkpoint.layout import Layout
 from zch.checkpoint.manifest import Layer, damaged
 from zch.checkpoint.writer import read_summary
 from zch.digest import CHECKSUMS, COUNTERS, SIZES, WHOLE, Summarizer, bytes_of
 from zch.errors import InvalidInput
 from zch.native import Int64s
-from zch.records import Chunk, Column, Size, StoreState, check_chunk, columns_of, rows_per_chunk
+from zch.records import (
+    MAX_COUNTER,
+    Chunk,
+    Column,
+    Size,
+    StoreState,
+    check_chunk,
+    columns_of,
+    rows_per_chunk,
+)
 from zch.routing import BUCKETS, buckets_of, buckets_of_rank
 
 _MAX_HEADER_BYTES = 100_000_000  # That of the safetensors library.
 
 
 class ShardFile:
-    def __init__(self, file: File, layout: Layout, state: StoreState, buckets: range) -> None:
+    def __init__(
+        self, file: File | ClosedFile, layout: Layout, state: StoreState, buckets: range
+    ) -> None:
         self.file, self.layout, self.state, self.buckets = file, layout, state, buckets
 
     def part(self, name: str) -> "TablePart | None":
@@ -34,6 +45,8 @@ class ShardFile:
         whole[:, SIZES] = np.diff(ends, axis=0, prepend=0)
         if min(ends.min(), whole[:, : COUNTERS.stop].min()) < 0 or tuple(ends[-1]) != size:
             raise damaged(self.file.path, f"the offsets of table {name!r} are wrong")
+        if whole[:, COUNTERS].max() > MAX_COUNTER:
+            raise damaged(self.file.path, f"a counter of table {name!r} is too large")
         own = slice(first, first + len(self.buckets))
         summary, starts = whole[own], ends[own] - whole[own, SIZES]
         return TablePart(self, name, summary, starts) if summary.any() else None
@@ -133,4 +146,8 @@ def open_shard_file(
                 raise ValueError("its size does not fit its header")
         except ValueError as error:
             raise damaged(file.path, error) from None
-        yield ShardFile(file, layout, state, buckets)
+        if not layout.is_delta:
+            yield ShardFile(file, layout, state, buckets)
+            return
+    # A restore reads all deltas for all workers at once, which would use up the descriptors.
+    yield ShardFile(ClosedFile(file.path), layout, state, buckets)

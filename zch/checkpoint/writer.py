@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zch.checkpoint.files import File
+from zch.checkpoint.files import ClosedFile, File
 from zch.checkpoint.layout import SUMMARY, Layout
 from zch.checkpoint.manifest import FileEntry
 from zch.digest import SIZES, SUMMARY_WIDTH, Summarizer, bytes_of
@@ -52,7 +52,7 @@ def write_shard(
         return file.seal(layout.head_bytes)
 
 
-def read_summary(file: File, layout: Layout, name: str) -> Int64s:
+def read_summary(file: File | ClosedFile, layout: Layout, name: str) -> Int64s:
     stored = np.empty((len(layout.buckets), layout.summary_width), np.int64)
     file.read_into(bytes_of(stored), layout.starts[name, SUMMARY])
     summary = np.zeros((len(stored), SUMMARY_WIDTH), np.int64)

@@ -15,7 +15,15 @@ import numpy as np
 from zch.limits import MAX_CLOCK
 from zch.native import Int32s, Int64s
 from zch.optim import SGD
-from zch.records import LAST_STEP, Chunk, Size, StoreState, record_order, rows_per_chunk
+from zch.records import (
+    LAST_STEP,
+    Chunk,
+    Size,
+    StoreState,
+    bucket_groups,
+    record_order,
+    rows_per_chunk,
+)
 from zch.routing import buckets_of
 from zch.shard.backend import Read
 from zch.shard.contents import Contents
@@ -150,11 +158,14 @@ class _TableSnapshot:
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None:
         """Takes records that have just changed or left. Their slots still hold their rows."""
         self._overtaken = True
-        ids, last_steps = lines[:, 0].copy(), lines[:, LAST_STEP]
-        wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
-        if self._lost.is_set() or not wanted.any():
+        # The changes' pending lines were copied when the snapshot opened.
+        if self._lost.is_set() or (pending and self._changed):
             return
         try:
+            ids, last_steps = lines[:, 0].copy(), lines[:, LAST_STEP]
+            wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
+            if not wanted.any():
+                return
             shadow = self._shadow = self._shadow or self._new_shadow()
             wanted &= shadow.slots_of(pending, ids) < 0
             shadow.load(self._chunk(self._table, pending, lines[wanted], slots[wanted]))
@@ -191,9 +202,8 @@ class _TableSnapshot:
         name, most = self._table.table.name, rows_per_chunk(self._table.table)
         if self._whole.size:
             yield Chunk(name, whole=self._whole)
-        group = max(1, most // int(sum(self._sizes.values(), np.zeros(1)).max(initial=1)))
-        for start in range(0, len(self._buckets), group):
-            buckets = self._buckets[start : start + group]
+        sizes = self._sizes[False] + self._sizes[True]
+        for buckets in bucket_groups(self._table.table, self._buckets, sizes):
             for pending in (False,) if self._weights_only else (False, True):
                 lines, slots = self._listing(pending, buckets)
                 for at in range(0, len(lines), most):
