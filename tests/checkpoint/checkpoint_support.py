@@ -66,6 +66,12 @@ def shard_paths(path):
     return [path / entry["name"] for entry in manifest_of(path)["shards"]]
 
 
+def delta_paths(path):
+    """By delta, oldest first, then by rank."""
+    deltas = manifest_of(path).get("deltas", [])
+    return [[path / entry["name"] for entry in delta["shards"]] for delta in deltas]
+
+
 def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir()}
 
@@ -74,6 +80,7 @@ def litter(path):
     """The names in a checkpoint's directory that are no part of the checkpoint."""
     manifest = manifest_of(path)
     used = {entry["name"] for entry in [*manifest["shards"], manifest["extra"]] if entry}
+    used |= {file.name for delta in delta_paths(path) for file in delta}
     return {file.name for file in path.iterdir()} - used - {"manifest.json"}
 
 

@@ -11,11 +11,13 @@ from checkpoint_support import (
     EXTRA,
     before_each_write,
     contents,
+    delta_paths,
     digest_at,
     exit_code_of,
     litter,
     shard_paths,
     small_store,
+    train,
 )
 
 import zch
@@ -26,6 +28,11 @@ NEW_EXTRA = {"epoch": 4}
 
 def save_later_step(path):
     small_store(steps=3, world_size=1).save(path, extra=NEW_EXTRA)
+
+
+def add_delta(path):
+    train(zch.Store.load(path, world_size=1), 1).save(path, extra=NEW_EXTRA, delta=True)
+    assert delta_paths(path)
 
 
 def reshard_in_place(path):
@@ -51,10 +58,11 @@ def found_at(path):
     return len(shard_paths(path)), digest_at(path), zch.load_extra(path)
 
 
-@pytest.mark.parametrize("job", [save_later_step, reshard_in_place])
+@pytest.mark.parametrize("job", [save_later_step, add_delta, reshard_in_place])
 def test_a_kill_before_any_write_leaves_the_old_checkpoint_or_the_new(tmp_path, job):
     store = small_store()
     store.save(tmp_path / "old", extra=EXTRA)
+    train(store, 1).save(tmp_path / "old", delta=True)
     job(shutil.copytree(tmp_path / "old", tmp_path / "new"))
     outcomes = [found_at(tmp_path / "old"), found_at(tmp_path / "new")]
     seen = []
@@ -65,8 +73,9 @@ def test_a_kill_before_any_write_leaves_the_old_checkpoint_or_the_new(tmp_path, 
             break
         assert code == -signal.SIGKILL
         seen.append(outcomes.index(found_at(path)))
-        store.save(path)
-        assert litter(path) == {"notes.txt"}
+        with zch.Store.load(path) as resumed:
+            train(resumed, 1).save(path, delta=stage % 2 == 1)
+            assert (litter(path), digest_at(path)) == ({"notes.txt"}, resumed.digest())
     assert seen == sorted(seen)
     assert set(seen) == {0, 1}
 
@@ -80,7 +89,7 @@ def test_a_killed_first_save_is_no_checkpoint(tmp_path):
     assert not litter(tmp_path)
 
 
-@pytest.mark.parametrize("job", [save_later_step, reshard_in_place])
+@pytest.mark.parametrize("job", [save_later_step, add_delta, reshard_in_place])
 @pytest.mark.parametrize("limit", [0, 100, 10_000])
 def test_a_full_disk_changes_nothing(tmp_path, job, limit):
     small_store().save(tmp_path, extra=EXTRA)

@@ -1,5 +1,6 @@
 """The files are what docs/checkpoints.md says, and those of version 1 stay readable."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ import zch
 # Users hold checkpoints like this one: never write it again.
 V1 = Path(__file__).parent / "fixtures" / "v1"
 V1_DIGEST = "b6617e1956dd5e18d6203c2a1cb689fc77a28f5d8c3ad05419dc3c451e49d009"
+V1_DELTAS = V1.with_name("v1-deltas")
+V1_DELTAS_DIGEST = "6003a807ad69c13fd509da60be76912875cff5e0e9e47b7fcb8fb1530a1a0135"
 
 
 @pytest.mark.parametrize("world_size", [1, 16])
@@ -80,6 +83,18 @@ def test_version_1_trains_on_with_its_optimizer_state_and_pending_counts():
     store.update({"user": ([7, 8], torch.tensor([[-3.0, 1.0], [1.0, 1.0]]))})
     torch.testing.assert_close(store.lookup({"user": [7]})["user"], row.detach())
     assert store.contains("user", [8]).item()
+
+
+@pytest.mark.parametrize("world_size", [None, 3])
+def test_version_1_with_deltas_loads_and_takes_another(tmp_path, world_size):
+    """Its deltas hold a removal, a new value, a pending count and a whole bucket."""
+    store = zch.Store.load(shutil.copytree(V1_DELTAS, tmp_path / "c"), world_size=world_size)
+    assert (store.step, store.world_size, store.digest()) == (5, world_size or 2, V1_DELTAS_DIGEST)
+    ids, weights = store.export("item")
+    assert (ids.tolist(), weights.tolist()) == ([-3, -2, 0], [[1, 1], [2, 3], [1, 1]])
+    assert store.stats()["item"].pending == 1
+    store.save(tmp_path / "c", delta=True)
+    assert len(manifest_of(tmp_path / "c")["deltas"]) == 3
 
 
 def test_version_1_is_written_as_before(tmp_path):

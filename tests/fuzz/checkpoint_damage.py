@@ -29,7 +29,7 @@ def manifest_values(random, path):
 
 def shard_header(random, path):
     body = body_of(path)
-    _damage_header(random, path, body, random.choice(body["shards"]))
+    _damage_header(random, path, body, _a_shard(random, body))
 
 
 def shard_summary(random, path):
@@ -65,6 +65,10 @@ SEALED = [
 ]
 
 
+def _a_shard(random, body):
+    return random.choice([e for layer in [body, *body.get("deltas", [])] for e in layer["shards"]])
+
+
 def _split(data):
     end = 8 + int.from_bytes(data[:8], "little")
     return data[:end], data[end:]
@@ -83,26 +87,33 @@ def _damage_header(random, path, body, entry):
 
 def _damage_tensor(random, path, summary):
     body = body_of(path)
-    entry = random.choice(body["shards"])
-    header, rest = _split((path / entry["name"]).read_bytes())
+    rest = b""
+    while not rest:  # A delta's file may hold no tensor.
+        entry = _a_shard(random, body)
+        header, rest = _split((path / entry["name"]).read_bytes())
     entries, data = json.loads(header[8:]), bytearray(rest)
     del entries["__metadata__"]
 
     def part(key):
         return memoryview(data)[slice(*entries[key]["data_offsets"])]
 
-    key = random.choice([key for key in entries if key.endswith("/buckets") == summary])
+    keys = [key for key in entries if key.endswith("/buckets") == summary]
+    if not keys:  # It holds only counters.
+        return _damage_tensor(random, path, summary)
+    key = random.choice(keys)
     dtype = "<f4" if entries[key]["dtype"] == "F32" else "<i8"
     part(key)[:] = mutate_elements(random, bytes(part(key)), dtype)
     if not summary:
         table, _, column = key.rpartition("/")
-        lines = np.frombuffer(part(f"{table}/buckets"), "<u8").reshape(-1, 10)
+        lines = np.frombuffer(part(f"{table}/buckets"), "<u8").reshape(
+            entries[f"{table}/buckets"]["shape"]
+        )
         width, start = len(part(key)) // entries[key]["shape"][0], 0
         for line, end in zip(lines, lines[:, int(column == "pending")].tolist(), strict=True):
             if end > start:
                 checksum = xxhash.xxh3_64_intdigest(part(key)[start * width : end * width])
                 line[5 + COLUMNS.index(column)], start = checksum, end
-    _seal(path, body, entry, header + data)
+    return _seal(path, body, entry, header + data)
 
 
 def body_of(path):

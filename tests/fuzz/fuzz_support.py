@@ -29,12 +29,16 @@ _CANDIDATES = np.arange(-4000, 4000)
 IDS = _CANDIDATES[buckets_of(_CANDIDATES) < 3]
 
 
-def trained_store():
+def trained_store(chain=None):
+    """`chain` gets a base and two deltas."""
     store = zch.Store(TABLES, world_size=2, seed=7)
     for step in range(3):
         ids = np.append(IDS[step::2][: 5 + step], [1, -1, 2**63 - 1, -(2**63)])
         ids = ids[np.unique(buckets_of(ids), return_index=True)[1]] if step else ids[::2]
         store.update({t.name: (ids, np.full((ids.size, t.dim), 0.5, np.float32)) for t in TABLES})
+        if chain is not None:
+            store.remove("plain", ids[:2])
+            store.save(chain, delta=True)
     return store
 
 

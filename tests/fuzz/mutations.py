@@ -125,14 +125,15 @@ def _fields(message):
 
 def _mutate_repeated(random, items, field):
     at, choice = random.randrange(len(items) or 1), random.random()
+    texts = field.type == field.TYPE_STRING
     if not items:
-        items.add() if field.message_type else items.append(1)
+        items.add() if field.message_type else items.append("x" if texts else 1)
     elif choice < 0.25:
         del items[at]
     elif choice < 0.5 or field.message_type:
         items.append(items[at])
     else:
-        items[at] = an_integer(random, items[at]) % 2**64
+        items[at] = random.choice(TEXTS) if texts else an_integer(random, items[at]) % 2**64
 
 
 def _scalar(random, owner, field, old):

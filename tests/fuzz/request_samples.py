@@ -1,17 +1,31 @@
 """A worker's service in this process, and valid requests for each of its RPCs."""
 
 import asyncio
+import contextlib
+import dataclasses
 import inspect
 
 import numpy as np
 from fuzz_support import IDS, TABLES
 from zch_server.admission import Bounds, Call
-from zch_server.service import ShardService
+from zch_server.transfers import WorkerService
 
+from zch.checkpoint.commit import drafting
+from zch.checkpoint.root import CheckpointRoot
 from zch.rpc import codec
 from zch.rpc import shard_pb2 as pb
-from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Version
-from zch.shard.local import LocalShard
+from zch.shard.interface import (
+    Change,
+    Header,
+    Kind,
+    Missing,
+    Notice,
+    Parcel,
+    Selection,
+    Step,
+    Version,
+)
+from zch.shard.served import ServedShard
 from zch.tables import momentum_of, state_dim
 
 METHODS = pb.DESCRIPTOR.services_by_name["Shard"].methods_by_name
@@ -19,7 +33,7 @@ IDENTITY = "the store"
 
 
 def loaded_shard(state, chunks):
-    shard = LocalShard(0, 2)
+    shard = ServedShard(0, 2)
     shard.start_from("", state, chunks)
     shard.open(IDENTITY, state.seed, {})
     return shard
@@ -58,18 +72,22 @@ def step_of(kind, version, tables):
 
 
 class Worker:
-    """Rank 0 of 2, opened and claimed by a writer."""
+    """Rank 0 of 2, opened and claimed by a writer; or else empty, for a resize to fill."""
 
-    def __init__(self, state, chunks):
-        self.state, self.chunks = state, chunks
-        self.shard = loaded_shard(state, chunks)
-        self.service = ShardService(self.shard, Bounds.of(2**30))
-        self.header = Header(IDENTITY, 1, Version(0, 0, state.step))
-        self.shard.claim(self.header, "the writer")
+    def __init__(self, checkpoint, chunks, empty=False):
+        self.checkpoint, self.state, self.chunks = checkpoint, checkpoint.state, chunks
+        self.shard = ServedShard(0, 2) if empty else loaded_shard(self.state, chunks)
+        root = CheckpointRoot(str(checkpoint.directory))
+        self.service = WorkerService(self.shard, Bounds.of(2**30), root=root)
+        self.header = Header(IDENTITY, 1, Version(0, 0, self.state.step))
+        self._saves = contextlib.ExitStack()
+        if not empty:
+            self.shard.claim(self.header, "the writer")
 
     def close(self):
         self.service.close()
         self.shard.close()
+        self._saves.close()
 
     def valid_requests(self, name, random):
         """The messages of one call. It stages a step for the calls that need one."""
@@ -90,7 +108,26 @@ class Worker:
                 return [codec.encode_lookup_request(header, ids, missing)]
             case "Dump":
                 table, buckets = random.choice([None, "adam"]), codec.encode_buckets(range(2))
-                return [pb.DumpRequest(header=header, table=table, buckets=buckets)]
+                since = None if table else random.choice([None, 1, self.state.step])
+                return [pb.DumpRequest(header=header, table=table, buckets=buckets, since=since)]
+            case "Save":
+                draft = self._saves.enter_context(drafting(self.checkpoint.directory / "saved"))
+                path, since = draft.shard_paths(2)[0], random.choice([None, 1, self.state.step])
+                return [pb.SaveRequest(header=header, path=str(path), since=since, parent="0" * 16)]
+            case "PrepareLoad":
+                head, source = self._restore(header, random)[0].head, self.checkpoint
+                path, checksum = str(source.directory), source.manifest.checksum
+                return [pb.LoadRequest(head=head, path=path, checksum=checksum)]
+            case "BeginMove":
+                return [pb.BeginMoveRequest(header=header)]
+            case "Hold":
+                return [pb.HoldRequest(header=header, pause_seconds=1, seconds=0.001)]
+            case "Receive":
+                return self._parcels()
+            case "Move":
+                notice = Notice(("127.0.0.1:1",), "the new store", self.header.version, 1)
+                where, ticket = codec.encode_notice(notice), self.shard.begin_move(self.header)
+                return [pb.MoveRequest(header=header, notice=where, ticket=ticket, tables=3)]
             case "Digest":
                 return [pb.DigestRequest(header=header)]
             case "Claim":
@@ -131,7 +168,18 @@ class Worker:
             codec.put_chunk(requests[-1].chunk, chunk)
         return [*requests, pb.RestoreRequest(end=pb.Done())]
 
+    def _parcels(self):
+        """A first round, a second that sends one bucket again, and the version."""
+        again = [
+            dataclasses.replace(chunk.within(range(1)), whole=np.arange(1))
+            for chunk in self.chunks[-1:]
+        ]
+        items = [self.state, *self.chunks, self.state, *again, Version(2, 0, self.state.step)]
+        names = self.shard.standing.incarnation, IDENTITY, "the old store", "the writer"
+        return [codec.encode_parcel(Parcel(*names, 1, *pair)) for pair in enumerate(items)]
+
     def call(self, name, requests):
+        """Several requests are one stream, or for a unary RPC one call each."""
         call = Call(self.service.lanes.writes, may_write=True)
         call.lane.enter(call)
         try:
@@ -143,11 +191,10 @@ class Worker:
         async def receive():
             return next(requests, None)
 
-        reply = getattr(self.service, method.name)(
-            receive if method.client_streaming else next(requests), call
-        )
-        if method.server_streaming:
-            async for part in reply:
-                part.SerializeToString()
-        else:
-            (await reply if inspect.isawaitable(reply) else reply).SerializeToString()
+        for request in [receive] if method.client_streaming else requests:
+            reply = getattr(self.service, method.name)(request, call)
+            if method.server_streaming:
+                async for part in reply:
+                    part.SerializeToString()
+            else:
+                (await reply if inspect.isawaitable(reply) else reply).SerializeToString()

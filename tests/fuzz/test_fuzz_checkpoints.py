@@ -27,10 +27,12 @@ EXTRA = {
 }
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    path, store = tmp_path_factory.mktemp("fuzz"), trained_store()
-    store.save(path, extra=EXTRA)
+@pytest.fixture(scope="module", params=["full", "chain"])
+def original(request, tmp_path_factory):
+    path, delta = tmp_path_factory.mktemp("fuzz"), request.param == "chain"
+    store = trained_store(path if delta else None)
+    store.remove("adam", IDS[:1])
+    store.save(path, extra=EXTRA, delta=delta)
     return path, store.digest()
 
 
@@ -56,7 +58,12 @@ def check_works(store):
         assert min(stats.evicted, stats.expired, stats.rejected) >= 0
 
 
-@pytest.mark.parametrize("damage", BLIND + SEALED)
+@pytest.mark.parametrize(
+    ("original", "damage"),
+    [("full", damage) for damage in BLIND + SEALED]
+    + [("chain", damage) for damage in BLIND + SEALED if "extra" not in damage.__name__],
+    indirect=["original"],
+)
 def test_damaged_checkpoints(original, tmp_path, damage):
     source, digest = original
 

@@ -1,6 +1,8 @@
 """Every RPC, with damaged requests: a clear refusal or a success, and a shard that still works."""
 
 import contextlib
+import dataclasses
+import math
 import random
 
 import pytest
@@ -24,16 +26,16 @@ from zch.routing import buckets_of_rank
 from zch.shard.interface import Header, Kind, Missing, Version
 
 # These have most of the fields, and so get more rounds.
-RICH = {"Open": 2, "Lookup": 2, "Prepare": 3, "PrepareBulk": 2, "PrepareRestore": 4}
+RICH = {"Open": 2, "Lookup": 2, "Prepare": 3, "PrepareBulk": 2, "PrepareRestore": 4, "Receive": 4}
 
 
 @pytest.fixture(scope="module")
 def new_worker(tmp_path_factory):
     path = tmp_path_factory.mktemp("fuzz")
-    trained_store().save(path)
+    trained_store(path)
     with open_checkpoint(path) as checkpoint:
-        state, chunks = checkpoint.state, list(checkpoint.chunks(buckets_of_rank(0, 2)))
-    return lambda: contextlib.closing(Worker(state, chunks))
+        chunks = list(checkpoint.chunks(buckets_of_rank(0, 2)))
+    return lambda name: contextlib.closing(Worker(checkpoint, chunks, empty=name == "Receive"))
 
 
 def damage_bytes(random, requests):
@@ -58,9 +60,14 @@ def damage_fields(random, requests):
         random.shuffle(requests)
 
 
+def contents_of(shard):
+    return shard.describe().state and digest_of(shard)
+
+
 def check_still_works(shard):
     """Commits what was staged, then trains, reads, and copies the records to another shard."""
     info = shard.describe()
+    shard.standing = dataclasses.replace(shard.standing, identity=IDENTITY)  # Receive sets it.
     shard.commit(reader_header(info.staged))
     info = shard.describe()
     if info.version.step < limits.MAX_CLOCK - 2:  # A restore may have used up the steps.
@@ -80,7 +87,7 @@ def check_still_works(shard):
 def test_the_undamaged_requests_succeed(new_worker, name):
     """Or the fuzzing of that RPC would end at its first check."""
     for seed in range(6):
-        with new_worker() as worker:
+        with new_worker(name) as worker:
             requests = worker.valid_requests(name, random.Random(seed))
             assert refusal_of(worker.call, name, requests) is None
 
@@ -90,7 +97,7 @@ def test_the_undamaged_requests_succeed(new_worker, name):
 def test_damaged_requests(new_worker, name, damage):
     def play(random):
         for _ in range(RICH.get(name, 1)):
-            with new_worker() as worker:
+            with new_worker(name) as worker:
                 requests = worker.valid_requests(name, random)
                 for _ in range(random.choice([1, 1, 1, 2, 4])):
                     damage(random, requests)
@@ -98,9 +105,13 @@ def test_damaged_requests(new_worker, name, damage):
                     # To wait for other trainers as long as it was asked to is no hang.
                     if hasattr(request, "seat") and 0 < request.seat.wait_seconds < 1e38:
                         request.seat.wait_seconds = 0.001
-                before = digest_of(worker.shard)
+                    if name == "Hold" and 0 < request.seconds < math.inf:
+                        request.seconds = 0.001
+                before = contents_of(worker.shard)
                 if refusal_of(worker.call, name, requests):
-                    assert digest_of(worker.shard) == before
-                check_still_works(worker.shard)
+                    assert contents_of(worker.shard) == before
+                info = worker.shard.describe()
+                if (info.state or info.staged) and not info.moved:
+                    check_still_works(worker.shard)
 
     run_rounds(f"{name} {damage.__name__}", play)

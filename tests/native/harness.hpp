@@ -75,6 +75,7 @@ class Random {
 };
 
 void test_batch();
+void test_changes();
 void test_index();
 void test_reduce();
 void test_rows();

@@ -54,6 +54,7 @@ int main() {
   for (const std::string& level : zch::simd_names()) std::printf(" %s", level.c_str());
   std::printf("\n");
   test_batch();
+  test_changes();
   test_index();
   test_reduce();
   test_rows();
