@@ -71,6 +71,7 @@ class LocalShard:
         self.buckets = buckets_of_rank(rank, world_size)
         self.rank, self.world_size = rank, world_size
         self.journal: Journal | None = None
+        self._unrecorded: Committed | None = None
         self.standing = Standing()
         self._version = self._last_attempt = Version(0, 0, 0)
         self._contents: Contents | None = None
@@ -220,6 +221,9 @@ class LocalShard:
 
     def _record(self, event: Event) -> None:
         if self.journal is not None:
+            if (commit := self._unrecorded) is not None:
+                self.journal.record(commit)
+                self._unrecorded = None
             self.journal.record(event)
 
     def _stand(self, **changes: Any) -> None:
@@ -330,9 +334,10 @@ class LocalShard:
     def _commit_staged(self) -> None:
         assert self._staged is not None
         version = self._staged.version
-        # The step stands whether or not this is kept, and the next one implies it.
-        with contextlib.suppress(ZchError):
+        try:
             self._record(Committed(version))
+        except ZchError:  # The step stands all the same, so no later event may go before this.
+            self._unrecorded = Committed(version)
         self._half_committed = True
         self._rejected = self._staged.commit()
         self._version, self._staged, self._half_committed = version, None, False

@@ -38,7 +38,14 @@ class ServedShard(LocalShard):
         with self._allocating():
             for event in events:
                 self._replay(event)
+                # It all fitted once, but the estimates differ, and a full shard must recover too.
+                self._limit_memory(None)
+        self._limit_memory(self._max_memory)
         self._intake = None
+
+    def _limit_memory(self, limit: int | None) -> None:
+        for contents in filter(None, (self._contents, self._intake)):
+            contents.budget.limit = limit
 
     def _replay(self, event: Event) -> None:
         match event:

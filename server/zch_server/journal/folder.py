@@ -44,10 +44,14 @@ class Folder:
             try:
                 fcntl.flock(self._lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                self.close()
                 raise CheckpointError(
                     f"another worker is using the journal {self.path}; stop it, or give this one "
                     "another --journal"
                 ) from None
+
+    def close(self) -> None:
+        os.close(self._lock.descriptor)
 
     def file(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:010}"

@@ -173,3 +173,4 @@ class Journal:
             thread, stream = self._compaction
             stream.close()
             thread.join()
+        self._folder.close()

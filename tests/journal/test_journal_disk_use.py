@@ -1,0 +1,87 @@
+"""The journal stays small, and a full disk loses nothing."""
+
+import contextlib
+import resource
+
+import pytest
+from churn import SEED, TABLES, embedded, store_over, take_step, train, undisturbed
+from journal_support import Worker, entries_of, journalled, newest
+from processes import wait_until
+
+import zch
+
+
+def bytes_in(directory):
+    total = 0
+    for path in directory.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+@contextlib.contextmanager
+def files_limited(size, process):
+    before = resource.prlimit(process, resource.RLIMIT_FSIZE)
+    resource.prlimit(process, resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(process, resource.RLIMIT_FSIZE, before)
+
+
+needs_prlimit = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+
+
+def test_disk_use_is_two_snapshots_and_two_logs_at_most(tmp_path):
+    limit, snapshot, step, sizes = 30_000, 80_000, 5_000, []
+    with (
+        Worker(f"--journal={tmp_path}", f"--journal-compact-at={limit}") as worker,
+        zch.connect(worker.address, TABLES, seed=SEED) as store,
+    ):
+        for number in range(200):  # Twice the bound, in the log alone.
+            take_step(store, number)
+            sizes.append(bytes_in(tmp_path))
+        wait_until(lambda: len(list(tmp_path.glob("*/*"))) == 3)
+    assert max(sizes) < 2 * (snapshot + limit + step)
+    with journalled(tmp_path) as shard:
+        assert store_over([shard]).digest() == undisturbed(200)
+
+
+@needs_prlimit
+def test_a_full_disk_refuses_the_step_on_all_workers(tmp_path):
+    flags = "--world-size=2", f"--journal={tmp_path}"
+    with (
+        Worker("--rank=0", *flags) as first,
+        Worker("--rank=1", *flags) as second,
+        zch.connect([first.address, second.address], TABLES, seed=SEED) as store,
+    ):
+        train(store, 6)
+        for room in (0, 300):
+            with files_limited(newest(tmp_path, "log").stat().st_size + room, second.process.pid):
+                with pytest.raises(zch.CheckpointError, match=f"{second.address}.*Free some space"):
+                    take_step(store, 6)
+                assert store.digest() == undisturbed(6)
+        train(store, 9)
+        second.crash()
+        assert train(store, 12).digest() == undisturbed(12)
+
+
+@needs_prlimit
+def test_a_commit_that_did_not_fit_is_kept_before_a_later_event(tmp_path):
+    """Or the abandoned restore would take the place of a step that `update` has confirmed."""
+    embedded(1).save(tmp_path / "ckpt")
+    with journalled(tmp_path / "trial") as shard:
+        train(store_over([shard], TABLES, SEED), 3)
+    (_, prepared), (_, committed) = entries_of(newest(tmp_path / "trial", "log"))[-2:]
+    with (
+        Worker(f"--journal={tmp_path / 'j'}") as worker,
+        zch.connect(worker.address, TABLES, seed=SEED) as store,
+    ):
+        with files_limited((prepared + committed) // 2, worker.process.pid):
+            train(store, 3)
+        assert entries_of(newest(tmp_path / "j", "log"))[-1][0] == "prepared"
+        store._writer._commit = None
+        with pytest.raises(TypeError):  # The trainer dies with its restore prepared.
+            store.restore(tmp_path / "ckpt")
+    with journalled(tmp_path / "j") as shard:
+        assert store_over([shard]).digest() == undisturbed(3)
