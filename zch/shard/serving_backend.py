@@ -15,6 +15,8 @@ from zch.tables import Table
 SERVE_DTYPES = ("float32", "float16", "bfloat16", "int8")
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _FLOAT16_MAX, _INT8_MAX = 65504, np.float32(127)
+# The largest that still gives a finite value at level 127.
+_MOST_SCALE = np.nextafter(np.finfo(np.float32).max / _INT8_MAX, np.float32(0))
 
 
 def served_row_bytes(dim: int, dtype: str) -> int:
@@ -65,7 +67,8 @@ class PackedRows:
             elif self._dtype == "bfloat16":
                 self._items(packed, np.uint16)[:] = to_bfloat16(weights)
             else:
-                scales = packed[:, -1:] = np.abs(weights).max(axis=1, keepdims=True) / _INT8_MAX
+                peaks = np.abs(weights).max(axis=1, keepdims=True)
+                scales = packed[:, -1:] = np.minimum(peaks / _INT8_MAX, _MOST_SCALE)
                 levels = np.rint(weights / np.where(scales > 0, scales, np.float32(1)))
                 self._items(packed, np.int8)[:] = levels.clip(-_INT8_MAX, _INT8_MAX)
         return packed
