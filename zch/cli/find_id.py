@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from zch.checkpoint.reader import Checkpoint
-from zch.cli.survey import Survey
+from zch.cli.survey import Survey, Worker
 from zch.errors import OutOfStep, Unavailable
 from zch.native import Floats
 from zch.records import Chunk, StoreState
 from zch.routing import BUCKETS, buckets_of
-from zch.shard.interface import Selection
+from zch.shard.interface import REPLICA, Missing, Selection
 from zch.tables import find_table
 
 _USAGE = ("count", "last_step", "last_clock")
@@ -37,13 +37,32 @@ def in_fleet(fleet: Survey, id_: int, table: str | None) -> dict[str, Any]:
             + "; ".join(fleet.problems)
         )
     report["owner"]["address"] = owner.to_json()["address"]
+    if owner.absence:
+        raise OutOfStep(owner.absence)
     if owner.info.state is None:
         return report | _records(report["id"], StoreState(0, {}), table, ())
     if not owner.info.identity:
         raise OutOfStep(f"{owner.shard.name} owns ID {id_}, but {'; '.join(fleet.problems)}")
+    if owner.info.incarnation == REPLICA:
+        return report | _served_rows(report["id"], owner, owner.info.state, table)
     stream = owner.shard.dump(owner.header, Selection(None, range(bucket, bucket + 1)))
     with contextlib.closing(stream):
         return report | _records(report["id"], stream.state, table, stream.items)
+
+
+def _served_rows(id_: int, replica: Worker, state: StoreState, table: str | None) -> dict[str, Any]:
+    """A replica gives weights alone."""
+    ids = dict.fromkeys(_names(state, table), np.array([id_], np.int64))
+    lookup = replica.shard.lookup(replica.header, ids, Missing.ZEROS)
+    records = {
+        name: {"pending": False, "weights": _numbers(rows[0])} if found[0] else None
+        for name, (rows, found) in sorted(lookup.tables.items())
+    }
+    return {"step": lookup.version.step, "records": records}
+
+
+def _names(state: StoreState, table: str | None) -> list[str]:
+    return sorted(state.tables) if table is None else [find_table(state.tables, table).name]
 
 
 def _place(id_: int, world_size: int) -> dict[str, Any]:
@@ -56,8 +75,7 @@ def _place(id_: int, world_size: int) -> dict[str, Any]:
 def _records(
     id_: int, state: StoreState, table: str | None, chunks: Iterable[Chunk]
 ) -> dict[str, Any]:
-    names = sorted(state.tables) if table is None else [find_table(state.tables, table).name]
-    records: dict[str, Any] = dict.fromkeys(names)
+    records: dict[str, Any] = dict.fromkeys(_names(state, table))
     for chunk in chunks:  # To the end, where a checkpoint compares its checksums.
         if chunk.table not in records:
             continue

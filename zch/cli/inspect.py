@@ -117,6 +117,10 @@ def _of_workers(fleet: Fleet, seen: Survey, with_digest: bool) -> dict[str, Any]
     }
     if state is not None:
         report = _report(state, newest.world_size, digest, rows)
+    if any(worker.absence for worker in seen.workers):  # Then the rows are not counted here.
+        for table in report["tables"].values():
+            table["rows"] = None
+        report["step"] = state.step if state else None
     return {**report, "workers": workers, "skew": skew(workers), "problems": problems}
 
 

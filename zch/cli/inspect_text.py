@@ -27,7 +27,7 @@ def _workers(workers: list[dict[str, Any]]) -> str:
             (
                 _count(worker["rank"]),
                 worker["address"],
-                "error" if worker["error"] else (worker["store"] or "unopened")[:8],
+                _store_of(worker),
                 _count(worker["step"]),
                 worker["device"] or "-",
                 "+".join(backends) or "-",
@@ -37,6 +37,13 @@ def _workers(workers: list[dict[str, Any]]) -> str:
             )
         )
     return _grid(cells)
+
+
+def _store_of(worker: dict[str, Any]) -> str:
+    for key, word in (("error", "error"), ("moved_to", "moved"), ("filling", "filling")):
+        if worker[key]:
+            return word
+    return str(worker["store"] or "unopened")[:8]
 
 
 def of_id(report: dict[str, Any]) -> str:

@@ -22,24 +22,44 @@ class Worker:
         """Names the worker's own store, and no version that it would have to commit."""
         return Header(self.info.identity if self.info else "", 0, Version(0, 0, 0))
 
+    @property
+    def is_being_filled(self) -> bool:
+        """Only a resize gives a worker its identity before its seed."""
+        return self.info is not None and bool(self.info.identity) and self.info.state is None
+
+    @property
+    def absence(self) -> str | None:
+        """Why the store is elsewhere, if a resize is the reason."""
+        if self.is_being_filled:
+            return (
+                "zch resize is filling these workers, and the store is still on the old ones; if "
+                "the command has ended, run it again"
+            )
+        return self.info.moved.message if self.info and self.info.moved else None
+
     def describe(self) -> None:
         with self._noting_errors():
             self.info = self.shard.describe()
 
     def ask_status(self) -> None:
-        if not self.error and self.header.identity and self.info and self.info.state:
+        if (
+            not (self.error or self.absence)
+            and self.header.identity
+            and self.info
+            and self.info.state
+        ):
             with self._noting_errors():
                 self.status = self.shard.status(self.header, with_tables=True)
 
     def to_json(self) -> dict[str, Any]:
         info, status = self.info, self.status
-        latest = status or info
+        latest = None if self.is_being_filled else status or info
         tables = {
             name: {"rows": t.rows, "bytes": t.bytes, "backend": t.backend}
             for name, t in sorted(status.tables.items() if status else ())
         }
         # Only a worker that started from a checkpoint has rows before it is opened.
-        known = status is not None or (info is not None and info.state is None)
+        known = status is not None or (info is not None and not (info.state or info.identity))
         return {
             "rank": info.rank if info else None,
             "address": self.shard.name.removeprefix("worker "),
@@ -52,6 +72,8 @@ class Worker:
             "memory": status.memory if status else None,
             "max_memory": status.max_memory if status else None,
             "tables": tables,
+            "moved_to": list(info.moved.addresses) if info and info.moved else None,
+            "filling": self.is_being_filled,
             "error": str(self.error) if self.error else None,
         }
 
@@ -78,9 +100,9 @@ def survey(fleet: Fleet) -> Survey:
     errors = [worker.error for worker in workers if worker.error]
     if len(errors) == len(workers):
         raise errors[0]
-    problems, opened = [], False
+    problems, opened = list(dict.fromkeys(w.absence for w in workers if w.absence)), False
     # To open empty workers would fix their seed before the trainer has chosen it.
-    if not errors and any(info.state for info in fleet.ranked()):
+    if not errors and any(info.state for info in fleet.ranked()) and not problems:
         try:
             fleet.open({}, None, follow=False)
             opened = True
@@ -98,6 +120,6 @@ def skew(workers: list[dict[str, Any]]) -> dict[str, Any]:
     """The spread of the steps, and how far the fullest worker's rows are above the mean."""
     steps, rows = ([w[key] for w in workers if w[key] is not None] for key in ("step", "rows"))
     return {
-        "steps": max(steps) - min(steps),
+        "steps": max(steps, default=0) - min(steps, default=0),
         "rows": max(rows) * len(rows) / sum(rows) - 1 if any(rows) else 0.0,
     }

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from zch.errors import InvalidInput, OutOfStep, Unauthorized, Unavailable
 from zch.rpc.addresses import parse_addresses
 from zch.rpc.credentials import Credentials
+from zch.rpc.remote import RemoteShard
 from zch.store.fleet import Fleet
 
 T = TypeVar("T")
@@ -77,6 +78,8 @@ class Upstream:
         with self._lock:
             if not usable and fleet is self._current:
                 self._current = None
+                # It may have followed a resize, and the old workers may be gone.
+                self._addresses = [cast(RemoteShard, shard).address for shard in fleet.shards]
             self._users[fleet] -= 1
             if not self._users[fleet] and fleet is not self._current:
                 del self._users[fleet]

@@ -66,10 +66,21 @@ def resize(old: Fleet, new: Fleet, max_pause: float, progress: Progress) -> Outc
     else:
         if not any(info.state and info.state.tables for info in sources):
             raise InvalidInput("the --from workers hold no tables; are --from and --to swapped?")
+        _check_empty(new, targets)
         old.open({}, None, follow=False)
-        outcome = _Move(old, new, targets, progress).run(max_pause)
+        outcome = old.following(lambda: _Move(old, new, targets, progress).run(max_pause))
     _finish(old, new, sources[0].identity or old.identity, outcome.notice)
     return outcome
+
+
+def _check_empty(new: Fleet, infos: list[ShardInfo]) -> None:
+    """Each checks for itself too, but by then the others would be taken."""
+    for shard, info in zip(new.shards, infos, strict=True):
+        if info.state and info.state.tables:
+            raise InvalidInput(
+                f"{shard.name} is not empty: it holds a store. Start new workers without "
+                "--checkpoint, and with an empty --journal"
+            )
 
 
 def _finish(old: Fleet, new: Fleet, old_identity: str, notice: Notice) -> None:
@@ -108,6 +119,12 @@ class _Move:
         self._copied: tuple[StoreState, Version] | None = None
 
     def run(self, max_pause: float) -> Outcome:
+        try:
+            return self._run(max_pause)
+        except Moved as error:  # Not to be followed, or we would move the store a second time.
+            raise OutOfStep(f"another zch resize finished first: {error}") from None
+
+    def _run(self, max_pause: float) -> Outcome:
         for _ in range(_SWITCH_ATTEMPTS):
             with contextlib.ExitStack() as holds:
                 self._catch_up(holds, min(max_pause, _MOST_PAUSE_SECONDS))
@@ -167,7 +184,9 @@ class _Move:
             self._old, lambda shard, header: shard.dump(header, selection)
         ) as opened:
             state = reads.state_of(self._old, opened)
-            if copied is None or state.descends_from(copied[0]):  # Else it was restored.
+            if copied == (state, opened[0].version):
+                self._copied = copied
+            elif copied is None or state.descends_from(copied[0]):  # Else it was restored.
                 if copied is None:
                     self._take_ticket()
                 self._send(state, opened)
