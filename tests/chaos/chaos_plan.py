@@ -72,7 +72,8 @@ def plan_of(seed):
         fsync=rng.random() < 0.2,
     )
     faults = []
-    for role in ["worker", "worker", "trainer", "trainer", "proxy", "proxy", "proxy", "proxy"]:
+    # Trainers first, as a kill during a restore needs one that restores.
+    for role in ["trainer", "trainer", "worker", "worker", "proxy", "proxy", "proxy", "proxy"]:
         faults.append(_draw(rng, plan, role, faults, in_resize=False))
     if plan.new_workers:
         faults += [_draw(rng, plan, role, faults, False) for role in ("new worker", "new proxy")]

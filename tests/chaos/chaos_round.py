@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing import connection
 from pathlib import Path
@@ -30,6 +31,7 @@ from chaos_board import (
 from chaos_plan import Plan
 from chaos_proxy import Proxy
 from chaos_trainer import train
+from tqdm import tqdm
 from zch_server.main import main as serve
 
 import zch
@@ -112,7 +114,7 @@ class Round(contextlib.ExitStack):
             if role == "resize":
                 board.resizing.value, board.step_limit.value = False, STEPS
             return
-        # The command may give up when a worker dies or a call is repeated. No one else may.
+        # The command may give up when a worker dies. No one else may.
         if role == "resize" and code == 1 and self._disturbances > self._disturbances_at_resize:
             assert "Traceback" not in self._log(who).read_text()
             return self._start_resize()
@@ -218,4 +220,5 @@ def _resize(board, flags):
         wait_for(lambda: board.furthest.value >= SWITCH_FROM)
 
     chaos_points.wrap("zch.store.resize:_Move._catch_up", catch_up)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a kill would leave behind.
     resize(flags)

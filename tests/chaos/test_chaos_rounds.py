@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chaos_plan import plan_of
 
-SEEDS = (34, 35, 58, 104, 158)
+SEEDS = (2, 84, 91, 179, 197)
 KINDS = [
     "kill worker: before prepare",
     "kill worker: after prepare",
