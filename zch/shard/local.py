@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from zch import native
 from zch.arrays import on_host
 from zch.digest import digest_chunks
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
+from zch.history import author_from
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
 from zch.routing import buckets_of_rank
@@ -297,9 +299,15 @@ class LocalShard:
 
     def _stage(self, step: Step) -> None:
         with self._allocating():
-            commit = self._opened().prepare(step, self.standing.author)
+            commit = self._opened().prepare(step, self._author())
         self._record(Prepared(self._version, step))
         self._staged, self._last_attempt = _Staged(step.version, commit), step.version
+
+    def _author(self) -> str:
+        """After a fork, each copy of an embedded shard goes its own way."""
+        return author_from(
+            self.standing.writer, self.standing.epoch, self._embedded and os.getpid()
+        )
 
     def _stage_contents(self, version: Version, contents: Contents) -> None:
         def commit() -> Mapping[str, int]:

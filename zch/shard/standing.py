@@ -4,7 +4,6 @@ import secrets
 from dataclasses import dataclass, field
 
 from zch.errors import Moved, OutOfStep
-from zch.history import author_from
 from zch.shard.interface import Header, Notice
 
 
@@ -19,10 +18,6 @@ class Standing:
     ticket: int = 0  # Of the latest resize, from this shard or into it.
     source: str = ""  # The identity of the store that a resize has moved here, or is moving.
     moved: Notice | None = None
-
-    @property
-    def author(self) -> str:
-        return author_from(self.writer, self.epoch)
 
     def check(self, header: Header, writes: bool = False) -> None:
         self.check_identity(header.identity)

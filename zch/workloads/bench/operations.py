@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,16 +68,12 @@ def _bytes_in(directory: Path) -> int:
     return sum(file.stat().st_size for file in directory.iterdir())
 
 
-def journal(workload: Workload) -> Iterator[Figure]:
+def journal(workload: Workload, flags: Sequence[str] = ()) -> Iterator[Figure]:
     """Totals rather than medians, so that the snapshots count.
 
     One that runs on into the other side's turn slows that side, so each turn waits for it.
     """
-    for name, zipf, flags in (
-        ("uniform", False, []),
-        ("Zipf", True, []),
-        ("uniform, --journal-fsync", False, ["--journal-fsync"]),
-    ):
+    for name, zipf in (("uniform", False), ("Zipf", True)):
         with (
             tempfile.TemporaryDirectory() as directory,
             _running(workload) as plain,
@@ -94,7 +90,7 @@ def journal(workload: Workload) -> Iterator[Figure]:
             snapshots = int(max(Path(directory).glob("*/snapshot-*")).name.partition("-")[2]) - 1
             require(snapshots > 0, "the journal was never compacted")
             yield Figure(
-                f"Journal's cost, {name}",
+                " ".join([f"Journal's cost, {name}", *flags]),
                 f"{1 - rates[1] / rates[0]:.0%}: {rates[1]:.2f} against {rates[0]:.2f} million IDs "
                 f"a second, over {steps} steps and {snapshots} snapshots",
             )
@@ -186,4 +182,10 @@ def serve_dtypes(workload: Workload) -> Iterator[Figure]:
                 )
 
 
-OPERATIONS = {"journal": journal, "delta": delta, "resize": resize, "dtypes": serve_dtypes}
+OPERATIONS: dict[str, Callable[[Workload], Iterator[Figure]]] = {
+    "journal": journal,
+    "journal-fsync": lambda workload: journal(workload, ["--journal-fsync"]),
+    "delta": delta,
+    "resize": resize,
+    "dtypes": serve_dtypes,
+}
