@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import multiprocessing
 import resource
 
 import pytest
@@ -67,6 +68,18 @@ def test_two_branches_of_one_run(tmp_path, branch):
     second = branch(first if branch is copy.deepcopy else tmp_path)
     assert_adds_a_delta(train(first, 1), tmp_path)
     assert_saves_in_full(train(second, 2, 5), tmp_path)
+
+
+def test_a_forked_copy_is_another_run(tmp_path):
+    store = small_store()
+    store.save(tmp_path)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: train(store, 1).save(tmp_path, delta=True)
+    )
+    child.start()
+    child.join()
+    assert (child.exitcode, len(delta_paths(tmp_path)) > 0) == (0, True)
+    assert_saves_in_full(train(store, 2, 5), tmp_path)
 
 
 def test_a_table_that_was_changed_and_changed_back(tmp_path):
