@@ -140,7 +140,7 @@ def resize(workload: Workload) -> Iterator[Figure]:
             draw = workload.batches(run.ids, zipf)
             usual = statistics.median(_seconds(run.step, draw()) for _ in range(_STEPS_PER_TURN))
             addresses = [",".join(workers.addresses) for workers in (run.workers, new)]
-            command = [Path(sys.executable).with_name("zch"), "resize"]
+            command = [str(Path(sys.executable).with_name("zch")), "resize"]
             began, steps = time.perf_counter(), []
             with subprocess.Popen(
                 [*command, f"--from={addresses[0]}", f"--to={addresses[1]}"],
