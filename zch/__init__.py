@@ -66,6 +66,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "torchrec":
+            return importlib.import_module("zch.torchrec")
         if name not in _LAZY:
             raise AttributeError(f"module 'zch' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)

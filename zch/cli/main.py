@@ -3,6 +3,7 @@
 import click
 
 from zch.cli.gateway import gateway
+from zch.cli.import_torchrec import import_torchrec
 from zch.cli.inspect import inspect, verify
 from zch.cli.resize import resize
 from zch.cli.serve import serve
@@ -10,7 +11,7 @@ from zch.cli.serve import serve
 
 @click.group(
     "zch",
-    commands=[serve, resize, gateway, inspect, verify],
+    commands=[serve, resize, gateway, inspect, verify, import_torchrec],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="zch")

@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from zch import checks, limits, native
+from zch import checks
 from zch.batch import Batch
 from zch.errors import InvalidInput, warn
 from zch.ids import as_ids
-from zch.native import Int64s, core
-from zch.routing import BUCKETS, bucket_quota
+from zch.native import Int64s
+from zch.nn.slot_map import SlotMap, slots_for
+from zch.routing import ALL_BUCKETS, BUCKETS
 from zch.shard.locks import ReadWriteLock
-from zch.shard.table import read_records
 from zch.tables import EVICTIONS, Eviction
 
-_MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.
-_TOOK_VICTIM_SLOT = 2
 _STATE = ("ids", "counts", "last_steps", "to_reset")
 # Readers run side by side, so their additions to `unknown` take turns here.
 _COUNTING = threading.Lock()
@@ -41,12 +39,10 @@ class ManagedCollisionHash(torch.nn.Module):
 
     def __init__(self, capacity: int, eviction: Eviction = "lru") -> None:
         super().__init__()
-        native.configure()
-        self.capacity = checks.integer("capacity", capacity, 1, _MAX_CAPACITY)
+        self.num_slots, self.capacity = slots_for(capacity), int(capacity)
         self.eviction = checks.one_of("eviction", eviction, EVICTIONS)
-        self.num_slots = BUCKETS * (bucket_quota(self.capacity) + 1)
         self.unknown = self.rejected = 0
-        self._index, self._step = self._new_index(), 0
+        self._index = self._new_index()
         self._evicted: list[Int64s] = []
         self._evicted_count = 0
         self._lock = ReadWriteLock()
@@ -62,7 +58,7 @@ class ManagedCollisionHash(torch.nn.Module):
                 self._admit(batch).take(batch.inverse, out=slots.reshape(-1), mode="wrap")
         else:
             with self._lock.reading():
-                unknown = self._index.find_aligned(array, slots)
+                unknown = self._index.find(array, slots)
             if unknown:
                 with _COUNTING:
                     self.unknown += unknown
@@ -79,20 +75,14 @@ class ManagedCollisionHash(torch.nn.Module):
         return np.unique(np.concatenate([np.empty(0, np.int64), *self._evicted]))
 
     def _admit(self, batch: Batch) -> Int64s:
-        self._step += 1
-        plan = self._index.plan(batch.ids, self._step, self._step, False)
-        self._index.reserve(plan)
-        taken, outcomes = np.empty(batch.ids.size, np.int32), np.empty(batch.ids.size, np.uint8)
-        self._index.commit(plan, batch.counts, taken, outcomes)
-        slots = taken.astype(np.int64)
-        if (evicted := slots[outcomes == _TOOK_VICTIM_SLOT]).size:
+        slots, evicted, rejected = self._index.admit(batch)
+        if evicted.size:
             self._evicted.append(evicted)
             self._evicted_count += evicted.size
             if self._evicted_count > self.num_slots:  # The caller may never ask.
                 self._evicted, self._evicted_count = [self._evicted_slots()], 0
-        if (taken < 0).any():
-            first = not self.rejected
-            self.rejected += self._index.find_aligned(batch.ids, slots)
+        if rejected:
+            first, self.rejected = not self.rejected, self.rejected + rejected
             if first:
                 warn(
                     f"ManagedCollisionHash is full: {self.rejected:,} new IDs share their buckets' "
@@ -100,17 +90,16 @@ class ManagedCollisionHash(torch.nn.Module):
                 )
         return slots
 
-    def _new_index(self) -> core.TableIndex:
-        quota, eviction = self.num_slots // BUCKETS - 1, core.Eviction[self.eviction or "none"]
-        return core.TableIndex(0, BUCKETS, core.Policy(quota, eviction, None, 1, True))
+    def _new_index(self) -> SlotMap:
+        return SlotMap(ALL_BUCKETS, self.num_slots // BUCKETS, self.eviction)
 
     def _state(self) -> dict[str, torch.Tensor]:
         """Each has a value per slot. A count of zero marks a free one."""
         with self._lock.reading():
-            ids, usage = read_records(self._index, np.arange(self.num_slots, dtype=np.int32))
+            records = self._index.read(np.arange(self.num_slots))
             to_reset = np.zeros(self.num_slots, bool)
             to_reset[self._evicted_slots()] = True
-        columns = (ids, usage[:, 0].copy(), usage[:, 1].copy(), to_reset)
+        columns = (*records, to_reset)
         return dict(zip(_STATE, map(torch.from_numpy, columns), strict=True))
 
     def _load(self, state: dict[str, torch.Tensor]) -> None:
@@ -123,11 +112,9 @@ class ManagedCollisionHash(torch.nn.Module):
                     f"{self.num_slots:,} slots; use the capacity that it was saved with"
                 )
         index = self._new_index()
-        index.load_aligned(ids, np.column_stack([counts, steps, steps]))
-        # Only the order of steps matters, so the counter itself is no state.
-        step = checks.integer("the last step", steps.max(), 0, limits.MAX_CLOCK // 2)
+        index.load(ids, counts, steps)
         with self._lock.writing():
-            self._index, self._step = index, step
+            self._index = index
             self._evicted, self._evicted_count = [np.flatnonzero(to_reset)], 0
 
     # The index lives on the host whatever the module's device, and DDP must not overwrite it
@@ -163,7 +150,6 @@ class ManagedCollisionHash(torch.nn.Module):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]
-        native.configure()
         self._lock = ReadWriteLock()
         self._load(attributes["_index"])
 

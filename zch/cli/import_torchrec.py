@@ -1,0 +1,53 @@
+"""The `zch import-torchrec` command."""
+
+import click
+
+from zch.cli.common import progress_bar
+from zch.command import Command
+from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from zch.tables import Optimizer
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "sgd": SGD,
+    "adagrad": Adagrad,
+    "rowwise-adagrad": RowwiseAdagrad,
+    "adam": Adam,
+    "adamw": AdamW,
+}
+
+
+@click.command("import-torchrec", cls=Command)
+@click.argument("source", metavar="SRC", type=click.Path())
+@click.argument("out", type=click.Path())
+@click.option("--world-size", type=int, default=1, help="A divisor of 768.")
+@click.option(
+    "--table", "names", multiple=True, metavar="NAME", help="Only this table; repeatable."
+)
+@click.option(
+    "--optimizer",
+    type=click.Choice(list(OPTIMIZERS)),
+    default="rowwise-adagrad",
+    help="For the tables that bring no optimizer state.",
+)
+@click.option("--lr", type=float, help="By default the saved one, or else the optimizer's own.")
+def import_torchrec(
+    source: str, out: str, world_size: int, names: tuple[str, ...], optimizer: str, lr: float | None
+) -> None:
+    """Turn the MCH and hash-ZCH tables of a TorchRec checkpoint into a zch checkpoint.
+
+    SRC is a file from torch.save, or the directory of a distributed checkpoint.
+    """
+    from zch.torchrec.importing import import_checkpoint  # The other commands need no torch.
+
+    with progress_bar("importing") as progress:
+        tables = import_checkpoint(
+            source, out, world_size, progress, names, OPTIMIZERS[optimizer](), lr
+        )
+    for done in tables:
+        repeated = f", {done.repeated:,} further slots of repeated IDs" if done.repeated else ""
+        click.echo(
+            f"{done.table.name} ({done.saved.kind}, dim {done.table.dim}): {done.ids:,} IDs; left "
+            f"out {done.empty:,} empty slots{repeated} and {done.shared:,} shared rows\n"
+            f"  {done.state.note}; it trains on with {done.table.optimizer}"
+        )
+    click.echo(f"{click.format_filename(out)}: world size {world_size}")

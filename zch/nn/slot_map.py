@@ -1,0 +1,66 @@
+"""IDs to visible slots, for a table that the caller owns. Each bucket has its own run of slots."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from zch import checks, limits, native
+from zch.batch import Batch
+from zch.native import Int64s, core
+from zch.routing import BUCKETS, bucket_quota
+from zch.shard.table import read_records
+from zch.tables import Eviction
+
+_MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.
+_TOOK_VICTIM_SLOT = 2
+
+
+def slots_for(capacity: int) -> int:
+    """So many slots are sure to fit `capacity` distinct IDs."""
+    return BUCKETS * (bucket_quota(checks.integer("capacity", capacity, 1, _MAX_CAPACITY)) + 1)
+
+
+class Admission(NamedTuple):
+    slots: Int64s  # By distinct ID.
+    evicted: Int64s  # The slots that changed owner.
+    rejected: int  # So many IDs found no room, and got their bucket's last slot.
+
+
+class SlotMap:
+    """Slots count from the first bucket's. The caller locks: only `find` and `read` may overlap."""
+
+    def __init__(self, buckets: range, slots_per_bucket: int, eviction: Eviction) -> None:
+        native.configure()
+        self.size = len(buckets) * slots_per_bucket
+        policy = core.Policy(slots_per_bucket - 1, core.Eviction[eviction or "none"], None, 1, True)
+        self._index, self._step = core.TableIndex(buckets.start, len(buckets), policy), 0
+        self._usable = self.size - len(buckets)
+
+    @property
+    def free(self) -> int:
+        return self._usable - self._index.size(False)
+
+    def find(self, ids: Int64s, out: Int64s) -> int:
+        """For IDs of these buckets. Returns how many were unknown, and got a last slot."""
+        return self._index.find_aligned(ids, out)
+
+    def admit(self, batch: Batch) -> Admission:
+        self._step += 1
+        plan = self._index.plan(batch.ids, self._step, self._step, False)
+        self._index.reserve(plan)
+        taken, outcomes = np.empty(batch.ids.size, np.int32), np.empty(batch.ids.size, np.uint8)
+        self._index.commit(plan, batch.counts, taken, outcomes)
+        slots = taken.astype(np.int64)
+        evicted = slots[outcomes == _TOOK_VICTIM_SLOT]
+        return Admission(slots, evicted, self.find(batch.ids, slots) if (taken < 0).any() else 0)
+
+    def read(self, slots: Int64s) -> tuple[Int64s, Int64s, Int64s]:
+        """Their IDs, counts and last steps. A count of zero marks a free slot."""
+        ids, usage = read_records(self._index, slots.astype(np.int32))
+        return ids, usage[:, 0].copy(), usage[:, 1].copy()
+
+    def load(self, ids: Int64s, counts: Int64s, last_steps: Int64s) -> None:
+        """Into an empty map, what `read` gave for all slots. Raises ValueError if it cannot be."""
+        self._index.load_aligned(ids, np.column_stack([counts, last_steps, last_steps]))
+        # Only the order of steps matters, so the counter itself is no state.
+        self._step = checks.integer("the last step", last_steps.max(), 0, limits.MAX_CLOCK // 2)

@@ -1,0 +1,300 @@
+"""`ZchManagedCollisionModule`: zch's index behind TorchRec's interface.
+
+The three buffers are the state, and the index on the host follows them. Training writes through
+to them. A loader may write them with no hook, so each call first looks whether anyone has.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torchrec.modules.mc_modules import ManagedCollisionModule
+from torchrec.sparse.jagged_tensor import JaggedTensor
+
+from zch import checks, limits
+from zch.batch import Batch
+from zch.errors import InvalidInput, warn
+from zch.ids import as_ids
+from zch.native import Int64s
+from zch.nn.slot_map import SlotMap, slots_for
+from zch.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
+from zch.tables import EVICTIONS, Eviction
+from zch.torchrec import surroundings
+from zch.torchrec.mixing import mix, unmix
+from zch.torchrec.settings import refuse_options
+
+Features = dict[str, Any]
+
+_BUFFERS = ("_zch_ids", "_zch_counts", "_zch_last_steps")
+
+
+def zch_size_for(capacity: int) -> int:
+    """The `zch_size`, and `num_embeddings`, at which `capacity` distinct IDs are sure to fit."""
+    return slots_for(capacity)
+
+
+class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
+    """Gives each ID a slot of its own on first sight, on any device and at any world size.
+
+    An unknown ID in eval mode, or one with no room, gets its bucket's last slot, which no ID owns.
+
+    Args:
+        zch_size: The table's `num_embeddings`, a multiple of 768. See `zch_size_for`.
+        device: Where the state lives; "meta" until TorchRec shards it. The index is on the host.
+        eviction: "lru", "lfu", or None to keep the first IDs for good.
+        name: For messages.
+    """
+
+    def __init__(
+        self,
+        zch_size: int,
+        device: torch.device | str,
+        *others: Any,
+        eviction: Eviction = "lru",
+        name: str | None = None,
+        **unsupported: Any,
+    ) -> None:
+        refuse_options(others, unsupported)
+        size = _checked_size(zch_size)
+        # The base warns that a module without its check may not reshard. Ours does.
+        logger = logging.getLogger(ManagedCollisionModule.__module__)
+        logger.addFilter(_mute)
+        try:
+            super().__init__(torch.device(device), [0, size], skip_state_validation=True)
+        finally:
+            logger.removeFilter(_mute)
+        self._eviction = checks.one_of("eviction", eviction, EVICTIONS)
+        self._name, self._slots_per_bucket = name, size // BUCKETS
+        self._sharded = self._premixed = self._warned = False
+        self._evicted: list[Int64s] = []
+        self._turn = threading.RLock()
+        self._own(ALL_BUCKETS, self._device)
+        self.register_load_state_dict_post_hook(_check_loaded)
+        surroundings.watch(type(self))
+
+    def _own(self, buckets: range, device: torch.device) -> None:
+        self._own_buckets, self._offset = buckets, buckets.start * self._slots_per_bucket
+        for name in _BUFFERS:
+            zeros = torch.zeros(self.output_size(), dtype=torch.int64, device=device)
+            self.register_buffer(name, zeros)
+        self._map: SlotMap | None = None
+        self._stamp: object = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._state()[0].device
+
+    def output_size(self) -> int:
+        return len(self._own_buckets) * self._slots_per_bucket
+
+    def input_size(self) -> int:
+        return 0  # Unbounded, which makes TorchRec route by the remainder.
+
+    def buckets(self) -> int:
+        return BUCKETS
+
+    def open_slots(self) -> torch.Tensor:
+        with self._turn:
+            return torch.tensor([self._current_map().free], device=self.device)
+
+    def forward(self, features: Features, mutate_miss_lengths: bool = True) -> Features:
+        slots: Features = self.remap(features if self._premixed else _with_values(features, mix))
+        return slots
+
+    def preprocess(self, features: Features) -> Features:
+        if self._sharded and any(f.weights_or_none() is not None for f in features.values()):
+            raise InvalidInput(
+                f"{self._label}: TorchRec's sharded preprocessing would drop the features' "
+                "weights. Build the ManagedCollisionCollection with need_preprocess=False, and "
+                "pass it zch.torchrec.mix_ids(features)"
+            )
+        return _with_values(features, mix)
+
+    def profile(self, features: Features) -> Features:
+        return features  # `remap` admits, so that no ID waits for its slot.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def remap(
+        self,
+        features: Features,
+        mutate_miss_lengths: bool = True,
+        write_weights: torch.Tensor | None = None,
+    ) -> Features:
+        """Mixed IDs to slots of the whole table. No ID of one call evicts another."""
+        if not features:
+            return {}
+        mixed = [feature.values() for feature in features.values()]
+        ids = as_ids(unmix(mixed[0] if len(mixed) == 1 else torch.cat(mixed)))
+        self._check_routing(ids)
+        slots = np.empty(ids.size, np.int64)
+        with self._turn:
+            if self.training:
+                batch = Batch(ids)
+                self._admit(batch).take(batch.inverse, out=slots, mode="wrap")
+            else:
+                self._current_map().find(ids, slots)
+        parts = iter(torch.from_numpy(slots).add_(self._offset).split([len(m) for m in mixed]))
+        return _with_values(features, lambda values: next(parts).to(values.device))
+
+    def evict(self) -> torch.Tensor | None:
+        """The slots of the whole table that changed owner since the last call."""
+        with self._turn:
+            evicted, self._evicted = self._evicted, []
+        if not evicted:
+            return None
+        return torch.from_numpy(np.unique(np.concatenate(evicted)) + self._offset).to(self.device)
+
+    def validate_state(self) -> None:
+        with self._turn:
+            self._map = None
+            if not self._state()[0].is_meta:
+                self._current_map()
+
+    def reset_parameters(self) -> None:
+        for buffer in self._state():
+            buffer.zero_()
+        self._map = None
+
+    def rebuild_with_output_id_range(
+        self,
+        output_id_range: tuple[int, int],
+        output_segments: list[int] | None = None,
+        device: torch.device | None = None,
+    ) -> Self:
+        size, (start, stop) = BUCKETS * self._slots_per_bucket, output_id_range
+        if output_segments is not None:
+            try:
+                world_size = check_world_size(len(output_segments) - 1)
+            except InvalidInput as error:
+                raise InvalidInput(f"{self._label}: {error}") from None
+            even = list(output_segments) == list(range(0, size + 1, size // world_size))
+        else:
+            even = 0 <= start < stop <= size
+        if not even or start % self._slots_per_bucket or stop % self._slots_per_bucket:
+            raise InvalidInput(
+                f"{self._label}: its {size:,} slots must be split evenly, in rank order, and not "
+                f"at {checks.show(output_segments or output_id_range)}; shard it with row_wise()"
+            )
+        part = type(self)(size, "meta", eviction=self._eviction, name=self._name)
+        buckets = range(start // self._slots_per_bucket, stop // self._slots_per_bucket)
+        part._own(buckets, self.device if device is None else torch.device(device))
+        part._sharded = True
+        if self._own_buckets == ALL_BUCKETS and not self._state()[0].is_meta:
+            for ours, theirs in zip(self._state(), part._state(), strict=True):
+                theirs.copy_(ours[start:stop])
+        part.train(self.training)
+        return part
+
+    @property
+    def _label(self) -> str:
+        return "ZchManagedCollisionModule" + (f" {self._name!r}" if self._name else "")
+
+    def _state(self) -> list[torch.Tensor]:
+        return [self._buffers[name] for name in _BUFFERS]
+
+    def _take_stamp(self) -> object:
+        return [(b.data_ptr(), None if b.is_inference() else b._version) for b in self._state()]
+
+    def _current_map(self) -> SlotMap:
+        if self._state()[0].is_meta:
+            raise InvalidInput(
+                f"{self._label} is on the meta device; shard the model with "
+                "DistributedModelParallel, or call to_empty(device=...) on it"
+            )
+        if self._map is None or self._stamp != self._take_stamp():
+            self._map, self._evicted = None, []
+            rebuilt = SlotMap(self._own_buckets, self._slots_per_bucket, self._eviction)
+            try:
+                rebuilt.load(*map(as_ids, self._state()))
+            except ValueError as error:
+                raise InvalidInput(
+                    f"{self._label} cannot use its loaded state: {error}. Load a whole checkpoint "
+                    "of a module with the same zch_size"
+                ) from None
+            self._map, self._stamp = rebuilt, self._take_stamp()
+        return self._map
+
+    def _check_routing(self, ids: Int64s) -> None:
+        own = self._own_buckets
+        if own == ALL_BUCKETS or not ids.size:
+            return
+        found = buckets_of(ids)
+        if found.min() < own.start or found.max() >= own.stop:
+            raise InvalidInput(
+                f"{self._label} owns buckets {own.start} to {own.stop - 1}, but was sent an ID of "
+                f"bucket {found[(found < own.start) | (found >= own.stop)][0]}. Mix IDs exactly "
+                "once, in preprocess, and shard it with TorchRec's row-wise sharders"
+            )
+
+    def _admit(self, batch: Batch) -> Int64s:
+        slot_map = self._current_map()
+        self._map = None  # If we are interrupted, the buffers decide.
+        slots, evicted, rejected = slot_map.admit(batch)
+        where = torch.from_numpy(slots).to(self.device)
+        for buffer, column in zip(self._state(), slot_map.read(slots), strict=True):
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.index_put_((where,), torch.from_numpy(column).to(buffer.device))
+        self._map, self._stamp = slot_map, self._take_stamp()
+        if evicted.size:
+            self._evicted.append(evicted)
+            if sum(map(len, self._evicted)) > slot_map.size:  # The caller may never ask.
+                self._evicted = [np.unique(np.concatenate(self._evicted))]
+        if rejected and not self._warned:
+            self._warned = True
+            warn(
+                f"{self._label} is full: {rejected:,} new IDs share their buckets' last slots. "
+                "Raise its zch_size; zch.torchrec.zch_size_for gives one for a number of IDs"
+            )
+        return slots
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        was_meta = self._state()[0].is_meta
+        super()._apply(fn, recurse)
+        if was_meta:  # `to_empty` leaves whatever was in the memory.
+            self.reset_parameters()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_map": None, "_turn": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._turn = threading.RLock()
+        surroundings.watch(type(self))
+
+    def extra_repr(self) -> str:
+        return f"zch_size={self.output_size()}, eviction={self._eviction!r}"
+
+
+def _checked_size(zch_size: object) -> int:
+    size = checks.integer("zch_size", zch_size, 1, limits.MAX_SLOTS * BUCKETS)
+    if size % BUCKETS or size == BUCKETS:
+        raise InvalidInput(
+            f"zch_size must be a multiple of {BUCKETS}, and at least {2 * BUCKETS}, not {size}. "
+            f"Use {max(2, -(-size // BUCKETS)) * BUCKETS}, or zch.torchrec.zch_size_for({size}) "
+            "to be sure that so many IDs fit; and give the table the same num_embeddings"
+        )
+    return size
+
+
+def _with_values(features: Features, change: Callable[[torch.Tensor], torch.Tensor]) -> Features:
+    return {
+        name: JaggedTensor(
+            values=change(feature.values()),
+            weights=feature.weights_or_none(),
+            lengths=feature.lengths_or_none(),
+            offsets=feature.offsets_or_none(),
+        )
+        for name, feature in features.items()
+    }
+
+
+def _check_loaded(module: ZchManagedCollisionModule, incompatible_keys: object) -> None:
+    module.validate_state()
+
+
+def _mute(record: logging.LogRecord) -> bool:
+    return False
