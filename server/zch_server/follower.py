@@ -20,7 +20,7 @@ from zch.shard.interface import Version
 from zch.shard.replica import Replica
 from zch.tables import without_lr
 
-POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.125
 # How long the other replicas have to follow suit, before lookups wait for them.
 _GRACE_SECONDS = 10.0
 _MOST_RETRY_SECONDS = 30.0
@@ -37,12 +37,25 @@ class Follower:
         self._replica, self._directory, self._guard = replica, as_path(path), guard
         self._loaded: Manifest | None = None
         self._seen: object = None
-        self._retry_at, self._retry_seconds = float("inf"), POLL_SECONDS
+        self._outpaced, self._load_seconds = False, 0.0
+        self._retry_at, self._retry_seconds = float("inf"), _POLL_SECONDS
+
+    def pause(self) -> float:
+        """The seconds until the next poll.
+
+        Saves may come faster than they load, and replicas must then skip the same ones. So all
+        look at the same ticks of the wall clock, which lie further apart the longer a load takes.
+        """
+        period = _POLL_SECONDS
+        while self._outpaced and period < 2 * self._load_seconds:
+            period *= 2
+        return period - time.time() % period
 
     def poll(self) -> bool:
         """Whether it took a new save. One that cannot be read leaves the replica as it was."""
         self._replica.forget_overdue()
         if self._signature() == self._seen and time.monotonic() < self._retry_at:
+            self._outpaced = False
             return False
         try:
             return self.load()
@@ -62,9 +75,10 @@ class Follower:
                 chunks = self._guard(checkpoint.chunks(self._replica.buckets))
                 self._replica.replace(_label(manifest), manifest.state, chunks, _GRACE_SECONDS)
         self._loaded = manifest
-        self._retry_at, self._retry_seconds = float("inf"), POLL_SECONDS
+        self._retry_at, self._retry_seconds = float("inf"), _POLL_SECONDS
+        self._outpaced = self._signature() != self._seen
         if news:
-            seconds = round(time.monotonic() - began, 3)
+            seconds = self._load_seconds = round(time.monotonic() - began, 3)
             logs.event(logging.INFO, "checkpoint loaded", step=manifest.state.step, seconds=seconds)
         return news
 

@@ -32,6 +32,12 @@ def fill(
     if journal is not None and journal.exists:
         _recover(shard, journal, stopped)
         if checkpoint is not None:
+            state = shard.describe().state
+            if not (shard.standing.origin or shard.standing.source or (state and state.tables)):
+                raise InvalidInput(
+                    "the journal is of a start without --checkpoint, and holds no table, so the "
+                    "store would be empty; empty the --journal directory, or leave out --checkpoint"
+                )
             logs.event(logging.WARNING, "recovered from the journal, and left --checkpoint unread")
     else:
         if checkpoint is not None:

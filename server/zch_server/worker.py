@@ -22,13 +22,14 @@ from zch.rpc.status import WORKER_REQUEST_BYTES
 from zch.shard.replica import Replica
 from zch.shard.served import ServedShard
 from zch_server.admission import Bounds
-from zch_server.follower import POLL_SECONDS, Follower
+from zch_server.follower import Follower
 from zch_server.handlers import SERVICE, handler_of
 from zch_server.journal.folder import Folder
 from zch_server.journal.journal import Journal
 from zch_server.startup import Stopped, fill, until
 from zch_server.transfers import WorkerService
 
+_DIRECTORIES = ("checkpoint_root", "journal", "follow")
 _READINESS = ("", SERVICE.full_name)
 _Health = health_pb2.HealthCheckResponse
 
@@ -58,6 +59,8 @@ class Settings:
         def given(*names: str) -> list[str]:
             return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]
 
+        for flag in (name for name in _DIRECTORIES if getattr(self, name) == ""):
+            raise InvalidInput(f"--{flag.replace('_', '-')} is empty; name a directory")
         if self.follow is not None:
             clashing = given("checkpoint", "checkpoint_root", "journal", "backend")
             for flag in clashing + [f"--device {self.device}"] * (self.device != "cpu"):
@@ -144,7 +147,8 @@ async def _follow(follower: Follower, service: WorkerService, stop: asyncio.Even
     while not stop.is_set():
         if await asyncio.to_thread(follower.poll):
             service.metrics.checkpointed()
-        await asyncio.sleep(POLL_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), follower.pause())
 
 
 def _announce(address: str, settings: Settings) -> None:

@@ -128,3 +128,14 @@ def test_the_longest_chain_loads_with_few_descriptors_and_is_then_replaced(tmp_p
     train(store, 1).save(tmp_path, delta=True)
     assert (delta_paths(tmp_path), litter(tmp_path)) == ([], set())
     assert (digest_at(tmp_path), zch.load_extra(tmp_path)) == (store.digest(), EXTRA)
+
+
+def test_a_table_that_has_not_changed_costs_a_delta_nothing(tmp_path):
+    store = zch.Store([zch.Table("idle", 1, ttl=1), zch.Table("busy", 1)])
+    for name in ("idle", "busy", "busy"):
+        store.update({name: ([1], [[1.0]])})
+    store.save(tmp_path)
+    store.update({"busy": ([1], [[1.0]])})
+    assert_adds_a_delta(store, tmp_path)
+    assert b"idle/" not in delta_paths(tmp_path)[0][0].read_bytes()
+    assert zch.Store.load(tmp_path).stats()["idle"].expired == 1

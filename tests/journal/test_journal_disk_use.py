@@ -3,9 +3,10 @@
 import contextlib
 import resource
 
+import numpy as np
 import pytest
 from churn import SEED, TABLES, embedded, store_over, take_step, train, undisturbed
-from journal_support import Worker, entries_of, journalled, newest
+from journal_support import Worker, entries_of, files_of, journalled, newest
 from processes import wait_until
 
 import zch
@@ -33,7 +34,7 @@ needs_prlimit = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="nee
 
 
 def test_disk_use_is_two_snapshots_and_two_logs_at_most(tmp_path):
-    limit, snapshot, step, sizes = 30_000, 80_000, 5_000, []
+    limit, step, sizes = 30_000, 5_000, []
     with (
         Worker(f"--journal={tmp_path}", f"--journal-compact-at={limit}") as worker,
         zch.connect(worker.address, TABLES, seed=SEED) as store,
@@ -42,7 +43,8 @@ def test_disk_use_is_two_snapshots_and_two_logs_at_most(tmp_path):
             take_step(store, number)
             sizes.append(bytes_in(tmp_path))
         wait_until(lambda: len(list(tmp_path.glob("*/*"))) == 3)
-    assert max(sizes) < 2 * (snapshot + limit + step)
+    snapshot = newest(tmp_path, "snapshot").stat().st_size + step  # Pending counts come and go.
+    assert max(sizes) < 2 * (snapshot + limit + 2 * step) < 300_000
     with journalled(tmp_path) as shard:
         assert store_over([shard]).digest() == undisturbed(200)
 
@@ -85,3 +87,16 @@ def test_a_commit_that_did_not_fit_is_kept_before_a_later_event(tmp_path):
             store.restore(tmp_path / "ckpt")
     with journalled(tmp_path / "j") as shard:
         assert store_over([shard]).digest() == undisturbed(3)
+
+
+def test_refused_restores_do_not_pile_up(tmp_path):
+    saved = zch.Store([zch.Table("t", 64)])
+    saved.assign("t", range(4000), np.ones((4000, 64)))
+    saved.save(tmp_path / "ckpt")
+    with journalled(tmp_path / "journal", compact_at=2**19) as shard:
+        store = store_over([shard])
+        for refusals in range(1, 5):
+            with pytest.raises(zch.InvalidInput, match="would drop"):
+                store.restore(tmp_path / "ckpt", tables=[zch.Table("t", 64, capacity=1)])
+            wait_until(lambda refusals=refusals: shard.journal.compactions == refusals)
+        assert sum(map(len, files_of(tmp_path / "journal").values())) < 2**19

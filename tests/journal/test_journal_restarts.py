@@ -62,3 +62,11 @@ def test_a_shard_at_its_memory_limit_recovers_and_keeps_the_limit(tmp_path):
         assert store.digest() == digest
         with pytest.raises(zch.OutOfMemory):
             fill_up(store, limit)
+
+
+def test_an_empty_journal_does_not_stand_in_for_a_checkpoint(tmp_path, start_workers):
+    embedded(2).save(tmp_path / "ckpt")
+    with journalled(tmp_path / "journal"):
+        pass
+    with pytest.raises(zch.Unavailable, match="empty the --journal directory"):
+        start_workers(1, checkpoint=tmp_path / "ckpt", flags=[f"--journal={tmp_path / 'journal'}"])

@@ -16,6 +16,7 @@ import zch
         ({"follow": "a", "journal": "b"}, "leave out --journal"),
         ({"follow": "a", "backend": "torch"}, "leave out --backend"),
         ({"follow": "a", "device": "cuda:0"}, "leave out --device cuda:0"),
+        ({"journal": ""}, "--journal is empty"),
         ({"serve_dtype": "int8"}, "add --follow"),
         ({"journal_fsync": True}, "--journal-fsync needs --journal"),
         ({"journal_compact_at": 5}, "--journal-compact-at needs --journal"),

@@ -216,6 +216,8 @@ class LocalShard:
                 raise InvalidInput("a writer cannot abort a version of a later epoch")
             self._record(Aborted(version))
             self._discard(version)
+            if self._staged is None and not self._restoring.locked():
+                self._compact_if_due()  # A refused restore has logged its records.
 
     def close(self) -> None:
         with self._lock.writing():
@@ -349,8 +351,12 @@ class LocalShard:
         self._half_committed = True
         self._rejected = self._staged.commit()
         self._version, self._staged, self._half_committed = version, None, False
+        self._compact_if_due()
+
+    def _compact_if_due(self) -> None:
+        """Nothing is staged, and nothing that is still arriving can be."""
         if self.journal is not None and self.journal.wants_compaction(self._opened().budget.used):
-            stream = self._streams.open(self._opened(), version, Selection())
+            stream = self._streams.open(self._opened(), self._version, Selection())
             self.journal.compact(self.standing, stream)
 
     def _check(self, header: Header, writes: bool = False) -> None:

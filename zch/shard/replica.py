@@ -5,9 +5,10 @@ So each keeps its last few versions for a while, and answers at the one that a h
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from zch.errors import InvalidInput, Unavailable
 from zch.native import Int64s
@@ -30,14 +31,22 @@ from zch.shard.snapshot import Snapshot
 from zch.shard.standing import Standing
 from zch.tables import Tables, find_table
 
-_MOST_FORMER_VERSIONS = 4
+_MOST_FORMER_VERSIONS = 8
+# A version that was asked for so recently is in use: some other replica has nothing newer.
+_IN_USE_SECONDS = 60.0
 
 
-class _Former(NamedTuple):
+@dataclass(eq=False)
+class _Former:
     version: Version
     snapshot: Snapshot
     contents: Contents
     until: float
+    asked: float = -math.inf
+
+    @property
+    def in_use(self) -> bool:
+        return time.monotonic() < self.asked + _IN_USE_SECONDS
 
 
 class Replica(ServedShard):
@@ -54,7 +63,10 @@ class Replica(ServedShard):
     ) -> None:
         """The present version stays for `grace` seconds, and for as long again as this takes."""
         began = time.monotonic()
-        self._forget(lambda former: former.contents is not self._contents)
+        # Of the earlier copies of the shard, at most the one that was last asked for stays.
+        used = max(self._former, key=lambda former: former.asked, default=None)
+        kept = self._contents, used.contents if used and used.in_use else None
+        self._forget(lambda former: former.contents not in kept)
         contents = self._loaded(state, chunks, allow_drop=False)
         with self._lock.writing():
             self._retain(grace + time.monotonic() - began)
@@ -84,17 +96,18 @@ class Replica(ServedShard):
             snapshot = Snapshot(self._contents, Selection(weights_only=True))
             until = time.monotonic() + seconds
             self._former = [*self._former, _Former(self._version, snapshot, self._contents, until)]
-        for former in self._former[:-_MOST_FORMER_VERSIONS]:
-            former.snapshot.close()
-        self._former = self._former[-_MOST_FORMER_VERSIONS:]
+        if len(self._former) > _MOST_FORMER_VERSIONS:
+            leaving = min(self._former, key=lambda former: former.asked)  # Of equals, the oldest.
+            self._former.remove(leaving)
+            leaving.snapshot.close()
 
     def forget_overdue(self) -> None:
-        self._forget(lambda former: former.until < time.monotonic())
+        self._forget(lambda former: former.until < time.monotonic() and not former.in_use)
 
     def _forget(self, chosen: Callable[[_Former], bool]) -> None:
         if leaving := list(filter(chosen, self._former)):
             with self._lock.writing():
-                self._former = [f for f in self._former if all(f is not g for g in leaving)]
+                self._former = [f for f in self._former if f not in leaving]
             for former in leaving:
                 former.snapshot.close()
 
@@ -109,10 +122,12 @@ class Replica(ServedShard):
 
     def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup:
         with self._reading(header), self._allocating():
-            for version, snapshot, _, _ in self._former:
+            for former in self._former:
+                snapshot = former.snapshot
                 usable = not snapshot.lost and ids.keys() <= snapshot.state.tables.keys()
-                if version == header.version != self._version and usable:
-                    return Lookup(version, snapshot.lookup(ids, missing))
+                if former.version == header.version != self._version and usable:
+                    former.asked = time.monotonic()
+                    return Lookup(former.version, snapshot.lookup(ids, missing))
             return super().lookup(header, ids, missing)
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:

@@ -122,6 +122,8 @@ class _TableSnapshot:
             self._sizes = {pending: table.sizes(pending, buckets) for pending in (False, True)}
         else:
             self._sizes = self._list_changes(selection.since, tracked)
+            if tracked and table.last_change <= selection.since:
+                self._counters = self._counters[:0]
         self.size = Size(*(int(sizes.sum()) for sizes in self._sizes.values()))
         self.has_chunks = bool(any(self.size) or self._counters.size or self._whole.size)
 

@@ -57,6 +57,7 @@ class ShardTable:
         self._index = core.TableIndex(buckets.start, len(buckets), policy)
         self.rows = backend.rows_for(table, seed)
         self._most_pending = 0
+        self.last_change = 0  # The last step that may have changed a counter.
 
     def find(self, ids: Int64s) -> Read:
         return Read(self.rows, ids, self.slots_of(False, ids))
@@ -107,6 +108,7 @@ class ShardTable:
     def commit(self, planned: PlannedChange) -> tuple[int, Update | None]:
         """The new IDs that it rejected, and the update that the backend has yet to apply."""
         kind, change, step, clock, plan = planned
+        self.last_change = step
         if plan is None:
             self.expire(step, clock)
             self.remove(change.ids, step)
@@ -132,7 +134,8 @@ class ShardTable:
 
     def expire(self, step: int, clock: int) -> None:
         watchers = self._watch()
-        self._index.expire(step, clock)
+        if self._index.expire(step, clock):
+            self.last_change = step
         self._hand_over(watchers)
 
     def remove(self, ids: Int64s, step: int | None) -> None:

@@ -241,20 +241,24 @@ class Fleet:
                 versions = {reply.version for reply in replies.values()}
                 wanted = max(versions, default=self.version)
                 if self.replicas and len(versions) > 1:
-                    # They keep the save before for a while. After a rollback, that is the later.
-                    wanted = sorted(versions, key=lambda v: v.step)[-(number % 2)]
-                self.advance(wanted)
+                    # They keep some earlier saves: the slowest one's, or the last that all had.
+                    # After a rollback, the earlier save has the later step.
+                    by_step = sorted(versions, key=lambda version: version.step)
+                    wanted = (by_step[0], self.version, by_step[-1])[number % 3]
+                else:
+                    self.advance(wanted)
                 if len(versions) < 2:
                     if self.version.epoch != self._tables_epoch:
                         self.refresh()
                     return [replies[shard] for shard in shards]
+                steps = {shard.name: reply.version.step for shard, reply in replies.items()}
                 for shard in [s for s, reply in replies.items() if reply.version != wanted]:
                     discard(replies.pop(shard))
-            cause = (
-                "check that they follow one checkpoint" if self.replicas else "raise the timeout"
-            )
+            slowest = min(steps, key=steps.__getitem__)
+            remedy = "see its log, and that all follow one checkpoint"
             raise Unavailable(
-                f"the workers were not at one step within {self.timeout:g} s; {cause}"
+                f"the workers were not at one step within {self.timeout:g} s: {slowest} is at step "
+                f"{steps[slowest]}; {remedy if self.replicas else 'raise the timeout'}"
             )
         except BaseException:
             for reply in list(replies.values()):

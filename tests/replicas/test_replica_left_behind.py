@@ -1,0 +1,47 @@
+"""Lookups go on while replicas are at different saves, however many the slowest has missed."""
+
+import pytest
+from churn import embedded, rows_of, train
+from replica_support import following
+from zch_server import follower as follower_module
+
+import zch
+
+
+@pytest.mark.parametrize("delta", [True, False])
+def test_a_save_that_lookups_need_outlasts_its_time_and_later_saves(tmp_path, monkeypatch, delta):
+    monkeypatch.setattr(follower_module, "_GRACE_SECONDS", -60)
+    trainer = embedded(2)
+    trainer.save(tmp_path)
+    first = rows_of(trainer)
+    store, (stuck, healthy) = following(tmp_path, 2, "float32")
+    for step in range(3, 15):
+        train(trainer, step).save(tmp_path, delta=delta)
+        assert healthy.poll()
+        assert rows_of(store) == first
+    assert stuck.poll()
+    assert rows_of(store) == rows_of(trainer)
+
+
+def test_replicas_that_skip_different_saves_answer_from_the_last_that_all_had(tmp_path):
+    trainer = embedded(2)
+    trainer.save(tmp_path)
+    first = rows_of(trainer)
+    store, followers = following(tmp_path, 2, "float32")
+    for step in range(3, 25):
+        train(trainer, step).save(tmp_path, delta=True)
+        assert followers[step % 2].poll()
+        assert rows_of(store) == first
+
+
+def test_with_no_shared_save_the_error_names_the_slowest(tmp_path, monkeypatch):
+    monkeypatch.setattr(follower_module, "_GRACE_SECONDS", -60)
+    trainer = embedded(2)
+    trainer.save(tmp_path)
+    store, (_, healthy) = following(tmp_path, 2, "float32")
+    train(trainer, 3).save(tmp_path, delta=True)
+    assert healthy.poll()
+    assert not healthy.poll()  # It forgets the save before, for which no one has asked.
+    store._fleet.timeout = 0.2
+    with pytest.raises(zch.Unavailable, match="shard 0 is at step 2; see its log"):
+        rows_of(store)
