@@ -101,6 +101,12 @@ def _draw(rng, plan, role, earlier, in_resize):
         needs = set(needs.split())
         if ("resize" in needs) != in_resize or not needs <= _has(plan, role, rank, earlier):
             continue
+        # Such a call may come only once.
+        same = (
+            (f.role, f.rank, f.name.split()[-1]) == (role, rank, name.split()[-1]) for f in earlier
+        )
+        if "start" in needs and any(same):
+            continue
         if new and during == "full save":
             continue
         step = rng.randint(*_steps(plan, role, needs, during))
