@@ -68,7 +68,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             logger.removeFilter(_mute)
         self._eviction = checks.one_of("eviction", eviction, EVICTIONS)
         self._name, self._slots_per_bucket = name, size // BUCKETS
-        self._sharded = self._premixed = self._warned = False
+        self._sharded = self._replicated = self._premixed = self._warned = False
         self._evicted: list[Int64s] = []
         self._turn = threading.RLock()
         self._own(ALL_BUCKETS, self._device)
@@ -78,7 +78,8 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
     def _own(self, buckets: range, device: torch.device) -> None:
         self._own_buckets, self._offset = buckets, buckets.start * self._slots_per_bucket
         for name in _BUFFERS:
-            zeros = torch.zeros(self.output_size(), dtype=torch.int64, device=device)
+            with torch.inference_mode(False):
+                zeros = torch.zeros(self.output_size(), dtype=torch.int64, device=device)
             self.register_buffer(name, zeros)
         self._map: SlotMap | None = None
         self._stamp: object = None
@@ -196,7 +197,11 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         return [self._buffers[name] for name in _BUFFERS]
 
     def _take_stamp(self) -> object:
-        return [(b.data_ptr(), None if b.is_inference() else b._version) for b in self._state()]
+        for name, buffer in zip(_BUFFERS, self._state(), strict=True):
+            if buffer.is_inference():  # It counts no writes, so we would miss a loader's.
+                with torch.inference_mode(False):
+                    self._buffers[name] = buffer.clone()
+        return [(buffer.data_ptr(), buffer._version) for buffer in self._state()]
 
     def _current_map(self) -> SlotMap:
         if self._state()[0].is_meta:
@@ -230,13 +235,17 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             )
 
     def _admit(self, batch: Batch) -> Int64s:
+        if self._replicated:
+            raise InvalidInput(
+                f"{self._label}: under DDP each rank would give one slot to another ID. Shard its "
+                "collection with DistributedModelParallel, or keep the module in eval mode"
+            )
         slot_map = self._current_map()
         self._map = None  # If we are interrupted, the buffers decide.
         slots, evicted, rejected = slot_map.admit(batch)
         where = torch.from_numpy(slots).to(self.device)
         for buffer, column in zip(self._state(), slot_map.read(slots), strict=True):
-            with torch.inference_mode(buffer.is_inference()):
-                buffer.index_put_((where,), torch.from_numpy(column).to(buffer.device))
+            buffer.index_put_((where,), torch.from_numpy(column).to(buffer.device))
         self._map, self._stamp = slot_map, self._take_stamp()
         if evicted.size:
             self._evicted.append(evicted)
@@ -258,7 +267,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_map": None, "_turn": None}
+        return {**super().__getstate__(), "_map": None, "_turn": None, "_replicated": False}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
@@ -44,6 +45,9 @@ def _on_assignment(parent: torch.nn.Module, name: str, child: Any) -> None:
         elif hasattr(child, "_table_name_to_parameter_sharding"):
             _check_sharded(child)
             vars(parent)["_evict"] = functools.partial(_evict_sharded, parent)
+    elif name == "module" and isinstance(parent, DistributedDataParallel):
+        for module in _ours(dict(child.named_modules())).values():
+            module._replicated = not module._sharded and parent.process_group.size() > 1
 
 
 def _before_remapping(collection: Any, inputs: Any) -> None:
