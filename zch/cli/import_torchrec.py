@@ -50,4 +50,6 @@ def import_torchrec(
             f"out {done.empty:,} empty slots{repeated} and {done.shared:,} shared rows\n"
             f"  {done.state.note}; it trains on with {done.table.optimizer}"
         )
+        if done.doubt:
+            click.echo(f"  {done.doubt}")
     click.echo(f"{click.format_filename(out)}: world size {world_size}")

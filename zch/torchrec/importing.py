@@ -21,7 +21,7 @@ from zch.errors import CheckpointError
 from zch.history import extended
 from zch.limits import MAX_COUNT
 from zch.native import Floats, Int64s
-from zch.optim import RowwiseAdagrad
+from zch.optim import Adam, AdamW, RowwiseAdagrad
 from zch.records import Chunk, Size, StoreState, record_bytes, rows_per_chunk
 from zch.routing import ALL_BUCKETS, check_world_size
 from zch.shard.interface import Change
@@ -43,6 +43,7 @@ class Imported(NamedTuple):
     shared: int
     repeated: int
     last_step: int
+    doubt: str
 
 
 def import_checkpoint(
@@ -60,7 +61,9 @@ def import_checkpoint(
         raise CheckpointError(f"{target} already holds a checkpoint; name a new directory")
     source = open_source(as_path(source_path))
     plans = [_plan(source, saved, optimizer, lr) for saved in find_tables(source, names)]
-    step = max(1, *(max(plan.last_step, plan.state.step) for plan in plans))
+    # Adam's bias correction uses the store's step, and a collision module may have counted further.
+    adams = [plan.state.step for plan in plans if isinstance(plan.state.optimizer, Adam | AdamW)]
+    step = max(adams, default=0) or max(1, *(max(p.last_step, p.state.step) for p in plans))
     history = extended((), secrets.token_hex(16), step)
     state = StoreState(0, by_name(plan.table for plan in plans), step, step, False, history)
     sizes = {plan.table.name: Size(plan.ids, 0) for plan in plans if plan.ids}
@@ -68,7 +71,7 @@ def import_checkpoint(
 
     def chunks() -> Iterator[Chunk]:
         nonlocal done
-        for chunk in (chunk for plan in plans for chunk in _chunks(source, plan)):
+        for chunk in (chunk for plan in plans for chunk in _chunks(source, plan, step)):
             yield chunk
             progress(done := done + chunk.nbytes, 2 * total)
 
@@ -93,17 +96,15 @@ def _plan(
     chosen = state.optimizer or optimizer or RowwiseAdagrad()
     chosen = chosen if lr is None else dataclasses.replace(chosen, lr=lr)
     table = Table(saved.name, (source.shapes[saved.weight] or (0, 0))[1], optimizer=chosen)
-    left_out, last_step = (
-        (owners.empty, owners.shared, owners.repeated),
-        owners.last_steps.max(initial=0),
-    )
-    return Imported(table, saved, state, owners.ids.size, *left_out, int(last_step))
+    left_out = owners.empty, owners.shared, owners.repeated
+    last_step = int(owners.last_steps.max(initial=0))
+    return Imported(table, saved, state, owners.ids.size, *left_out, last_step, owners.doubt)
 
 
-def _chunks(source: Source, plan: Imported) -> Iterator[Chunk]:
+def _chunks(source: Source, plan: Imported, step: int) -> Iterator[Chunk]:
     table, owners = plan.table, read_owners(source, plan.saved)
     weight, *states = (_floats(source, key) for key in (plan.saved.weight, *plan.state.keys))
-    steps = owners.last_steps.clip(0)
+    steps = owners.last_steps.clip(0, step)
     usage = np.column_stack([owners.counts.clip(1, MAX_COUNT), steps, steps])
     for start in range(0, owners.ids.size, most := rows_per_chunk(table)):
         part = slice(start, start + most)

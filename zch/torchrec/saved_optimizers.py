@@ -27,7 +27,10 @@ class _Entry(NamedTuple):
 
 def find_optimizer(source: Source, weight: str) -> SavedOptimizer:
     entries = _entries(source)
-    if not (matches := _named(entries, source, weight) or _numbered(entries, source, weight)):
+    matches, by_order = _named(entries, source, weight), False
+    if not matches:
+        matches, by_order = _numbered(entries, source, weight)
+    if not matches:
         return SavedOptimizer()
     if len(matches) > 1:
         return SavedOptimizer(
@@ -71,7 +74,10 @@ def find_optimizer(source: Source, weight: str) -> SavedOptimizer:
     steps = [source.read(state[name]) for name in ("step", "iter") if name in state]
     step = int(steps[0].max() if hasattr(steps[0], "max") else steps[0]) if steps else 0
     keys = tuple(state[name] for name in names)
-    return SavedOptimizer(optimizer, keys, step, f"{type(optimizer).__name__} state from {keys[0]}")
+    note = f"{type(optimizer).__name__} state from {keys[0]}"
+    if by_order:
+        note += " (paired by the model's order, which the optimizer's parameters must have had)"
+    return SavedOptimizer(optimizer, keys, step, note)
 
 
 def _entries(source: Source) -> dict[_Entry, dict[str, str]]:
@@ -95,23 +101,28 @@ def _named(entries: Mapping[_Entry, object], source: Source, weight: str) -> lis
 
 def _numbered(
     entries: Mapping[_Entry, Mapping[str, str]], source: Source, weight: str
-) -> list[_Entry]:
-    """torch.optim numbers parameters in the model's order, so those of one shape pair up."""
-    shape = source.shapes[weight]
+) -> tuple[list[_Entry], bool]:
+    """Also whether order decided: torch.optim numbers parameters as they were given to it."""
+    shape = source.shapes[weight] or ()
     in_optimizers = {key for state in entries.values() for key in state.values()}
-    alike = [k for k, found in source.shapes.items() if found == shape and k not in in_optimizers]
-    fitting = [
-        entry
-        for entry, state in entries.items()
-        if entry.parameter.isdecimal()
-        and "name" not in _group(source, entry)
-        and any(source.shapes[key] in (shape, shape and (shape[0], 1)) for key in state.values())
-    ]
-    fitting.sort(key=lambda entry: int(entry.parameter))
+    weights = [k for k in source.shapes if k.endswith("weight") and k not in in_optimizers]
+    numbered = [e for e in entries if e.parameter.isdecimal() and "name" not in _group(source, e)]
+    numbered.sort(key=lambda entry: int(entry.parameter))
+
+    def fits(key: str, axes: int) -> bool:
+        found = source.shapes[key] or ()
+        return len(found) == 2 and found[:axes] == shape[:axes]
+
+    for axes in (2, 1):  # Row-wise state tells only the number of rows.
+        alike = [key for key in weights if fits(key, axes)]
+        wanted = shape if axes == 2 else (shape[0], 1)
+        fitting = [e for e in numbered if wanted in map(source.shapes.get, entries[e].values())]
+        if fitting:
+            break
     in_one_order = len({(e.prefix, _group(source, e).get("number")) for e in fitting}) == 1
     if len(fitting) == len(alike) and in_one_order:
-        return [fitting[alike.index(weight)]]
-    return fitting * len(alike)
+        return [fitting[alike.index(weight)]], len(alike) > 1
+    return fitting * len(alike), False
 
 
 def _group(source: Source, entry: _Entry) -> dict[str, Any]:

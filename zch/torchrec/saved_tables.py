@@ -13,12 +13,19 @@ from zch.errors import CheckpointError, InvalidInput
 from zch.native import Int64s
 from zch.records import record_order
 from zch.routing import BUCKETS
+from zch.torchrec.hash_slots import are_whole_ids, first_probed
 from zch.torchrec.sources import Source
 
 _KINDS = {"_mch_sorted_raw_ids": "MCH", "_hash_zch_identities": "hash ZCH", "_zch_ids": "zch"}
 _IDS = re.compile(rf"(.*?)_managed_collision_modules\.([^.]+)\.({'|'.join(_KINDS)})", re.DOTALL)
 _WEIGHT = re.compile(r"(.*\.|)(?:embedding_bags|embeddings)\.([^.]+)\.weight", re.DOTALL)
 _MCH_EMPTY, _HASH_EMPTY = 2**63 - 1, -1
+_BY_HAND = "bring a list of its IDs, look up their rows in TorchRec, and call store.assign"
+_IF_HASHED = (
+    "if the module had an input_hash_func, these IDs are its results: apply it before each lookup"
+)
+_DIVIDED = "inference_dispatch_div_train_world_size"
+_IF_DIVIDED = f"if the module had {_DIVIDED}, these are not the IDs: {_BY_HAND}"
 
 
 class SavedTable(NamedTuple):
@@ -38,6 +45,7 @@ class Owners(NamedTuple):
     empty: int
     shared: int  # Rows that all unknown IDs read.
     repeated: int  # Further slots of IDs that have several.
+    doubt: str  # What the checkpoint cannot tell.
 
 
 def find_tables(source: Source, chosen: Sequence[str]) -> list[SavedTable]:
@@ -105,16 +113,18 @@ def read_owners(source: Source, table: SavedTable) -> Owners:
                 "rows; save the whole model, or use torch.distributed.checkpoint if it is sharded"
             )
         values = source.read(key)
+        if values.is_meta:
+            raise CheckpointError(f"{show(key)} is on the meta device; save the trained model")
         if values.dtype != torch.int64:
             raise CheckpointError(
-                f"{show(key)} is {values.dtype}, so it does not hold whole 64-bit IDs; bring a "
-                "list of them, look up their rows in TorchRec, and call store.assign"
+                f"{show(key)} is {values.dtype}, so it does not hold whole 64-bit IDs; {_BY_HAND}"
             )
         array: Int64s = values.detach().reshape(-1).numpy()
         return array
 
-    rows, shared = np.arange(size), 0
+    rows, shared, doubt = np.arange(size), 0, ""
     if table.kind == "MCH":
+        doubt = _IF_HASHED
         ids, rows = column("_mch_sorted_raw_ids"), column("_mch_remapped_ids_mapping")
         counts, steps = column("_mch_counts", 1), column("_mch_last_access_iter", 1)
         used, segments = ids != _MCH_EMPTY, table.module + "_output_segments_tensor"
@@ -122,7 +132,16 @@ def read_owners(source: Source, table: SavedTable) -> Owners:
         shared = int((source.read(segments) > 0).sum()) if segments in source.shapes else 1
     elif table.kind == "hash ZCH":
         ids, counts = column("_hash_zch_identities"), np.ones(size, np.int64)
-        used, steps = ids != _HASH_EMPTY, counts
+        used, steps, key = ids != _HASH_EMPTY, counts, table.module + "_hash_zch_bucket"
+        saved = source.shapes.get(key) == (1, 1)
+        buckets, doubt = (max(1, int(source.read(key))), "") if saved else (1, _IF_DIVIDED)
+        if not are_whole_ids(ids[used], rows[used], size, buckets):
+            raise CheckpointError(
+                f"table {table.name!r} holds values outside their buckets, so they are not whole "
+                f"IDs, as with {_DIVIDED}; {_BY_HAND}"
+            )
+        for slots in _repeats(ids, np.flatnonzero(used)):
+            rows[slots] = first_probed(slots, size // buckets)
     else:
         ids, counts, steps = map(column, ("_zch_ids", "_zch_counts", "_zch_last_steps"))
         used, shared = counts > 0, BUCKETS
@@ -132,4 +151,11 @@ def read_owners(source: Source, table: SavedTable) -> Owners:
     kept = order[np.append(True, ids[order[1:]] != ids[order[:-1]])[: order.size]]
     shared = min(shared, size - order.size)
     left_out = size - order.size - shared, shared, order.size - kept.size
-    return Owners(ids[kept], rows[kept], counts[kept], steps[kept], *left_out)
+    return Owners(ids[kept], rows[kept], counts[kept], steps[kept], *left_out, doubt)
+
+
+def _repeats(ids: Int64s, slots: Int64s) -> list[Int64s]:
+    """The ascending slots of each ID that has several."""
+    slots = slots[np.argsort(ids[slots], kind="stable")]
+    _, starts, counts = np.unique(ids[slots], return_index=True, return_counts=True)
+    return [slots[starts[i] : starts[i] + counts[i]] for i in np.flatnonzero(counts > 1)]

@@ -62,7 +62,7 @@ class _SavedFile:
 
                 loaded = load_file(path)
             else:
-                mapped = zipfile.is_zipfile(path)
+                mapped = _check_archive(path)
                 loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError:
             raise CheckpointError(
@@ -80,6 +80,19 @@ class _SavedFile:
 
     def read(self, key: str) -> Any:
         return self._values[key]
+
+
+def _check_archive(file: Path | io.BytesIO) -> bool:
+    """Whether it is in torch's zip format, whose checksums torch.load does not look at."""
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            if entry.CRC:  # torch can be told to write none.
+                with archive.open(entry) as part:
+                    while part.read(1 << 20):  # The last read compares it.
+                        pass
+    return True
 
 
 def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -112,9 +125,13 @@ class _Distributed:
         try:
             with open(directory / _METADATA, "rb") as file:
                 self._metadata: Metadata = _MetadataUnpickler(file).load()
+            entries = self._metadata.state_dict_metadata
+            # The entries go by the rank that wrote them; the planner kept the model's order.
+            order = self._metadata.planner_data
+            first = {key: entries[key] for key in order or () if key in entries}
             self.shapes: Mapping[str, tuple[int, ...] | None] = {
                 key: tuple(entry.size) if isinstance(entry, TensorStorageMetadata) else None
-                for key, entry in self._metadata.state_dict_metadata.items()
+                for key, entry in (first | entries).items()
             }
         except Exception as error:  # Whatever a damaged pickle raises.
             raise _unreadable(directory / _METADATA, error) from None
@@ -136,6 +153,11 @@ class _Distributed:
             return whole
         except ZchError:
             raise
+        except pickle.UnpicklingError:
+            raise CheckpointError(
+                f"{show(key)} in {self._directory} holds more than tensors and plain values; save "
+                "the checkpoint without it"
+            ) from None
         except Exception as error:  # Whatever its readers raise for a damaged file.
             raise _unreadable(f"{show(key)} in {self._directory}", error) from None
 
@@ -152,6 +174,8 @@ class _Distributed:
             )
         with File(self._directory / where.relative_path, 0) as file:
             data = io.BytesIO(file.read(where.offset, where.length))
+        _check_archive(data)
+        data.seek(0)
         return torch.load(data, map_location="cpu", weights_only=True)
 
 
