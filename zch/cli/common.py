@@ -1,4 +1,4 @@
-"""What the commands share: options and a progress bar."""
+"""What the commands share: options."""
 
 import contextlib
 import functools
@@ -98,7 +98,7 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             "--insecure", "Listen beyond loopback with neither token nor mutual TLS.", is_flag=True
         ),
     ]
-    return lambda command: _with_options(command, options)
+    return lambda command: with_options(command, options)
 
 
 def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,7 +121,7 @@ def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _path_option("--tls-key", "The PEM key of --tls-cert.", envvar=None),
         _path_option("--token-file", "Send the token in this file, in place of ZCH_TOKEN."),
     ]
-    return _with_options(with_credentials, options)
+    return with_options(with_credentials, options)
 
 
 def quiet_grpc() -> None:
@@ -138,21 +138,7 @@ def _path_option(flag: str, text: str, **settings: Any) -> Any:
     return _option(flag, text, type=click.Path(), **settings)
 
 
-def _with_options(command: F, options: Sequence[Callable[[F], F]]) -> F:
+def with_options(command: F, options: Sequence[Callable[[F], F]]) -> F:
     for add in reversed(options):
         command = add(command)
     return command
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to tell of (bytes done, total). It draws only on a terminal."""
-    from tqdm import tqdm  # Workers import this module, and have no use for it.
-
-    with tqdm(desc=label, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-
-        def report(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield report

@@ -2,7 +2,7 @@
 
 import click
 
-from zch.cli.common import progress_bar
+from zch.progress import progress_bar
 from zch.command import Command
 from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from zch.tables import Optimizer

@@ -12,7 +12,8 @@ import click
 from zch.checkpoint import reshard
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.cli import find_id, inspect_text
-from zch.cli.common import client_options, progress_bar
+from zch.cli.common import client_options
+from zch.progress import progress_bar
 from zch.cli.survey import Survey, skew, survey
 from zch.command import Command
 from zch.errors import ZchError

@@ -3,7 +3,7 @@
 import click
 
 from zch.checkpoint.reshard import reshard
-from zch.cli.common import progress_bar
+from zch.progress import progress_bar
 from zch.command import Command
 
 

@@ -4,7 +4,8 @@ import contextlib
 
 import click
 
-from zch.cli.common import client_options, progress_bar
+from zch.cli.common import client_options
+from zch.progress import progress_bar
 from zch.command import Command
 from zch.native import core
 from zch.rpc.credentials import Credentials
