@@ -1,1 +1,1 @@
-"""Reads interaction logs as people save them. docs/train.md says what is accepted."""
+"""Reads interaction logs as people save them. docs/logs.md says what is accepted."""

@@ -22,6 +22,19 @@ class LogSpec:
     dense: tuple[str, ...] = ()
     time: str | None = None
     columns: tuple[str, ...] | None = None  # Those of a file with no header.
+    separator: str | None = None
+    quotes: bool = True  # Whether a `"` at the start of a cell quotes it.
+    encoding: str | None = None
+    decimal: str | None = None  # "." or ",".
+    list_separator: str = "|"  # Empty for none.
+    text_ids: tuple[str, ...] = ()  # ID columns whose cells are hashed whole, whatever they hold.
+    time_format: str | None = None  # "day-first", "month-first" or a pattern for `strptime`.
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """Every column to read, once."""
+        names = (*self.ids, self.label, *self.dense, self.time)
+        return tuple(dict.fromkeys(name for name in names if name is not None))
 
 
 class IdLists(NamedTuple):

@@ -1,0 +1,101 @@
+"""CSV and its kin. The standard library splits them: Arrow's reader cannot tell a row's line."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from zch.checks import show
+from zch.errors import InvalidInput
+from zch.workloads.logs.cells import BLOCK_CHARACTERS, BLOCK_ROWS, Block
+from zch.workloads.logs.events import LogSpec
+from zch.workloads.logs.layout import STAND_IN, Layout, find_layout, split_rows
+from zch.workloads.logs.names import folded
+from zch.workloads.logs.source import Source
+
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|(gesamt)?summe|gesamt(ergebnis)?|totaal|totale) ?:?", re.IGNORECASE
+)
+
+
+def delimited_blocks(
+    spec: LogSpec, source: Source, head: list[str], rest: Iterator[str]
+) -> Iterator[Block]:
+    layout = find_layout(spec, head)
+    rows = _data_rows(spec, layout, itertools.chain(head[layout.lines_to_skip :], rest))
+    while True:
+        # One flat list of strings: a list per row would keep the garbage collector busy.
+        flat: list[str] = []
+        places = []
+        limit = source.characters_read + BLOCK_CHARACTERS
+        for line, row in itertools.islice(rows, BLOCK_ROWS):
+            flat += row
+            places.append(line)
+            if source.characters_read > limit:
+                break
+        if not places:
+            return
+        cells = {}
+        for name, position in zip(spec.wanted, layout.positions, strict=True):
+            column = flat[position :: len(layout.names)]
+            if len(layout.separator) > 1:
+                column = [cell.replace(STAND_IN, layout.separator) for cell in column]
+            cells[name] = pa.array(column, pa.string())
+        yield Block(cells, places, source.bytes_read(), separator=layout.separator)
+
+
+def _data_rows(
+    spec: LogSpec, layout: Layout, lines: Iterator[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its first line. A row is held back until it is known not to be the footer."""
+    reader = split_rows(lines, layout.separator, spec.quotes)
+    width, first_name = len(layout.names), layout.names[0]
+    header = list(map(folded, layout.names))
+    offset = following = layout.lines_to_skip + 1
+    held = None
+    try:
+        for row in reader:
+            line, following = following, offset + reader.line_num
+            if len(row) != width or not row[0].strip() or row[0] == first_name:
+                if not "".join(row).strip() or list(map(folded, row[:width])) == header:
+                    continue  # Empty, or the header again where files were joined.
+                if len(row) != width:
+                    row = _fitted(spec, layout, line, row)
+            if held:
+                yield held
+            held = line, row
+    except csv.Error as error:
+        raise InvalidInput(
+            f"{spec.path}, line {following}: a quoted cell does not end properly ({error}); "
+            'close it and write each " inside it twice, or pass --no-quotes if " is plain text'
+        ) from None
+    if held:
+        _refuse_total(spec, *held)
+        yield held
+
+
+def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[str]:
+    width = len(layout.names)
+    if len(row) > width and len(row) in layout.widths and not "".join(row[width:]).strip():
+        return row[:width]
+    _refuse_total(spec, line, row)
+    if len(row) < width:
+        fix = f"column {show(layout.names[len(row)])} is lacking; complete or delete the line"
+    else:
+        fix = f"put quotes around a cell that contains {layout.separator!r}"
+    raise InvalidInput(
+        f"{spec.path}, line {line}: {show(layout.separator.join(row))} has {len(row)} "
+        f"{'cell' if len(row) == 1 else 'cells'}, but "
+        f"{'the header' if spec.columns is None else '--columns'} names {width}; {fix}"
+    )
+
+
+def _refuse_total(spec: LogSpec, line: int, row: list[str]) -> None:
+    first = next(cell.strip() for cell in row if cell.strip())
+    if _TOTAL.fullmatch(first):
+        raise InvalidInput(
+            f"{spec.path}, line {line}: {show(first)} starts a row of totals, which is no event; "
+            "delete the line"
+        )
