@@ -5,13 +5,15 @@ import click
 from zch.cli.gateway import gateway
 from zch.cli.import_torchrec import import_torchrec
 from zch.cli.inspect import inspect, verify
+from zch.cli.plan import plan
 from zch.cli.resize import resize
 from zch.cli.serve import serve
+from zch.cli.train import train
 
 
 @click.group(
     "zch",
-    commands=[serve, resize, gateway, inspect, verify, import_torchrec],
+    commands=[train, plan, serve, resize, gateway, inspect, verify, import_torchrec],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="zch")

@@ -1,0 +1,195 @@
+"""The `zch plan` command."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from zch import limits
+from zch.checkpoint.manifest import MANIFEST
+from zch.cli.common import ByteSize
+from zch.cli.inspect_text import _bytes, _count, _grid
+from zch.cli.log_options import log_options
+from zch.command import Command
+from zch.progress import progress_bar
+from zch.workloads.logs.events import LogSpec
+from zch.workloads.options import OPTIMIZERS
+from zch.workloads.plan import declared, fitting, observed
+from zch.workloads.plan.demand import Demand
+
+# The other flags describe a log.
+_FOR_EVERY_SOURCE = {
+    "source",
+    "memory",
+    "device",
+    "host_memory",
+    "batch_size",
+    "trainers",
+    "as_json",
+}
+_GPU_NOTE = "The figures for GPU workers are calculations that have not been checked on a GPU."
+
+
+@click.command("plan", cls=Command)
+@click.argument("source", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--memory",
+    type=ByteSize(),
+    required=True,
+    help="What one worker has on its device, as in 64GiB.",
+)
+@click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where the rows live."
+)
+@click.option("--host-memory", type=ByteSize(), help="With cuda: what one worker has on its host.")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, limits.MAX_IDS_PER_CALL),
+    default=4096,
+    help="Examples per trainer and step. Each has one ID of each table, unless SOURCE says more.",
+)
+@click.option(
+    "--trainers",
+    type=click.IntRange(1, limits.MAX_TRAINERS),
+    default=1,
+    help="How many take each step together.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--dim", type=click.IntRange(1, limits.MAX_DIM), default=64, help="The dim of a log's tables."
+)
+@click.option(
+    "--optimizer",
+    type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
+    default="rowwise-adagrad",
+    help="The optimizer of a log's tables.",
+)
+@log_options
+def plan(
+    source: Path,
+    memory: int,
+    device: str,
+    host_memory: int | None,
+    batch_size: int,
+    trainers: int,
+    as_json: bool,
+    dim: int,
+    optimizer: str,
+    log_spec: Callable[[str], LogSpec],
+) -> None:
+    """Estimate what each world size costs, and recommend the smallest that fits.
+
+    SOURCE is a .toml file of tables, a checkpoint, or a log whose columns --ids names. If no world
+    size fits, the exit status is 1.
+    """
+    if host_memory is not None and device != "cuda":
+        raise click.UsageError(
+            "--host-memory is for --device cuda; on a CPU, --memory is the host's"
+        )
+    if source.name == MANIFEST:
+        source = source.parent
+    if os.path.isdir(source):
+        _refuse_log_flags("a checkpoint")
+        demands = observed.from_checkpoint(source, batch_size)
+    elif source.name.lower().removesuffix(".txt").endswith(".toml"):  # Notepad appends .txt.
+        _refuse_log_flags("a TOML file")
+        demands = declared.from_toml(source, batch_size)
+    else:
+        from zch.workloads.logs.reading import read_log
+
+        spec = log_spec(str(source))
+        with progress_bar("counting") as progress:
+            log = read_log(spec, progress)
+            demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size)
+    report = _report(demands, fitting.Setup(memory, device, host_memory, trainers))
+    click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
+    if report["recommended"] is None:
+        raise click.ClickException(_why_none_fits(report["world_sizes"][-1]))
+
+
+def _refuse_log_flags(kind: str) -> None:
+    context = click.get_current_context()
+    for flag in context.command.params:
+        given = (
+            context.get_parameter_source(flag.name or "") == click.core.ParameterSource.COMMANDLINE
+        )
+        if given and flag.name not in _FOR_EVERY_SOURCE:
+            raise click.UsageError(
+                f"{flag.opts[0]} is for a log, and SOURCE is {kind}; leave it out"
+            )
+
+
+def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
+    estimates = fitting.estimates(demands, setup)
+    names = {kind: name for name, kind in OPTIMIZERS.items()}
+    return {
+        "recommended": next((e.world_size for e in estimates if e.obstacle is None), None),
+        "device": setup.device,
+        "max_memory": setup.max_memory,
+        "tables": {
+            demand.table.name: {
+                **demand.size._asdict(),
+                "estimated": demand.estimated,
+                "dim": demand.table.dim,
+                "optimizer": names[type(demand.table.optimizer)],
+                "ids_per_step": demand.ids_per_step,
+            }
+            for demand in demands
+        },
+        "world_sizes": [
+            {
+                "world_size": e.world_size,
+                "host_memory": {"total": sum(e.host), **e.host._asdict()},
+                "device_memory": e.device and {"total": sum(e.device), **e.device._asdict()},
+                "checkpoint": e.checkpoint,
+                "traffic_per_step": e.traffic,
+                "obstacle": e.obstacle,
+            }
+            for e in estimates
+        ],
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    tables = [("table", "rows", "pending", "dim", "optimizer", "IDs/step")]
+    for name, table in report["tables"].items():
+        rows = "about " * table["estimated"] + _count(table["rows"])
+        pending, per_step = _count(table["pending"]), _count(table["ids_per_step"])
+        tables.append((name, rows, pending, str(table["dim"]), table["optimizer"], per_step))
+    sizes = [("world size", "host/worker", "GPU/worker", "checkpoint", "traffic/step", "fits")]
+    ending = []
+    for line in report["world_sizes"]:
+        host, device = line["host_memory"], line["device_memory"]
+        figures = host["total"], device and device["total"], line["checkpoint"]
+        fits = f"no: {line['obstacle']}" if line["obstacle"] else "yes"
+        traffic = _bytes(line["traffic_per_step"])
+        sizes.append((str(line["world_size"]), *map(_bytes, figures), traffic, fits))
+        if line["world_size"] == report["recommended"]:
+            ending.append(f"Recommended: world size {line['world_size']}. Its fullest worker holds")
+            ending.append(f"  on the host: {_parts(host)}")
+            ending += [f"  on the GPU: {_parts(device)}"] if device else []
+            ending.append(
+                f"The default --max-memory limits its tables to {_bytes(report['max_memory'])}."
+            )
+    ending += [_GPU_NOTE] if report["device"] == "cuda" else []
+    return "\n\n".join(filter(None, [_grid(tables), _grid(sizes), "\n".join(ending)]))
+
+
+def _parts(memory: dict[str, int]) -> str:
+    return ", ".join(
+        f"{key} {_bytes(size)}" for key, size in memory.items() if size and key != "total"
+    )
+
+
+def _why_none_fits(largest: dict[str, Any]) -> str:
+    needs = f"{_bytes(largest['host_memory']['total'])} on the host"
+    if device := largest["device_memory"]:
+        needs += f" and {_bytes(device['total'])} on the GPU"
+    return (
+        f"no world size fits ({largest['obstacle']}). Even one of {largest['world_size']} workers "
+        f"needs {needs}. Give each more memory, or use a capacity, a smaller dim, an optimizer "
+        "with less state or smaller steps"
+    )

@@ -1,0 +1,1 @@
+"""Sizes a deployment before it runs. docs/planning.md has the formulas."""
