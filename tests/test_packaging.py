@@ -89,7 +89,7 @@ def test_imports_point_to_earlier_layers():
         (module, name)
         for module, name in sorted(edges)
         # The package's front page names every layer, but imports them lazily.
-        if module != "zch.__init__"
+        if module not in ("zch.__init__", "zch.__main__")
         and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(module))
     ]
     assert backwards == []

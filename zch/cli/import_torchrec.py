@@ -2,9 +2,9 @@
 
 import click
 
-from zch.progress import progress_bar
 from zch.command import Command
 from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from zch.progress import progress_bar
 from zch.tables import Optimizer
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {

@@ -13,10 +13,10 @@ from zch.checkpoint import reshard
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.cli import find_id, inspect_text
 from zch.cli.common import client_options
-from zch.progress import progress_bar
 from zch.cli.survey import Survey, skew, survey
 from zch.command import Command
 from zch.errors import ZchError
+from zch.progress import progress_bar
 from zch.records import StoreState
 from zch.rpc.addresses import is_address
 from zch.rpc.credentials import Credentials

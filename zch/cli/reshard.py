@@ -3,8 +3,8 @@
 import click
 
 from zch.checkpoint.reshard import reshard
-from zch.progress import progress_bar
 from zch.command import Command
+from zch.progress import progress_bar
 
 
 @click.command("zch-reshard", cls=Command)

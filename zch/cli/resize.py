@@ -5,9 +5,9 @@ import contextlib
 import click
 
 from zch.cli.common import client_options
-from zch.progress import progress_bar
 from zch.command import Command
 from zch.native import core
+from zch.progress import progress_bar
 from zch.rpc.credentials import Credentials
 from zch.store import resize as resizing
 from zch.store.fleet import Fleet

@@ -43,11 +43,22 @@ def connect(
             True for the system's roots.
         tls_cert, tls_key: This client's PEM files, for workers that require mutual TLS.
     """
-    native.configure()
     seat = _seat(rank, trainers)
     timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
-    declared = by_name(() if tables is None else tables)
     credentials = Credentials.load(token, token_file, tls_ca, tls_cert, tls_key)
+    return connect_with(addresses, tables, seed, timeout, seat, credentials)
+
+
+def connect_with(
+    addresses: str | Iterable[str],
+    tables: Iterable[Table] | None,
+    seed: int | None,
+    timeout: float,
+    seat: Seat,
+    credentials: Credentials | None,
+) -> Store:
+    native.configure()
+    declared = by_name(() if tables is None else tables)
     fleet = Fleet.dial(addresses, timeout, credentials)
     try:
         fleet.open(declared, None if seed is None else check_seed(seed))

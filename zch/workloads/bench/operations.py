@@ -17,6 +17,9 @@ from zch.rpc.launch import Workers, local_workers
 from zch.shard.serving_backend import SERVE_DTYPES
 from zch.workloads import demo
 from zch.workloads.bench.timing import Workload, require
+from zch.workloads.train import run as train
+from zch.workloads.train.settings import Settings
+from zch.workloads.train.trainer import Trainer
 
 ROWS = 2_000_000
 _REPEATS = 5
@@ -160,25 +163,24 @@ def resize(workload: Workload) -> Iterator[Figure]:
 
 
 def serve_dtypes(workload: Workload) -> Iterator[Figure]:
-    """On the demo's model, whose rows have 17 floats."""
-    train, test = demo.split(demo.movielens())
-    with tempfile.TemporaryDirectory() as path, zch.Store(demo.TABLES) as store:
-        trained = demo.Training(store)
-        trained.fit(train, range(demo.EPOCHS))
-        trained.save(Path(path))
-        ids, exact = store.export("movie")
+    """On the demo's model, after one epoch."""
+    with tempfile.TemporaryDirectory() as directory:
+        log, path = demo.movielens(Path(directory)), Path(directory, "ckpt")
+        train.run(train.Job(log, save=path))
+        ids, exact = zch.Store.load(path).export("movieId")
         for dtype in SERVE_DTYPES:
             with (
                 local_workers(1, flags=[f"--follow={path}", f"--serve-dtype={dtype}"]) as replica,
                 zch.connect(replica.addresses) as reader,
+                train.dataset(log, Settings()) as data,
             ):
-                served = demo.Training(reader)
-                served.resume(Path(path))
-                error = reader.lookup({"movie": ids})["movie"] - exact
+                served = Trainer(reader, data, Settings())
+                served.resume(zch.load_extra(path)[train.EXTRA_KEY])
+                error = reader.lookup({"movieId": ids})["movieId"] - exact
                 yield Figure(
                     f"--serve-dtype {dtype}",
                     f"relative error {error.norm() / exact.norm():.1e}, largest "
-                    f"{error.abs().max():.1e}; AUC {served.auc(test):.5f}",
+                    f"{error.abs().max():.1e}; AUC {served.quality().auc:.5f}",
                 )
 
 
