@@ -33,6 +33,10 @@ class Block:
     separator: str | None = None
 
 
+class JsonFloat(Decimal):
+    """Exactly the digits in the file, though their writer may have held them in a float."""
+
+
 class BadCell(Exception):
     """Says what is wrong with a value, and the fix. The reader adds the file and the place."""
 

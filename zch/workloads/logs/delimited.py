@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from zch.checks import show
 from zch.errors import InvalidInput
@@ -39,10 +40,9 @@ def delimited_blocks(
             return
         cells = {}
         for name, position in zip(spec.wanted, layout.positions, strict=True):
-            column = flat[position :: len(layout.names)]
+            cells[name] = pa.array(flat[position :: len(layout.names)], pa.string())
             if len(layout.separator) > 1:
-                column = [cell.replace(STAND_IN, layout.separator) for cell in column]
-            cells[name] = pa.array(column, pa.string())
+                cells[name] = pc.replace_substring(cells[name], STAND_IN, layout.separator)
         yield Block(cells, places, source.bytes_read(), separator=layout.separator)
 
 
@@ -72,7 +72,7 @@ def _data_rows(
             'close it and write each " inside it twice, or pass --no-quotes if " is plain text'
         ) from None
     if held:
-        _refuse_total(spec, *held)
+        _refuse_footer(spec, *held)
         yield held
 
 
@@ -80,8 +80,9 @@ def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[st
     width = len(layout.names)
     if len(row) > width and len(row) in layout.widths and not "".join(row[width:]).strip():
         return row[:width]
-    _refuse_total(spec, line, row)
-    if len(row) < width:
+    if len(row) == 1:
+        fix = "delete the line if it is a title or a note, or else pass --separator"
+    elif len(row) < width:
         fix = f"column {show(layout.names[len(row)])} is lacking; complete or delete the line"
     else:
         fix = f"put quotes around a cell that contains {layout.separator!r}"
@@ -92,10 +93,11 @@ def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[st
     )
 
 
-def _refuse_total(spec: LogSpec, line: int, row: list[str]) -> None:
-    first = next(cell.strip() for cell in row if cell.strip())
-    if _TOTAL.fullmatch(first):
+def _refuse_footer(spec: LogSpec, line: int, row: list[str]) -> None:
+    first, *others = (cell.strip() for cell in row if cell.strip())
+    is_note = len(row) > 2 and not others and row[0].strip() and " " in first
+    if is_note or _TOTAL.fullmatch(first):
         raise InvalidInput(
-            f"{spec.path}, line {line}: {show(first)} starts a row of totals, which is no event; "
-            "delete the line"
+            f"{spec.path}, line {line}: {show(first)} looks like a total or a note below the rows; "
+            "delete the line, or move it up if it is an event"
         )

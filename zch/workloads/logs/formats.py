@@ -32,7 +32,9 @@ def read_blocks(spec: LogSpec) -> Iterator[Block]:
                 break
         if not filled:
             raise InvalidInput(f"{spec.path} is empty; check the path")
-        if _JSON.match(filled[0]):
+        objects = sum(line.lstrip().startswith('{"') and "}" in line[-4:] for line in filled[1:])
+        # JSON below a comment gets JSON's error, not a list of strange columns.
+        if _JSON.match(filled[0]) or (objects > len(filled) / 2 and filled[0][0] in "#/`"):
             _refuse_columns(spec, "JSON Lines")
             yield from json_blocks(spec, source, itertools.chain(head, lines))
         else:

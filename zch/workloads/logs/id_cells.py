@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from zch.ids import hash_text
 from zch.native import Int64s
-from zch.workloads.logs.cells import MISSING, BadCell, Cells, distinct, matches, parse_each
+from zch.workloads.logs.cells import (
+    MISSING,
+    BadCell,
+    Cells,
+    JsonFloat,
+    distinct,
+    matches,
+    parse_each,
+)
 from zch.workloads.logs.events import IdLists, LogSpec
 
 _WHOLE = r"[-+]?(?:0|[1-9][0-9]*)"
@@ -18,10 +27,11 @@ _INTEGER = re.compile(rf"({_WHOLE})(?:([.,])(0+))?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,'\u2019\xa0\u202f])[0-9]{3}(?:\1[0-9]{3})*")
 _ADDRESS = re.compile(r"(?:(?:25[0-5]|2[0-4][0-9]|1?[0-9]{1,2})(?:\.|$)){4}")
 # `12E4` and `85123E` are codes: programs write a float with a point or a signed exponent.
-_SCIENTIFIC = re.compile(r"[-+]?[0-9](?:[.,][0-9]+[eE][-+]?|[eE][-+])[0-9]+")
+_SCIENTIFIC = re.compile(r"[-+]?(?:[0-9]+[.,][0-9]+[eE][-+]?|[0-9]+[eE]\+|[0-9][eE]-)[0-9]+")
 _FRACTION = re.compile(rf"{_WHOLE}\.[0-9]+")
 _NUMBERS = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:([,; ]) *-?[0-9]+(?:\.[0-9]+)?)+")
 _SHEET_ERROR = re.compile(r"#(?:REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|##+)")
+_TEXT_FORMULA = re.compile(r'="([^"]*)"')  # How exports keep Excel from dropping zeros.
 _QUOTED = r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'"""
 _ITEM = re.compile(rf"""\s*(?:(?:{_QUOTED})\s*,?|([^,"'\[\]][^,\[\]]*)(?:,|$))""")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
@@ -41,6 +51,8 @@ class IdParser:
                 values = cells.drop_null().to_numpy().astype(np.int64)
                 return IdLists(values, present.astype(np.int64))
             item_type = getattr(cells.type, "value_type", cells.type)
+            if pa.types.is_nested(cells.type) and pa.types.is_integer(item_type):
+                return self._of_integer_lists(cells)
             exact_bits = {pa.float16(): 11, pa.float32(): 24}.get(item_type, 53)
         values, codes = distinct(cells)
         plain = matches(values, r"0|-?[1-9][0-9]{0,17}") & (not self._as_text)
@@ -55,6 +67,13 @@ class IdParser:
             flat[from_plain] = values.filter(plain).cast(pa.int64()).to_numpy()
         return _take(flat, lengths, codes)
 
+    def _of_integer_lists(self, cells: Cells) -> IdLists:
+        """A long history in each row would be slow to parse item by item."""
+        items = self(cells.flatten())
+        sizes = pc.list_value_length(cells).fill_null(0).to_numpy()
+        rows = np.repeat(np.arange(len(cells)), sizes)[items.lengths > 0]
+        return IdLists(items.values, np.bincount(rows, minlength=len(cells)))
+
     def _ids(self, cell: Any, exact_bits: int) -> list[int]:
         items = cell if isinstance(cell, list) else [cell]
         if isinstance(cell, bytes):  # Some writers of Parquet do not mark text as such.
@@ -68,6 +87,8 @@ class IdParser:
         return [each for each in ids if each is not None]
 
     def _split(self, text: str) -> list[str]:
+        if formula := _TEXT_FORMULA.fullmatch(text):
+            text = formula[1]
         if self._as_text or text in MISSING:
             return [text]
         if text.startswith("[") and text.endswith("]"):
@@ -102,9 +123,10 @@ class IdParser:
             except UnicodeDecodeError:
                 return hash_text(value)
         if isinstance(value, float | Decimal):
-            # A decimal without a fraction or an exponent is an integer: Parquet's DECIMAL(20, 0).
-            exact = isinstance(value, Decimal) and value.as_tuple().exponent == 0
-            if not exact and not -(2**exact_bits) < value < 2**exact_bits:
+            if (
+                isinstance(value, float | JsonFloat)
+                and not -(2**exact_bits) < value < 2**exact_bits
+            ):
                 raise BadCell(value, f"is a float too large to hold an ID exactly; {_EXPORT}")
             if value != int(value):
                 raise BadCell(value, f"is not a whole number; {_EXPORT}")
@@ -113,7 +135,8 @@ class IdParser:
             return hash_text(str(value).lower())
         if isinstance(value, int | uuid.UUID):
             return self._id_of_text(str(value))
-        raise BadCell(value, "is no ID; write an integer, text or a flat list of them")
+        kind = "an object" if isinstance(value, tuple | dict) else f"a {type(value).__name__}"
+        raise BadCell(value, f"is no ID but {kind}; write an integer, text or a flat list of them")
 
     def _id_of_text(self, text: str) -> int | None:
         if self._as_text:
@@ -131,6 +154,8 @@ class IdParser:
 
     def _digits(self, text: str) -> str | None:
         """The integer that `text` spells, or None if it is a code."""
+        if text.isdigit() and text.isascii():
+            return text if text[0] != "0" or text == "0" else None
         grouped = _GROUPED.fullmatch(text)
         if grouped and not _ADDRESS.fullmatch(text):
             if grouped[1] in ".," and self._decimal is None:

@@ -3,20 +3,19 @@
 import functools
 import json
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
 from zch.checks import show
 from zch.errors import InvalidInput
-from zch.workloads.logs.cells import BLOCK_CHARACTERS, BLOCK_ROWS, Block, Cells
+from zch.workloads.logs.cells import BLOCK_CHARACTERS, BLOCK_ROWS, Block, Cells, JsonFloat
 from zch.workloads.logs.events import LogSpec
 from zch.workloads.logs.names import position_of, positions_of
 from zch.workloads.logs.source import Source, open_source
 
 # An object becomes a tuple of pairs, which keeps a repeated key in sight.
-_decode = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=tuple).decode
+_decode = json.JSONDecoder(parse_float=JsonFloat, object_pairs_hook=tuple).decode
 _Object = tuple[int, tuple[str, ...], tuple[Any, ...]]  # The line, the keys and the values.
 
 
@@ -83,6 +82,8 @@ def _check_keys_occur(spec: LogSpec) -> None:
 
 def _packed(values: list[Any]) -> Cells:
     kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        kinds = {type(item) for items in values if items for item in items} - {type(None)}
     try:
         return pa.array(values) if kinds in ({int}, {str}, {bool}) else values
     except (OverflowError, UnicodeError):

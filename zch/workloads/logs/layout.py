@@ -89,9 +89,11 @@ def _usual_width(rows: list[_Row]) -> int:
 def _by_header(spec: LogSpec, readings: dict[str, list[_Row]]) -> Layout:
     wanted = set(map(folded, spec.wanted))
 
-    def merit(candidate: tuple[str, _Row]) -> tuple[int, int]:
+    def merit(candidate: tuple[str, _Row]) -> tuple[int, ...]:
+        """The first row with the most names, unless it is a title that happens to be one."""
         row = candidate[1]
-        return len(wanted.intersection(map(folded, row.cells))), row.filled
+        named = len(wanted.intersection(map(folded, row.cells)))
+        return named, row.filled > 1, -row.line, row.filled
 
     best = max(((each, row) for each, rows in readings.items() for row in rows), key=merit)
     separator, header = best
@@ -112,6 +114,8 @@ def _by_header(spec: LogSpec, readings: dict[str, list[_Row]]) -> Layout:
                 f"{header.line}; move the header to the top, or delete what is above it"
             )
     widths = [len(row.cells) for row in rows[rows.index(header) :][:2]]
+    if len(set(widths)) == 1:  # Then the last columns are there, though they have no names.
+        names = header.cells
     return Layout(separator, names, positions, header.last_line, frozenset(widths))
 
 

@@ -10,8 +10,8 @@ from zch.errors import InvalidInput
 
 
 def folded(name: str) -> str:
-    """`Customer ID`, `customer_id` and `CustomerID` are one name."""
-    return re.sub(r"[\s_\-\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
+    """`Customer ID`, `customer_id` and `CustomerID` are one name. A header may be a comment."""
+    return re.sub(r"^#(?=.)|[\s_\-\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def positions_of(name: str, header: Sequence[str]) -> list[int]:

@@ -19,6 +19,7 @@ LookAhead = Callable[[], Iterable[str]]  # A column's texts, from the top of the
 
 _TRUTH = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "wahr": 1.0, "vrai": 1.0}
 _TRUTH |= {"false": 0.0, "no": 0.0, "f": 0.0, "n": 0.0, "falsch": 0.0, "faux": 0.0}
+_TO_ASCII = {0xFEE0 + ord(c): c for c in "0123456789+-.,%"} | {0x2212: "-"}  # Full-width ones.
 _CURRENCY = re.compile(r"^([-+]?)[$€£¥]\s*|\s*[$€£¥]$")
 _SPELLINGS = {
     mark: re.compile(
@@ -31,7 +32,9 @@ _SPELLINGS = {
 
 def readings_of(text: str) -> dict[str, float]:
     """The number that `text` is with each decimal mark under which it is one."""
-    text, scale = _CURRENCY.sub(r"\1", text.replace("\u2212", "-")), 1
+    text, scale = _CURRENCY.sub(r"\1", text.translate(_TO_ASCII)), 1
+    if text.endswith("-"):  # As SAP writes a minus.
+        text = "-" + text[:-1]
     if text.startswith("(") and text.endswith(")"):  # An accountant's minus.
         text = "-" + _CURRENCY.sub(r"\1", text[1:-1])
     if text.endswith("%"):
@@ -56,7 +59,7 @@ class NumberParser:
         if self._given:
             return self._given
         for text in self._ahead():
-            if ("." in text or "," in text) and len(readings := readings_of(text)) == 1:
+            if not text.isdigit() and len(readings := readings_of(text)) == 1:
                 return next(iter(readings))
         return None
 
@@ -92,7 +95,7 @@ class NumberParser:
         readings = readings_of(text)
         if not readings:
             raise BadCell(cell, complaint)
-        if "." not in text and "," not in text:
+        if len(readings) == 2 and readings["."] == readings[","]:
             return readings["."]
         # Where commas are the decimal mark, semicolons are the separator.
         mark = self._mark or ("." if "," not in text and self._separator != ";" else None)
@@ -117,7 +120,7 @@ def refuse_first(cells: Cells, wrong: NDArray[np.bool_], complaint: str) -> None
 def dense_of(cells: Cells, parser: NumberParser) -> Floats:
     numbers = parser(cells)
     too_large = np.abs(numbers) > np.finfo(np.float32).max
-    refuse_first(cells, too_large, "does not fit in a float32; scale it down, or empty it")
+    refuse_first(cells, too_large, "is too large for a float32; mend it, or empty it")
     return numbers.astype(np.float32)
 
 
@@ -135,7 +138,7 @@ def labels_of(cells: Cells, parser: NumberParser, positive_from: float | None) -
     refuse_first(cells, ~np.isfinite(numbers), "is no label; give the row one, or delete it")
     if positive_from is None:
         refuse_first(cells, (numbers != 0) & (numbers != 1), f"{allowed} N to make N and up 1")
-        return (numbers == 1).astype(np.float32)
+        return np.asarray(numbers == 1, np.float32)
     if isinstance(cells, pa.Array) and cells.type == pa.float32():
         positive_from = float(np.float32(positive_from))  # Or a stored 0.7 would be below 0.7.
     return (numbers >= positive_from).astype(np.float32)

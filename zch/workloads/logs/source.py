@@ -105,6 +105,11 @@ class Source:
         """Reads as Windows-1252 each line that is not UTF-8, so no line depends on another."""
         lines = chunk.split("\n")
         for index, line in enumerate(lines):
+            if encoding is None and "\0" in line:
+                raise InvalidInput(
+                    f"{self.path}, line {first_line + index}: it has a NUL byte, so it is not "
+                    "text; delete the byte, or export the log as CSV, JSON Lines or Parquet"
+                )
             if _NOT_TEXT.search(line):
                 if encoding is None:
                     line = line.encode("utf-8", "surrogateescape").decode("cp1252", "zch.mark")
