@@ -159,14 +159,15 @@ def _as_text(report: dict[str, Any]) -> str:
         rows = "about " * table["estimated"] + _count(table["rows"])
         pending, per_step = _count(table["pending"]), _count(table["ids_per_step"])
         tables.append((name, rows, pending, str(table["dim"]), table["optimizer"], per_step))
-    sizes = [("world size", "host/worker", "GPU/worker", "checkpoint", "traffic/step", "fits")]
+    places = ["host/worker", "GPU/worker"] if report["device"] == "cuda" else ["host/worker"]
+    sizes = [["world size", *places, "checkpoint", "traffic/step", "fits"]]
     ending = []
     for line in report["world_sizes"]:
         host, device = line["host_memory"], line["device_memory"]
-        figures = host["total"], device and device["total"], line["checkpoint"]
+        figures = [memory["total"] for memory in (host, device) if memory]
+        figures += [line["checkpoint"], line["traffic_per_step"]]
         fits = f"no: {line['obstacle']}" if line["obstacle"] else "yes"
-        traffic = _bytes(line["traffic_per_step"])
-        sizes.append((str(line["world_size"]), *map(_bytes, figures), traffic, fits))
+        sizes.append([str(line["world_size"]), *map(_bytes, figures), fits])
         if line["world_size"] == report["recommended"]:
             ending.append(f"Recommended: world size {line['world_size']}. Its fullest worker holds")
             ending.append(f"  on the host: {_parts(host)}")

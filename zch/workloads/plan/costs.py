@@ -30,8 +30,8 @@ _PROCESS_BYTES = 62 * MIB
 # gRPC, protobuf and NumPy copy a message about four times. Below the mmap threshold of
 # keep_freed_memory, the event loop and each of four threads keep such copies in their own heap.
 _COPIES, _HEAPS, _MMAP_THRESHOLD = 4, 5, 32 * MIB
-# Measured: what the heaps keep when larger steps stream through them in chunks.
-_STREAM_BYTES = 192 * MIB
+# Measured: what the heaps keep beside larger copies, which go back to the system.
+_KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 192 * MIB, 512 * MIB
 
 # Assumed, not measured: torch with CUDA's libraries on the host, and CUDA's context on the device.
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 2048 * MIB, 1024 * MIB
@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     """One worker's bytes in one place, by purpose."""
 
     rows: int = 0
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]  # It hides tuple.index.
     eviction: int = 0
     pending: int = 0
     buffers: int = 0
@@ -116,9 +116,11 @@ def traffic_bytes(demands: Sequence[Demand], world_size: int, trainers: int) -> 
 
 
 def _request_buffers(part: int, trainers: int) -> int:
-    if part < _MMAP_THRESHOLD:
-        return _HEAPS * _COPIES // 2 * (part + trainers * part)
-    return _COPIES * part * trainers + _STREAM_BYTES
+    step = trainers * part
+    if trainers == 1 and part >= _MMAP_THRESHOLD:
+        return _COPIES * step + _KEPT_OF_ONE_STREAM
+    # Half of the copies are of a part as it passes, and half of the whole step.
+    return min(_HEAPS * _COPIES // 2 * (part + step), _COPIES * step + _KEPT_AT_MOST)
 
 
 def _of_table(demand: Demand, world_size: int) -> Memory:

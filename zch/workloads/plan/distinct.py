@@ -33,7 +33,7 @@ class DistinctCounter:
 def sorted_distinct(values: NDArray[Any]) -> NDArray[Any]:
     """Newer versions of np.unique hash, which is many times slower on wide integers."""
     values = np.sort(values)
-    return values[np.append(True, values[1:] != values[:-1])[: values.size]]
+    return values.compress(np.append(True, values[1:] != values[:-1])[: values.size])
 
 
 def _scrambled(ids: Int64s) -> NDArray[np.uint64]:
