@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from zch_server import admission, resources
 
 from zch.routing import buckets_of
 from zch.shard import device_backend, row_pool
 from zch.workloads.plan import costs, fitting
-from zch_server import admission, resources
 
 BILLION = "tables.t = { dim = 64, ids = 1e9 }"  # 297 GB of tables.
 
