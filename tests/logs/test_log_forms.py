@@ -62,6 +62,13 @@ FORMS = {
     "JSON Lines": JSON_LINES,
     "JSON Lines from PowerShell": JSON_LINES.replace("\n", "\r\n").encode("utf-16"),
     "Parquet": PARQUET,
+    "Parquet of text and dates": parquet(
+        user=["9007199254740993", ""],
+        item=["Café", "[7, 8]"],
+        click=["yes", "no"],
+        price=["2.5", "-1234.5"],
+        at=pa.array([1, 12], pa.date32()),
+    ),
 }
 
 

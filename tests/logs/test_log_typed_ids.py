@@ -51,6 +51,8 @@ def test_a_json_float_that_may_not_be_the_id_is_refused(tmp_path, cell):
         ([2.0**24 - 1], pa.float32(), [[2**24 - 1]]),
         ([7.0], pa.float16(), [[7]]),
         ([Decimal(2**53 + 1)], pa.decimal128(30, 2), [[2**53 + 1]]),
+        ([Decimal(17)], pa.decimal32(5, 1), [[17]]),
+        ([1], pa.date32(), [[text_id("1970-01-02")]]),
         (["17", "a", None], pa.dictionary(pa.int8(), pa.string()), [[17], [text_id("a")], []]),
         (["17", " a "], pa.large_string(), [[17], [text_id("a")]]),
         (["17", "a"], pa.string_view(), [[17], [text_id("a")]]),

@@ -47,8 +47,10 @@ def _plain(array: Any) -> Any:
         array = array.dictionary_decode()
     if isinstance(array.type, pa.BaseExtensionType):
         return array.to_pylist()
-    if pa.types.is_string_view(array.type):
+    if pa.types.is_string_view(array.type) or pa.types.is_date(array.type):
         return array.cast(pa.large_string())
+    if pa.types.is_decimal(array.type) and array.type.bit_width < 128:
+        return array.cast(pa.decimal128(array.type.precision, array.type.scale))
     if pa.types.is_binary_view(array.type):
         return array.cast(pa.large_binary())
     array.validate(full=True)  # Text that is not UTF-8 would fail later, and obscurely.

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class TimeParser:
             self._has_dates = bool(is_date[0])
         refuse_first(
             cells,
-            (is_date != self._has_dates) & np.isfinite(times[0] + times),
+            (is_date != self._has_dates) & np.isfinite(times) & np.isfinite(times[0]),
             f"cannot be ordered among the {'dates' if self._has_dates else 'numbers'} above it; "
             "write the whole column in one way",
         )
@@ -65,9 +65,7 @@ class TimeParser:
 
     def _seconds(self, cell: Any) -> float | None:
         """None if the cell is no date."""
-        if isinstance(cell, date):
-            cell = cell.isoformat()
-        elif cell is not None and self._pattern and str(cell).strip() not in MISSING:
+        if cell is not None and self._pattern and str(cell).strip() not in MISSING:
             try:
                 return _since_1970(datetime.strptime(str(cell).strip(), self._pattern))
             except (ValueError, re.error) as error:
