@@ -9,9 +9,9 @@ def of_store(report: dict[str, Any]) -> str:
     facts = {key: report.get(key) for key in ("step", "clock", "seed", "world_size", "digest")}
     cells = [("table", "rows", "dim", "capacity", "optimizer")]
     for name, table in report["tables"].items():
-        rows, capacity = _count(table["rows"]), _count(table["capacity"])
+        rows, capacity = as_count(table["rows"]), as_count(table["capacity"])
         cells.append((name, rows, str(table["dim"]), capacity, table["optimizer"]["kind"]))
-    tables = _grid(cells) if report["tables"] else "no tables yet"
+    tables = as_grid(cells) if report["tables"] else "no tables yet"
     if "workers" not in report:
         return f"{_facts(facts)}\n\n{tables}"
     facts["step skew"] = report["skew"]["steps"]
@@ -25,18 +25,18 @@ def _workers(workers: list[dict[str, Any]]) -> str:
         backends = sorted({table["backend"] for table in worker["tables"].values()})
         cells.append(
             (
-                _count(worker["rank"]),
+                as_count(worker["rank"]),
                 worker["address"],
                 _store_of(worker),
-                _count(worker["step"]),
+                as_count(worker["step"]),
                 worker["device"] or "-",
                 "+".join(backends) or "-",
-                _count(worker["rows"]),
-                _bytes(worker["memory"]),
-                _bytes(worker["max_memory"]),
+                as_count(worker["rows"]),
+                as_size(worker["memory"]),
+                as_size(worker["max_memory"]),
             )
         )
-    return _grid(cells)
+    return as_grid(cells)
 
 
 def _store_of(worker: dict[str, Any]) -> str:
@@ -75,16 +75,16 @@ def _facts(facts: Mapping[str, Any]) -> str:
     return "\n".join(f"{key.replace('_', ' '):<12}{value}" for key, value in known.items())
 
 
-def _grid(cells: Sequence[Sequence[str]]) -> str:
+def as_grid(cells: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _count(number: int | None) -> str:
+def as_count(number: int | None) -> str:
     return "-" if number is None else f"{number:,}"
 
 
-def _bytes(size: int | None) -> str:
+def as_size(size: int | None) -> str:
     if size is None:
         return "-"
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):

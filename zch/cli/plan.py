@@ -11,7 +11,7 @@ import click
 from zch import limits
 from zch.checkpoint.manifest import MANIFEST
 from zch.cli.common import ByteSize
-from zch.cli.inspect_text import _bytes, _count, _grid
+from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
 from zch.command import Command
 from zch.progress import progress_bar
@@ -156,8 +156,8 @@ def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
 def _as_text(report: dict[str, Any]) -> str:
     tables = [("table", "rows", "pending", "dim", "optimizer", "IDs/step")]
     for name, table in report["tables"].items():
-        rows = "about " * table["estimated"] + _count(table["rows"])
-        pending, per_step = _count(table["pending"]), _count(table["ids_per_step"])
+        rows = "about " * table["estimated"] + as_count(table["rows"])
+        pending, per_step = as_count(table["pending"]), as_count(table["ids_per_step"])
         tables.append((name, rows, pending, str(table["dim"]), table["optimizer"], per_step))
     places = ["host/worker", "GPU/worker"] if report["device"] == "cuda" else ["host/worker"]
     sizes = [["world size", *places, "checkpoint", "traffic/step", "fits"]]
@@ -167,28 +167,28 @@ def _as_text(report: dict[str, Any]) -> str:
         figures = [memory["total"] for memory in (host, device) if memory]
         figures += [line["checkpoint"], line["traffic_per_step"]]
         fits = f"no: {line['obstacle']}" if line["obstacle"] else "yes"
-        sizes.append([str(line["world_size"]), *map(_bytes, figures), fits])
+        sizes.append([str(line["world_size"]), *map(as_size, figures), fits])
         if line["world_size"] == report["recommended"]:
             ending.append(f"Recommended: world size {line['world_size']}. Its fullest worker holds")
             ending.append(f"  on the host: {_parts(host)}")
             ending += [f"  on the GPU: {_parts(device)}"] if device else []
             ending.append(
-                f"The default --max-memory limits its tables to {_bytes(report['max_memory'])}."
+                f"The default --max-memory limits its tables to {as_size(report['max_memory'])}."
             )
     ending += [_GPU_NOTE] if report["device"] == "cuda" else []
-    return "\n\n".join(filter(None, [_grid(tables), _grid(sizes), "\n".join(ending)]))
+    return "\n\n".join(filter(None, [as_grid(tables), as_grid(sizes), "\n".join(ending)]))
 
 
 def _parts(memory: dict[str, int]) -> str:
     return ", ".join(
-        f"{key} {_bytes(size)}" for key, size in memory.items() if size and key != "total"
+        f"{key} {as_size(size)}" for key, size in memory.items() if size and key != "total"
     )
 
 
 def _why_none_fits(largest: dict[str, Any]) -> str:
-    needs = f"{_bytes(largest['host_memory']['total'])} on the host"
+    needs = f"{as_size(largest['host_memory']['total'])} on the host"
     if device := largest["device_memory"]:
-        needs += f" and {_bytes(device['total'])} on the GPU"
+        needs += f" and {as_size(device['total'])} on the GPU"
     return (
         f"no world size fits ({largest['obstacle']}). Even one of {largest['world_size']} workers "
         f"needs {needs}. Give each more memory, or use a capacity, a smaller dim, an optimizer "
