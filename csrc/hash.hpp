@@ -38,15 +38,19 @@ class ProbeHash {
     return hash;
   }
 
-  std::uint64_t operator()(std::uint64_t mixed) const { return mix(mixed ^ key_); }
+  std::uint64_t operator()(std::uint64_t mixed) const {
+    const auto product = static_cast<unsigned __int128>(mixed ^ mask_) * factor_;
+    return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
+  }
 
  private:
   ProbeHash() {
     std::random_device device;
-    key_ = (std::uint64_t{device()} << 32) | device();
+    const auto draw = [&] { return (std::uint64_t{device()} << 32) | device(); };
+    mask_ = draw(), factor_ = draw() | 1;
   }
 
-  std::uint64_t key_;
+  std::uint64_t mask_, factor_;
 };
 
 }  // namespace zch

@@ -11,7 +11,7 @@
 namespace zch {
 namespace {
 
-constexpr std::size_t kBlock = 256;
+constexpr std::size_t kBlock = 512, kLag = 128;
 constexpr std::size_t kIdsPerTask = 8192;
 
 // Buckets fill at one pace. Each has its own ladder of sizes, so that they do not all rehash in
@@ -50,53 +50,57 @@ Slot RecordSet::find(Id id) const {
   return map.find(hash_of(id), [&](Slot slot) { return ids_[slot] == id; });
 }
 
-// In passes, so that the cache misses of a whole block overlap and no branch waits for one: hash
-// and fetch the groups; match tags and fetch their IDs; compare IDs. The few IDs that their
-// first match in their home group does not settle are then searched in full.
+// In passes, so that cache misses overlap and no branch waits for one: hash and fetch the groups;
+// kLag IDs behind, match tags and fetch their IDs; then compare IDs. The few IDs that their first
+// match in their home group does not settle are then searched in full.
 template <bool kVector>
-void RecordSet::find_block(const Id* ids, std::size_t size, Slot* slots) const {
+void RecordSet::find_block(const Id* __restrict ids, std::size_t size,
+                           Slot* __restrict slots) const {
   std::uint64_t hashes[kBlock];
-  std::uint32_t buckets[kBlock], unsettled[kBlock];
-  bool unsure[kBlock];
+  std::uint32_t buckets[kBlock];
   const Group* homes[kBlock];
-  const Id* candidates[kBlock];
+  std::uint16_t unsettled[kBlock];
   const Id* owners = ids_.data();
+  const IdMap* maps = maps_.data();
+  const ProbeHash probe = probe_;
   for (std::size_t i = 0; i < size; ++i) {
-    const std::uint64_t mixed = mix_id(ids[i]);
-    hashes[i] = probe_(mixed);
-    buckets[i] = std::min(bucket_of_mixed(mixed) - first_bucket_, buckets_);
+    hashes[i] = mix_id(ids[i]);
+    buckets[i] = std::min(bucket_of_mixed(hashes[i]) - first_bucket_, buckets_);
   }
-  for (std::size_t i = 0; i < size; ++i) {
-    homes[i] = &maps_[buckets[i]].home(hashes[i]);
-    prefetch_line(homes[i]);
-  }
-  for (std::size_t i = 0; i < size; ++i) {
+  const auto fetch_home = [&](std::size_t i) {
+    prefetch_line(homes[i] = &maps[buckets[i]].home(hashes[i] = probe(hashes[i])));
+  };
+  const auto match = [&](std::size_t i) {
     const unsigned cells = homes[i]->match<kVector>(IdMap::tag_of(hashes[i]));
-    const Slot none = -Slot{cells == 0};  // All ones, as kNoSlot is.
     const Slot slot = homes[i]->slots[std::countr_zero(cells | 1u << (Group::kCells - 1))];
+    const Slot none = -Slot{cells == 0};  // All ones, as kNoSlot is.
     slots[i] = slot | none;
-    candidates[i] = owners + (slot & ~none);
-    unsure[i] = homes[i]->may_have_passed(hashes[i]);
-    prefetch_line(candidates[i]);
-  }
-  // Two loops: a store whose address waits for a load would hold up the loads behind it.
-  for (std::size_t i = 0; i < size; ++i) {
-    const bool matched = slots[i] != kNoSlot;
-    unsure[i] = (matched & (*candidates[i] != ids[i])) | (!matched & unsure[i]);
-  }
+    prefetch_line(owners + (slot & ~none));
+  };
+  const std::size_t lag = std::min(kLag, size);
+  for (std::size_t i = 0; i < lag; ++i) fetch_home(i);
+  for (std::size_t i = lag; i < size; ++i) fetch_home(i), match(i - lag);
+  for (std::size_t i = size - lag; i < size; ++i) match(i);
+
   std::size_t count = 0;
   for (std::size_t i = 0; i < size; ++i) {
+    const Slot none = slots[i] >> 31;
     unsettled[count] = i;
-    count += unsure[i];
+    count += (none & 1) | (owners[slots[i] & ~none] != ids[i]);
   }
-  for (std::uint32_t i : std::span(unsettled, count)) prefetch_line(homes[i] + 1);
-  for (std::uint32_t i : std::span(unsettled, count)) {
+  std::size_t kept = 0;
+  for (std::size_t i : std::span(unsettled, count)) {
+    unsettled[kept] = i;
+    kept += (slots[i] != kNoSlot) | homes[i]->may_have_passed(hashes[i]);
+  }
+  for (std::size_t i : std::span(unsettled, kept)) prefetch_line(homes[i] + 1);
+  for (std::size_t i : std::span(unsettled, kept)) {
     const auto fetch = [&](Slot slot) { return prefetch_line(owners + slot), false; };
-    maps_[buckets[i]].find<kVector>(hashes[i], fetch);
+    maps[buckets[i]].find<kVector>(hashes[i], fetch);
   }
-  for (std::uint32_t i : std::span(unsettled, count)) {
+  for (std::size_t i : std::span(unsettled, kept)) {
     const auto owns = [&](Slot slot) { return owners[slot] == ids[i]; };
-    slots[i] = maps_[buckets[i]].find<kVector>(hashes[i], owns);
+    slots[i] = maps[buckets[i]].find<kVector>(hashes[i], owns);
   }
 }
 

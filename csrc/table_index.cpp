@@ -23,11 +23,11 @@ std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
 std::uint32_t or_last_slot(const RecordSet& records, std::uint32_t stride, std::span<const Id> ids,
                            const Slot* slots, std::int64_t* __restrict out) {
   std::uint32_t missing = 0;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
+  for (std::size_t i = 0; i < ids.size(); ++i) missing += (out[i] = slots[i]) == kNoSlot;
+  for (std::size_t i = 0; missing > 0 && i < ids.size(); ++i) {
     const std::uint32_t none = slots[i] == kNoSlot;
     // kNoSlot is -1, so this is the slot before the next bucket's first.
     out[i] = slots[i] + none * (records.local_bucket(ids[i]) + 1) * stride;
-    missing += none;
   }
   return missing;
 }
