@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torchrec_imports import WEIGHT, imported, small_state
 from torchrec_models import POOL, RowWiseAdagrad, build, call, loss_of, read, singles
 
 import zch
+from zch.torchrec import sources
 
 KINDS = {
     zch.optim.RowwiseAdagrad: partial(RowWiseAdagrad, lr=0.3),
@@ -56,8 +58,6 @@ def test_torch_optim(ours, named, tmp_path):
 
 
 def save_replicas(folder, by_name):
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
     model, optimizer = trained(KINDS[zch.optim.Adam])
     state = get_optimizer_state_dict(model, optimizer) if by_name else optimizer.state_dict()
     weights = {f"module.{key}": value for key, value in model.state_dict().items()}
@@ -92,3 +92,86 @@ def test_state_that_zch_has_no_optimizer_for_is_left_out(tmp_path):
     _, report = imported(saved, tmp_path, "--optimizer", "sgd", "--lr", "0.5")
     assert "['square_avg'] has no match in zch" in report
     assert "SGD(lr=0.5" in report
+
+
+PLAIN_SGD = partial(torch.optim.SGD, lr=0.03, weight_decay=0.1)
+
+
+@pytest.mark.parametrize("kind", [*KINDS.values(), PLAIN_SGD])
+def test_flattened_param_groups(kind, tmp_path):
+    model, optimizer = trained(kind)
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    state = get_optimizer_state_dict(model, optimizer, options=flat)
+    store, report = imported({"model": model.state_dict(), "o": state}, tmp_path)
+    assert "zch has no" not in report
+    assert_the_next_step_agrees(store, model, optimizer)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_plain_sgd_keeps_its_settings(named, tmp_path):
+    model, optimizer = trained(PLAIN_SGD, named)
+    saved = {"model": model.state_dict(), "o": optimizer.state_dict()}
+    assert_the_next_step_agrees(imported(saved, tmp_path)[0], model, optimizer)
+    (tmp_path / "again").mkdir()
+    assert "with Adam(" in imported(saved, tmp_path / "again", "--optimizer", "adam")[1]
+
+
+def test_a_plain_sgd_that_may_be_the_dense_parts_is_only_reported(tmp_path):
+    dense = torch.nn.Linear(2, 2)
+    saved = {
+        "model": small_state() | small_state(table="user") | dense.state_dict(prefix="top."),
+        "o": PLAIN_SGD(dense.parameters()).state_dict(),
+    }
+    _, report = imported(saved, tmp_path)
+    assert report.count("--optimizer sgd --lr 0.03; it trains on with RowwiseAdagrad") == 2
+
+
+@pytest.mark.parametrize("prefix", ["", "item."])
+def test_a_dense_parameter_whose_name_ends_the_tables(prefix, tmp_path):
+    dense = torch.nn.Linear(2, 5)  # Of the table's shape.
+    optimizer = torch.optim.Adagrad(dense.named_parameters(prefix.rstrip(".")))
+    model = small_state() | dense.state_dict(prefix=prefix)
+    _, report = imported({"model": model, "o": optimizer.state_dict()}, tmp_path)
+    assert "no optimizer state was found" in report
+
+
+@pytest.mark.parametrize("name", ["sum", "{}.momentum1"])
+def test_tables_named_like_the_parts_of_a_key(name, tmp_path):
+    model, state = {}, {}
+    for table in ("state", "weight", "item_weight"):
+        model |= small_state(table=table)
+        state[WEIGHT.format(table)] = {name.format(table): torch.ones(5)}
+    _, report = imported({"model": model, "o": {"state": state}}, tmp_path)
+    for key in state:
+        assert report.count(f"RowwiseAdagrad state from o.state.{key}.") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        (torch.optim.Adam, {"maximize": True}),
+        (torch.optim.SGD, {"maximize": True}),
+        (partial(torch.optim.SGD, momentum=0.5), {"nesterov": True}),
+        (partial(torch.optim.SGD, momentum=0.5), {"dampening": 0.5}),
+        (torch.optim.Adagrad, {"lr_decay": 0.1}),
+        (RowWiseAdagrad, {"initial_accumulator_value": 0.1}),
+    ],
+)
+def test_settings_that_zch_lacks_are_reported(kind, setting, tmp_path):
+    model, optimizer = trained(partial(kind, **setting))
+    _, report = imported({"model": model.state_dict(), "o": optimizer.state_dict()}, tmp_path)
+    ((name, value),) = setting.items()
+    assert report.count(f"; zch has no {name}={value}, so") == 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_group_is_read_once_for_all_its_tables(tmp_path, monkeypatch):
+    model = {k: v for table in "abcdef" for k, v in small_state(table=table).items()}
+    optimizer = torch.optim.Adagrad([v for k, v in model.items() if k.endswith("weight")])
+    dcp.save({"model": model, "o": optimizer.state_dict()}, checkpoint_id=tmp_path / "dcp")
+    keys, read_key = [], sources._Distributed.read
+    monkeypatch.setattr(
+        sources._Distributed, "read", lambda self, key: keys.append(key) or read_key(self, key)
+    )
+    assert imported(tmp_path / "dcp", tmp_path)[1].count("Adagrad state from") == 6
+    assert keys.count("o.param_groups.0.params") == keys.count("o.param_groups.0.lr") == 1

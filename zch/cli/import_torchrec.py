@@ -3,17 +3,8 @@
 import click
 
 from zch.command import Command
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from zch.progress import progress_bar
-from zch.tables import Optimizer
-
-OPTIMIZERS: dict[str, type[Optimizer]] = {
-    "sgd": SGD,
-    "adagrad": Adagrad,
-    "rowwise-adagrad": RowwiseAdagrad,
-    "adam": Adam,
-    "adamw": AdamW,
-}
+from zch.workloads.options import OPTIMIZERS
 
 
 @click.command("import-torchrec", cls=Command)
@@ -26,12 +17,16 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 @click.option(
     "--optimizer",
     type=click.Choice(list(OPTIMIZERS)),
-    default="rowwise-adagrad",
-    help="For the tables that bring no optimizer state.",
+    help="For the tables that bring no optimizer state. By default their SGD, or rowwise-adagrad.",
 )
 @click.option("--lr", type=float, help="By default the saved one, or else the optimizer's own.")
 def import_torchrec(
-    source: str, out: str, world_size: int, names: tuple[str, ...], optimizer: str, lr: float | None
+    source: str,
+    out: str,
+    world_size: int,
+    names: tuple[str, ...],
+    optimizer: str | None,
+    lr: float | None,
 ) -> None:
     """Turn the MCH and hash-ZCH tables of a TorchRec checkpoint into a zch checkpoint.
 
@@ -39,10 +34,9 @@ def import_torchrec(
     """
     from zch.torchrec.importing import import_checkpoint  # The other commands need no torch.
 
+    chosen = OPTIMIZERS[optimizer]() if optimizer else None
     with progress_bar("importing") as progress:
-        tables = import_checkpoint(
-            source, out, world_size, progress, names, OPTIMIZERS[optimizer](), lr
-        )
+        tables = import_checkpoint(source, out, world_size, progress, names, chosen, lr)
     for done in tables:
         repeated = f", {done.repeated:,} further slots of repeated IDs" if done.repeated else ""
         click.echo(

@@ -28,6 +28,7 @@ from zch.shard.interface import Change
 from zch.shard.validation import check_state_signs
 from zch.tables import Optimizer, Table, by_name, state_dim
 from zch.torchrec.saved_optimizers import SavedOptimizer, find_optimizer
+from zch.torchrec.saved_parameters import SavedParameters
 from zch.torchrec.saved_tables import SavedTable, find_tables, read_owners
 from zch.torchrec.sources import Source, open_source
 
@@ -60,7 +61,11 @@ def import_checkpoint(
     if os.path.lexists(target / MANIFEST):
         raise CheckpointError(f"{target} already holds a checkpoint; name a new directory")
     source = open_source(as_path(source_path))
-    plans = [_plan(source, saved, optimizer, lr) for saved in find_tables(source, names)]
+    tables, parameters = find_tables(source, names), SavedParameters(source)
+    plans = [
+        _plan(source, saved, find_optimizer(source, parameters, saved.weight), optimizer, lr)
+        for saved in tables
+    ]
     # Adam's bias correction uses the store's step, and a collision module may have counted further.
     adams = [plan.state.step for plan in plans if isinstance(plan.state.optimizer, Adam | AdamW)]
     step = max(adams, default=0) or max(1, *(max(p.last_step, p.state.step) for p in plans))
@@ -90,10 +95,14 @@ def import_checkpoint(
 
 
 def _plan(
-    source: Source, saved: SavedTable, optimizer: Optimizer | None, lr: float | None
+    source: Source,
+    saved: SavedTable,
+    state: SavedOptimizer,
+    optimizer: Optimizer | None,
+    lr: float | None,
 ) -> Imported:
-    owners, state = read_owners(source, saved), find_optimizer(source, saved.weight)
-    chosen = state.optimizer or optimizer or RowwiseAdagrad()
+    owners = read_owners(source, saved)
+    chosen = (None if state.keys else optimizer) or state.optimizer or RowwiseAdagrad()
     chosen = chosen if lr is None else dataclasses.replace(chosen, lr=lr)
     table = Table(saved.name, (source.shapes[saved.weight] or (0, 0))[1], optimizer=chosen)
     left_out = owners.empty, owners.shared, owners.repeated

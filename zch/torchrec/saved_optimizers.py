@@ -1,16 +1,26 @@
-"""Finds a table's optimizer state in a TorchRec checkpoint: FBGEMM's, or torch.optim's."""
+"""Translates a table's saved optimizer, FBGEMM's or torch.optim's, into zch's."""
 
-import re
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from zch import optim
 from zch.tables import Optimizer
+from zch.torchrec.saved_parameters import Parameter, SavedParameters
 from zch.torchrec.sources import Source
 
-_STATE = re.compile(r"(.*\.|)state\.(.+)", re.DOTALL)
-_TABLE_AND_NAME = re.compile(r"(.*?weight|\d+)\.(?:[^.]*\.)?([^.]+)", re.DOTALL)
 _FBGEMM_EPS = 1e-8
+# Settings of a param group that do not change a step, or that choose the kind of optimizer.
+_NO_LOSS = [
+    "capturable",
+    "decoupled_weight_decay",
+    "differentiable",
+    "foreach",
+    "fused",
+    "initial_lr",
+    "name",
+]
+_GIVE_NAMES = "give the optimizer named_parameters()"
 
 
 class SavedOptimizer(NamedTuple):
@@ -20,24 +30,27 @@ class SavedOptimizer(NamedTuple):
     note: str = "no optimizer state was found"
 
 
-class _Entry(NamedTuple):
-    prefix: str  # Of the optimizer's own keys.
-    parameter: str  # A name or a number.
-
-
-def find_optimizer(source: Source, weight: str) -> SavedOptimizer:
-    entries = _entries(source)
-    matches, by_order = _named(entries, source, weight), False
+def find_optimizer(source: Source, parameters: SavedParameters, weight: str) -> SavedOptimizer:
+    matches, by_order = parameters.named(weight), False
     if not matches:
-        matches, by_order = _numbered(entries, source, weight)
-    if not matches:
-        return SavedOptimizer()
+        matches, by_order = parameters.numbered(weight)
     if len(matches) > 1:
         return SavedOptimizer(
-            note="its optimizer state was left out, as several could be its own; give the "
-            "optimizer named_parameters()"
+            note=f"its optimizer state was left out, as several could be its own; {_GIVE_NAMES}"
         )
-    state, group = entries[matches[0]], _group(source, matches[0])
+    if matches:
+        return _translated(source, matches[0], weight, by_order)
+    if groups := dict.fromkeys(parameter.group for parameter in parameters.unnamed_sgd):
+        rates = " or ".join(dict.fromkeys(str(group.settings().get("lr")) for group in groups))
+        return SavedOptimizer(
+            note="an SGD was saved with neither state nor parameter names; if it trained this "
+            f"table, pass --optimizer sgd --lr {rates}"
+        )
+    return SavedOptimizer()
+
+
+def _translated(source: Source, saved: Parameter, weight: str, by_order: bool) -> SavedOptimizer:
+    state, group = saved.state, saved.group.settings()
     shape = source.shapes[weight] or ()
     shapes = {name: source.shapes[key] for name, key in state.items()}
     whole = sorted(name for name, found in shapes.items() if found == shape)
@@ -69,75 +82,25 @@ def find_optimizer(source: Source, weight: str) -> SavedOptimizer:
         return SavedOptimizer(
             note=f"its optimizer state {whole + by_row} has no match in zch, and was left out"
         )
+    elif saved.group.is_plain_sgd():
+        optimizer, names = optim.SGD(**settings()), []
     else:
         return SavedOptimizer()
     steps = [source.read(state[name]) for name in ("step", "iter") if name in state]
     step = int(steps[0].max() if hasattr(steps[0], "max") else steps[0]) if steps else 0
     keys = tuple(state[name] for name in names)
-    note = f"{type(optimizer).__name__} state from {keys[0]}"
+    note = f"{type(optimizer).__name__} state from {keys[0]}" if keys else "its SGD kept no state"
     if by_order:
         note += " (paired by the model's order, which the optimizer's parameters must have had)"
+    if lost := _lost_settings(group, optimizer):
+        note += f"; zch has no {' or '.join(lost)}, so training may go on differently"
     return SavedOptimizer(optimizer, keys, step, note)
 
 
-def _entries(source: Source) -> dict[_Entry, dict[str, str]]:
-    entries: dict[_Entry, dict[str, str]] = {}
-    for outer in filter(None, map(_STATE.fullmatch, source.shapes)):
-        if inner := _TABLE_AND_NAME.fullmatch(outer[2]):
-            entries.setdefault(_Entry(outer[1], inner[1]), {})[inner[2]] = outer[0]
-    return entries
-
-
-def _named(entries: Mapping[_Entry, object], source: Source, weight: str) -> list[_Entry]:
-    """The model's keys may have a longer prefix than the optimizer's, or a shorter one."""
-    names = {entry: _group(source, entry).get("name", entry.parameter) for entry in entries}
-    ends = {entry: f".{name}" for entry, name in names.items() if not name.isdecimal()}
-    fitting = [
-        e for e, end in ends.items() if f".{weight}".endswith(end) or end.endswith(f".{weight}")
+def _lost_settings(group: Mapping[str, Any], optimizer: Optimizer) -> list[str]:
+    kept = {*_NO_LOSS, *(field.name for field in dataclasses.fields(optimizer))}
+    return [
+        f"{name}={value}"
+        for name, value in group.items()
+        if name not in kept and isinstance(value, int | float) and value
     ]
-    longest = max((len(ends[entry]) for entry in fitting), default=0)
-    return [entry for entry in fitting if len(ends[entry]) == longest]
-
-
-def _numbered(
-    entries: Mapping[_Entry, Mapping[str, str]], source: Source, weight: str
-) -> tuple[list[_Entry], bool]:
-    """Also whether order decided: torch.optim numbers parameters as they were given to it."""
-    shape = source.shapes[weight] or ()
-    in_optimizers = {key for state in entries.values() for key in state.values()}
-    weights = [k for k in source.shapes if k.endswith("weight") and k not in in_optimizers]
-    numbered = [e for e in entries if e.parameter.isdecimal() and "name" not in _group(source, e)]
-    numbered.sort(key=lambda entry: int(entry.parameter))
-
-    def fits(key: str, axes: int) -> bool:
-        found = source.shapes[key] or ()
-        return len(found) == 2 and found[:axes] == shape[:axes]
-
-    for axes in (2, 1):  # Row-wise state tells only the number of rows.
-        alike = [key for key in weights if fits(key, axes)]
-        wanted = shape if axes == 2 else (shape[0], 1)
-        fitting = [e for e in numbered if wanted in map(source.shapes.get, entries[e].values())]
-        if fitting:
-            break
-    in_one_order = len({(e.prefix, _group(source, e).get("number")) for e in fitting}) == 1
-    if len(fitting) == len(alike) and in_one_order:
-        return [fitting[alike.index(weight)]], len(alike) > 1
-    return fitting * len(alike), False
-
-
-def _group(source: Source, entry: _Entry) -> dict[str, Any]:
-    """The settings of the entry's param group, with its "number", and the entry's "name" if any."""
-    number = 0
-    while f"{(start := f'{entry.prefix}param_groups.{number}.')}params" in source.shapes:
-        members = [str(member) for member in source.read(f"{start}params")]
-        if entry.parameter in members:
-            group = {
-                k.removeprefix(start): source.read(k) for k in source.shapes if k.startswith(start)
-            }
-            if "param_names" in group:
-                group["name"] = group["param_names"][members.index(entry.parameter)]
-            else:
-                group.pop("name", None)
-            return group | {"number": number}
-        number += 1
-    return {}

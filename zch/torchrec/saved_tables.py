@@ -54,17 +54,19 @@ def find_tables(source: Source, chosen: Sequence[str]) -> list[SavedTable]:
         for key, shape in source.shapes.items()
         if (match := _WEIGHT.fullmatch(key)) and shape is not None and len(shape) == 2
     }
-    found = []
+    found, by_table = [], collections.defaultdict(list)
+    for key, weight_match in weights.items():
+        by_table[weight_match[2]].append(key)
     for match in filter(None, map(_IDS.fullmatch, source.shapes)):
         prefix, name, buffer = match.groups()
         beside = prefix.removesuffix("_managed_collision_collection.") + "_embedding_module."
-        named = [key for key, weight in weights.items() if weight[2] == name]
+        named = by_table[name]
         keys = [key for key in named if weights[key][1] == beside] or named
         weight = keys[0] if len(keys) == 1 else ""
         found.append(SavedTable(name, _KINDS[buffer], match[0].removesuffix(buffer), weight))
     uses = collections.Counter(table.name for table in found)
     found = [t._replace(name=_qualified(t)) if uses[t.name] > 1 else t for t in found]
-    hashed = sorted({m[2] for key, m in weights.items() if all(t.weight != key for t in found)})
+    hashed = sorted({weights[key][2] for key in weights.keys() - {table.weight for table in found}})
     return _chosen(found, hashed, chosen)
 
 
