@@ -1,19 +1,18 @@
 """A slot that changes owner keeps neither its row nor its optimizer state."""
 
-import copy
-
 import pytest
 import torch
 from torchrec_models import (
     SETTINGS,
     START,
+    TINY,
     Plain,
     RowWiseAdagrad,
     build,
     call,
     loss_of,
-    random_ids,
     read,
+    rivals,
     shard,
     singles,
     step_both,
@@ -22,15 +21,6 @@ from torchrec_models import (
 )
 
 import zch
-
-TINY = 2 * 768  # One slot to own in each bucket.
-
-
-def rivals():
-    """Three IDs for each bucket."""
-    ids = random_ids(20_000)
-    buckets = torch.as_tensor(zch.bucket_of(ids))
-    return torch.stack([ids[buckets == bucket][:3] for bucket in range(768)]).T
 
 
 def replaces_every_other_owner(model, bags, kind, optimizer=None):
@@ -82,15 +72,6 @@ def dense(bags):
 )
 def test_sharded(kernel, bags, on_ranks):
     on_ranks(2, kernel, bags)
-
-
-def test_a_copy_resets_its_own_rows():
-    model, (first, second, _) = build(True, size=TINY), rivals()
-    loss_of(call(model, singles(first))[0]).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    before = read(model, first)
-    assert (call(copy.deepcopy(model), singles(second))[0]["seen"] == START).all()
-    torch.testing.assert_close(read(model, first), before, atol=0, rtol=0)
 
 
 def test_a_newcomer_gets_a_row_from_the_default_initializer():

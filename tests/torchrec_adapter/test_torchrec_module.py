@@ -45,6 +45,7 @@ def test_mix_ids_leaves_other_features_and_its_input_alone():
     assert torch.equal(features.values(), same.values())
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot reset their rows")
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])
 def test_slots_are_those_of_managed_collision_hash_across_reloads(eviction):
     ours = zch.ManagedCollisionHash(1000, eviction)
@@ -104,3 +105,43 @@ def test_inference_mode(built_in_it, where):
         assert torch.equal(slots_of(module.eval(), POOL), slots)
     new = random_ids(100, seed=2)
     assert torch.equal(slots_of(module.train(), new), slots_of(trained, new))
+
+
+def overwrite(module, state):
+    """As a collective does, this counts as no write."""
+    for name, buffer in module.named_buffers():
+        buffer.data.copy_(state[name])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_state_that_is_written_behind_its_back(training):
+    trained, module = (ZchManagedCollisionModule(SIZE, CPU) for _ in range(2))
+    slots_of(trained, POOL)
+    slots_of(module, random_ids(100, seed=1))
+    overwrite(module, trained.state_dict())
+    ids = torch.cat([random_ids(1000, seed=2), POOL])
+    assert torch.equal(*(slots_of(each.train(training), ids) for each in (module, trained)))
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_rollback_of_one_id_behind_its_back(reloaded):
+    module, ids = ZchManagedCollisionModule(SIZE, CPU), random_ids(5000)
+    first, second = ids[torch.as_tensor(zch.bucket_of(ids)) == 0][:2].split(1)
+    slots_of(module, first)
+    earlier = copy.deepcopy(module.state_dict())
+    assert slots_of(module, second).item() == 1
+    slots_of(module, ids[:0])
+    if reloaded:
+        module.validate_state()
+    overwrite(module, earlier)
+    assert slots_of(module.eval(), second).item() == 7
+
+
+def test_validate_state_finds_any_write():
+    module, ids = ZchManagedCollisionModule(SIZE, CPU), random_ids(5000)
+    first, second, third = ids[torch.as_tensor(zch.bucket_of(ids)) == 0][:3].split(1)
+    for each in (first, second, first):
+        slots_of(module, each)
+    module._zch_ids.data[1] = third.item()
+    module.validate_state()
+    assert slots_of(module.eval(), torch.cat([second, third])).tolist() == [7, 1]

@@ -89,6 +89,40 @@ def test_state_that_no_module_wrote():
         model.load_state_dict({key: value.roll(8, 0) for key, value in model.state_dict().items()})
 
 
+def mch(size, device):
+    return mc_modules.MCHManagedCollisionModule(size, device, mc_modules.LRU_EvictionPolicy(), 1)
+
+
+def hash_zch(size, device):
+    from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+
+    return HashZchManagedCollisionModule(size, device, total_num_buckets=4)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("old", [mch, hash_zch])
+def test_the_state_of_torchrecs_own_modules(old, strict):
+    with refused("zch import-torchrec"):
+        build(True).load_state_dict(build(True, module=old).state_dict(), strict=strict)
+
+
+def old_shards():
+    old, new = (shard(build(True, "meta", module=module)) for module in (mch, None))
+    with refused("zch import-torchrec"):
+        new.load_state_dict(old.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torchrec.fx.symbolic_trace])
+def test_tracing(trace):
+    class Mixing(torch.nn.Module):
+        def forward(self, features):
+            return zch.torchrec.mix_ids(features)
+
+    for model in (Mixing(), build(True), build(True, need_preprocess=False)):
+        with refused("torch.fx.*before"):
+            trace(model)
+
+
 def sharded_settings():
     with refused("need_preprocess=False.*mix_ids"):
         call(trainable(True, weighted=True), batch(0, 0, weighted=True))
@@ -132,7 +166,7 @@ def five_ranks():
 
 @pytest.mark.parametrize(
     ("world_size", "check"),
-    [(2, sharded_settings), (2, replicas), (2, data_parallel), (5, five_ranks)],
+    [(2, sharded_settings), (2, old_shards), (2, replicas), (2, data_parallel), (5, five_ranks)],
 )
 def test_sharded(world_size, check, on_ranks):
     on_ranks(world_size, check)

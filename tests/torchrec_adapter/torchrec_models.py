@@ -22,6 +22,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad  # noqa: E402
 
 CPU, DIM, SIZE, START = torch.device("cpu"), 4, 768 * 8, 0.25
+TINY = 2 * 768  # One slot to own in each bucket.
 FEATURES = {"item": ["seen", "bought"], "user": ["viewer"]}
 TABLE_OF = {"viewer": "user", "bought": "item", "seen": "item"}  # Not in the tables' order.
 SETTINGS = {"lr": 0.1, "eps": 1e-8}
@@ -151,3 +152,10 @@ def step_both(model, plain, batch_of, optimizer=None, prepare=lambda features: f
     if optimizer:
         optimizer.step()
         optimizer.zero_grad()
+
+
+def rivals():
+    """Three IDs for each bucket."""
+    ids = random_ids(20_000)
+    buckets = torch.as_tensor(zch.bucket_of(ids))
+    return torch.stack([ids[buckets == bucket][:3] for bucket in range(768)]).T

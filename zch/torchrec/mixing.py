@@ -22,7 +22,16 @@ def _shifted(values: torch.Tensor, bits: int) -> torch.Tensor:
     return (values >> bits).bitwise_and_((1 << (64 - bits)) - 1)
 
 
+def _refuse_tracing(value: object) -> None:
+    if isinstance(value, torch.fx.Proxy):
+        raise InvalidInput(
+            "torch.fx cannot trace zch's mixing or its index. Call mix_ids on the batch before it "
+            "enters the model, and make the collection a leaf module of the tracer"
+        )
+
+
 def mix(ids: torch.Tensor) -> torch.Tensor:
+    _refuse_tracing(ids)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise InvalidInput(f"IDs must be integers, not {ids.dtype}; floats lose their low bits")
     values = ids.to(torch.int64)
@@ -35,6 +44,7 @@ def unmix(mixed: torch.Tensor) -> torch.Tensor:
     def unshift(values: torch.Tensor, bits: int) -> torch.Tensor:
         return _shifted(values, bits).bitwise_xor_(_shifted(values, 2 * bits)).bitwise_xor_(values)
 
+    _refuse_tracing(mixed)
     if mixed.dtype != torch.int64:
         raise InvalidInput(
             f"mixed IDs are int64, not {mixed.dtype}; with need_preprocess=False, pass the "

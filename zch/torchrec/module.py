@@ -25,10 +25,12 @@ from zch.tables import EVICTIONS, Eviction
 from zch.torchrec import surroundings
 from zch.torchrec.mixing import mix, unmix
 from zch.torchrec.settings import refuse_options
+from zch.torchrec.stamps import Stamp
 
 Features = dict[str, Any]
 
 _BUFFERS = ("_zch_ids", "_zch_counts", "_zch_last_steps")
+_TORCHRECS_BUFFERS = ("_mch_", "_hash_zch_")
 
 
 def zch_size_for(capacity: int) -> int:
@@ -68,7 +70,8 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             logger.removeFilter(_mute)
         self._eviction = checks.one_of("eviction", eviction, EVICTIONS)
         self._name, self._slots_per_bucket = name, size // BUCKETS
-        self._sharded = self._replicated = self._premixed = self._warned = False
+        self._sharded = self._replicated = self._reset_by_shard = False
+        self._warned: set[str] = set()
         self._evicted: list[Int64s] = []
         self._turn = threading.RLock()
         self._own(ALL_BUCKETS, self._device)
@@ -82,7 +85,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 zeros = torch.zeros(self.output_size(), dtype=torch.int64, device=device)
             self.register_buffer(name, zeros)
         self._map: SlotMap | None = None
-        self._stamp: object = None
+        self._stamp: Stamp | None = None
 
     @property
     def device(self) -> torch.device:
@@ -101,8 +104,12 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         with self._turn:
             return torch.tensor([self._current_map().free], device=self.device)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Features, mutate_miss_lengths: bool = True) -> Features:
-        slots: Features = self.remap(features if self._premixed else _with_values(features, mix))
+        # Unsharded, TorchRec ignores need_preprocess. An ID must get the same slot either way.
+        place = surroundings.place_of(self, self._label)
+        premixed = place is not None and not place.collection.need_preprocess
+        slots: Features = self.remap(features if premixed else _with_values(features, mix))
         return slots
 
     def preprocess(self, features: Features) -> Features:
@@ -149,6 +156,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         return torch.from_numpy(np.unique(np.concatenate(evicted)) + self._offset).to(self.device)
 
     def validate_state(self) -> None:
+        """Rebuilds the index. Call it after a write to the buffers by `.data` or a collective."""
         with self._turn:
             self._map = None
             if not self._state()[0].is_meta:
@@ -196,12 +204,15 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
     def _state(self) -> list[torch.Tensor]:
         return [self._buffers[name] for name in _BUFFERS]
 
-    def _take_stamp(self) -> object:
+    def _counting_state(self) -> list[torch.Tensor]:
         for name, buffer in zip(_BUFFERS, self._state(), strict=True):
             if buffer.is_inference():  # It counts no writes, so we would miss a loader's.
                 with torch.inference_mode(False):
                     self._buffers[name] = buffer.clone()
-        return [(buffer.data_ptr(), buffer._version) for buffer in self._state()]
+        return self._state()
+
+    def _trust(self, slot_map: SlotMap, newest: int) -> None:
+        self._map, self._stamp = slot_map, Stamp(self._state(), self._slots_per_bucket, newest)
 
     def _current_map(self) -> SlotMap:
         if self._state()[0].is_meta:
@@ -209,17 +220,19 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 f"{self._label} is on the meta device; shard the model with "
                 "DistributedModelParallel, or call to_empty(device=...) on it"
             )
-        if self._map is None or self._stamp != self._take_stamp():
+        state = self._counting_state()
+        if self._map is None or self._stamp is None or not self._stamp.fits(state):
             self._map, self._evicted = None, []
             rebuilt = SlotMap(self._own_buckets, self._slots_per_bucket, self._eviction)
             try:
-                rebuilt.load(*map(as_ids, self._state()))
+                rebuilt.load(*map(as_ids, state))
             except ValueError as error:
                 raise InvalidInput(
                     f"{self._label} cannot use its loaded state: {error}. Load a whole checkpoint "
                     "of a module with the same zch_size"
                 ) from None
-            self._map, self._stamp = rebuilt, self._take_stamp()
+            self._trust(rebuilt, newest=int(state[-1].argmax()))
+            return rebuilt
         return self._map
 
     def _check_routing(self, ids: Int64s) -> None:
@@ -240,24 +253,52 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 f"{self._label}: under DDP each rank would give one slot to another ID. Shard its "
                 "collection with DistributedModelParallel, or keep the module in eval mode"
             )
-        slot_map = self._current_map()
+        place, slot_map = surroundings.place_of(self, self._label), self._current_map()
         self._map = None  # If we are interrupted, the buffers decide.
         slots, evicted, rejected = slot_map.admit(batch)
         where = torch.from_numpy(slots).to(self.device)
-        for buffer, column in zip(self._state(), slot_map.read(slots), strict=True):
+        _, _, last_steps = columns = slot_map.read(slots)
+        for buffer, column in zip(self._state(), columns, strict=True):
             buffer.index_put_((where,), torch.from_numpy(column).to(buffer.device))
-        self._map, self._stamp = slot_map, self._take_stamp()
+        if last_steps.any():
+            self._trust(slot_map, newest=int(slots[last_steps.argmax()]))
+        else:  # No ID had or got a slot.
+            self._trust(slot_map, self._stamp.newest if self._stamp else 0)
         if evicted.size:
             self._evicted.append(evicted)
             if sum(map(len, self._evicted)) > slot_map.size:  # The caller may never ask.
                 self._evicted = [np.unique(np.concatenate(self._evicted))]
-        if rejected and not self._warned:
-            self._warned = True
-            warn(
-                f"{self._label} is full: {rejected:,} new IDs share their buckets' last slots. "
-                "Raise its zch_size; zch.torchrec.zch_size_for gives one for a number of IDs"
+            reset = place is not None and place.reset(torch.from_numpy(np.sort(evicted)))
+            if not reset and not self._reset_by_shard:
+                self._warn_once(
+                    "unbound",
+                    "evicted IDs and cannot reset their rows, so newcomers inherit them. Put its "
+                    "collection in a ManagedCollisionEmbeddingCollection or the bag version, or "
+                    "reset the slots that evict() returns yourself",
+                )
+        if rejected:
+            self._warn_once(
+                "full",
+                f"is full: {rejected:,} new IDs share their buckets' last slots. Raise its "
+                "zch_size; zch.torchrec.zch_size_for gives one for a number of IDs",
             )
         return slots
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(f"{self._label} {message}")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Without `strict`, torch would load the old rows, and we would give them to other IDs."""
+        theirs = tuple(prefix + start for start in _TORCHRECS_BUFFERS)
+        for key in (key for key in state if key.startswith(theirs)):
+            raise InvalidInput(
+                f"{self._label} cannot load {key!r}: TorchRec's own module saved it, and gave the "
+                "IDs other rows. Convert the checkpoint with `zch import-torchrec`; or to start "
+                "the table empty, leave out its collision module's keys and its weight"
+            )
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         was_meta = self._state()[0].is_meta
@@ -267,7 +308,8 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_map": None, "_turn": None, "_replicated": False}
+        local = {"_map": None, "_stamp": None, "_turn": None, "_replicated": False}
+        return {**super().__getstate__(), **local}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)

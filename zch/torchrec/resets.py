@@ -28,7 +28,8 @@ def forget_at_next_step(weight: torch.Tensor, slots: torch.Tensor) -> None:
     if weight.grad is not None and not weight.grad.is_sparse:
         weight.grad[slots] = 0
     if weight not in _stale:
-        _stale[weight] = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        with torch.inference_mode(False):
+            _stale[weight] = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
     _stale[weight][slots] = True
     _register()
 

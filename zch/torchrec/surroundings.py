@@ -5,19 +5,36 @@ with no error. So one hook sees each submodule being assigned, and acts where it
 """
 
 import functools
-from typing import Any
+import gc
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
-from torchrec.modules.mc_modules import ManagedCollisionCollection
+from torchrec.modules.mc_modules import ManagedCollisionCollection, ManagedCollisionModule
 
 from zch.errors import InvalidInput
+from zch.torchrec.holders import holders_of, tie
 from zch.torchrec.resets import forget_at_next_step, renew_rows
 
 _COLLECTION = "_managed_collision_collection"
 _kinds: set[type] = set()
+
+
+class Place(NamedTuple):
+    """Where a module sits in an unsharded ManagedCollisionCollection."""
+
+    collection: Any
+    table: str
+
+    def reset(self, slots: torch.Tensor) -> bool:
+        """TorchRec would leave a victim's row to its successor. False if no table is known."""
+        wrappers = holders_of(self.collection)
+        for weight in {_weight_of(each._embedding_module, self.table) for each, _ in wrappers}:
+            renew_rows(weight, slots, self.collection._table_name_to_config[self.table].init_fn)
+            forget_at_next_step(weight, slots)
+        return bool(wrappers)
 
 
 def watch(kind: type) -> None:
@@ -35,52 +52,65 @@ def _ours(modules: Any) -> dict[str, Any]:
 
 
 def _on_assignment(parent: torch.nn.Module, name: str, child: Any) -> None:
-    if name == "_managed_collision_modules" and isinstance(parent, ManagedCollisionCollection):
+    if type(child) in _kinds and isinstance(parent, torch.nn.ModuleDict):
+        former = parent._modules.get(name)
+        if isinstance(former, ManagedCollisionModule) and type(former) not in _kinds:
+            vars(parent)["_zch_swapped"] = True
+        tie(parent, name, child)
+    elif name == "_managed_collision_modules" and isinstance(parent, ManagedCollisionCollection):
         if _ours(child):
-            parent.register_forward_pre_hook(_before_remapping)
-    elif name == _COLLECTION and _ours(getattr(child, "_managed_collision_modules", {})):
+            tie(parent, name, child)
+    elif name == _COLLECTION and (ours := _ours(getattr(child, "_managed_collision_modules", {}))):
         if isinstance(parent, BaseManagedCollisionEmbeddingCollection):
-            parent.register_forward_pre_hook(_before_lookup)
-            parent.register_forward_hook(_after_lookup, always_call=True)
+            tie(parent, name, child)
         elif hasattr(child, "_table_name_to_parameter_sharding"):
             _check_sharded(child)
             vars(parent)["_evict"] = functools.partial(_evict_sharded, parent)
+            for module in ours.values():
+                module._reset_by_shard = True
     elif name == "module" and isinstance(parent, DistributedDataParallel):
         for module in _ours(dict(child.named_modules())).values():
             module._replicated = not module._sharded and parent.process_group.size() > 1
 
 
-def _before_remapping(collection: Any, inputs: Any) -> None:
-    modules = collection._managed_collision_modules
-    tables = [config.name for config in collection.embedding_configs()]
-    if list(modules) != tables:
+def place_of(module: torch.nn.Module, label: str) -> Place | None:
+    """Looked up at each call, as modules are swapped, copied and reused."""
+    if len(_places(module)) > 1:
+        gc.collect()  # A model that was dropped may linger in a cycle.
+    places = _places(module)
+    if len(places) > 1:
         raise InvalidInput(
-            f"TorchRec pairs collision modules with tables by position; list them as {tables}"
+            f"{label} serves the tables {sorted(place.table for place in places)} at once, so one "
+            "would evict the other's IDs. Give each table of each collection a module of its own"
         )
-    # Unsharded, TorchRec ignores need_preprocess. An ID must get the same slot either way.
-    for module in _ours(modules).values():
-        module._premixed = not collection.need_preprocess
+    if places:
+        _check_order(*places[0])
+        return places[0]
+    if any("_zch_swapped" in vars(modules) for modules, _ in holders_of(module)):
+        raise InvalidInput(
+            f"{label} was put into a finished collection, so it cannot find its table to reset "
+            "evicted rows. Build the ManagedCollisionCollection with the module in it"
+        )
+    return None
 
 
-def _before_lookup(wrapper: Any, inputs: Any) -> None:
-    """Unsharded, TorchRec leaves a victim's row to its successor. We reset it before it is read."""
-    collection, tables = getattr(wrapper, _COLLECTION), wrapper._embedding_module
-
-    def reset(*_: Any) -> None:
-        for table, module in _ours(collection._managed_collision_modules).items():
-            if (slots := module.evict()) is not None:
-                weight = _weight_of(tables, table)
-                renew_rows(weight, slots, collection._table_name_to_config[table].init_fn)
-                forget_at_next_step(weight, slots)
-
-    # Only for this call, so that a copy of the model never resets the original's rows.
-    if collection.training:
-        wrapper._zch_reset = collection.register_forward_hook(reset)
+def _places(module: torch.nn.Module) -> list[Place]:
+    return [
+        Place(collection, table)
+        for modules, table in holders_of(module)
+        for collection, _ in holders_of(modules)
+    ]
 
 
-def _after_lookup(wrapper: Any, inputs: Any, output: Any) -> None:
-    if (handle := vars(wrapper).pop("_zch_reset", None)) is not None:
-        handle.remove()
+def _check_order(collection: Any, table: str) -> None:
+    modules = collection._managed_collision_modules
+    # Once for a call of the collection, and not once for each of its tables.
+    if table == next(name for name, module in modules.items() if type(module) in _kinds):
+        tables = [config.name for config in collection.embedding_configs()]
+        if list(modules) != tables:
+            raise InvalidInput(
+                f"TorchRec pairs collision modules with tables by position; list them as {tables}"
+            )
 
 
 def _check_sharded(collection: Any) -> None:
