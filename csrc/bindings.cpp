@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "batch.hpp"
+#include "bfloat16.hpp"
 #include "reduce.hpp"
 #include "rows.hpp"
 #include "table_index.hpp"
@@ -51,6 +52,12 @@ size_t segments(Indices starts) {
 }
 
 ConstRows rows_of(const Matrix& rows) { return {rows.data(), rows.shape(0), rows.shape(1)}; }
+
+using Weights = const std::optional<Array<const float>>&;
+
+Segments segments_of(const Matrix& rows, Indices index, Indices starts, Weights weights) {
+  return {rows_of(rows), view(index), view(starts), sized(weights, index.size())};
+}
 
 // `usage` has a line of (count, last step, last clock) per ID.
 std::vector<Record> records_of(Ids ids, const Array<const int64_t>& usage, int64_t least_count) {
@@ -109,19 +116,31 @@ void bind_batches(nb::module_& m) {
   m.def(
       "deduplicate",
       [](Ids ids, const Array<Id>& distinct, const Array<uint32_t>& counts,
-         const Array<int32_t>& inverse, const Array<int32_t>& starts) {
+         const Array<int32_t>& inverse, const Array<int32_t>& positions,
+         const Array<int32_t>& starts, const Array<int32_t>& bucket_starts) {
         const size_t n = ids.size();
         return deduplicate(view(ids), {sized(distinct, n), sized(counts, n), sized(inverse, n),
-                                       sized(starts, kBuckets + 1)});
+                                       sized(positions, n), sized(starts, n + 1),
+                                       sized(bucket_starts, kBuckets + 1)});
+      },
+      kNoGil);
+  m.def("same_ids", [](Ids a, Ids b) { return std::ranges::equal(view(a), view(b)); });
+}
+
+void bind_floats(nb::module_& m) {
+  m.def(
+      "to_bfloat16",
+      [](const Array<const float>& x, const Array<std::uint16_t>& out) {
+        to_bfloat16(view(x), sized(out, x.size()));
       },
       kNoGil);
   m.def(
-      "group_positions",
-      [](Indices keys, const Array<int32_t>& starts, const Array<int32_t>& out) {
-        if (starts.size() == 0) throw std::invalid_argument("offsets are empty");
-        group_positions(view(keys), view(starts), sized(out, keys.size()));
+      "from_bfloat16",
+      [](const Array<const std::uint16_t>& x, Floats out) {
+        from_bfloat16(view(x), sized(out, x.size()));
       },
       kNoGil);
+  m.def("all_moderate", [](const Array<const float>& x) { return all_moderate(view(x)); }, kNoGil);
   m.def("all_finite", [](const Array<const float>& x) { return all_finite(view(x)); }, kNoGil);
   m.def("divide", [](Floats values, float divisor) { divide(view(values), divisor); }, kNoGil);
   m.def(
@@ -132,9 +151,8 @@ void bind_batches(nb::module_& m) {
       kNoGil);
   m.def(
       "sum_segments",
-      [](const Matrix& rows, Indices index, Indices starts,
-         const std::optional<Array<const float>>& weights, Floats out) {
-        return sum_segments(rows_of(rows), view(index), view(starts), sized(weights, index.size()),
+      [](const Matrix& rows, Indices index, Indices starts, Weights weights, Floats out) {
+        return sum_segments(segments_of(rows, index, starts, weights),
                             sized(out, segments(starts) * rows.shape(1)));
       },
       kNoGil);
@@ -168,9 +186,12 @@ void bind_rows(nb::module_& m) {
       .def("reserve", &Rows::reserve, kNoGil)
       .def(
           "read",
-          [](const Rows& rows, Ids ids, Indices slots, bool zero_missing, Floats out) {
+          [](const Rows& rows, Ids ids, Indices slots, bool zero_missing, Floats out,
+             const std::optional<Array<const int32_t>>& inverse) {
             const size_t n = ids.size();
-            rows.read(view(ids), {sized(slots, n), n}, zero_missing, sized(out, n * rows.dim()));
+            float* to = sized(out, (inverse ? inverse->size() : n) * rows.dim());
+            if (!inverse) return rows.read(view(ids), {sized(slots, n), n}, zero_missing, to);
+            rows.read(view(ids), {sized(slots, n), n}, view(*inverse), zero_missing, to);
           },
           kNoGil)
       .def(
@@ -180,6 +201,16 @@ void bind_rows(nb::module_& m) {
             const size_t n = ids.size();
             rows.apply(view(ids), {sized(slots, n), n}, sized(fresh, n),
                        sized(gradients, n * rows.dim()), h);
+          },
+          kNoGil)
+      .def(
+          "apply_sums",
+          [](Rows& rows, Ids ids, Indices slots, const Array<const uint8_t>& fresh,
+             const Matrix& terms, Indices index, Indices starts, Weights weights,
+             const Hyperparameters& h) {
+            const size_t n = ids.size();
+            rows.apply(view(ids), {sized(slots, n), n}, sized(fresh, n),
+                       segments_of(terms, index, starts, weights), h);
           },
           kNoGil)
       .def(
@@ -216,14 +247,16 @@ void bind_steps(nb::class_<TableIndex>& index) {
           kNoGil)
       .def(
           "plan",
-          [](const TableIndex& self, Ids ids, int64_t step, int64_t clock, bool forced) {
-            return self.plan(view(ids), step, clock, forced);
+          [](const TableIndex& self, Ids ids, int64_t step, int64_t clock, bool forced,
+             const std::optional<Array<const Slot>>& found) {
+            return self.plan(view(ids), step, clock, forced, sized(found, ids.size()));
           },
           kNoGil)
+      .def("generation", &TableIndex::generation)
       .def("reserve", &TableIndex::reserve, kNoGil)
       .def(
           "commit",
-          [](TableIndex& self, const Plan& plan, const Array<const uint32_t>& counts,
+          [](TableIndex& self, const Plan& plan, const std::optional<Array<const uint32_t>>& counts,
              const Array<Slot>& slots, const Array<uint8_t>& outcomes) {
             const size_t n = plan.slots.size();
             self.commit(plan, sized(counts, n), sized(slots, n), sized(outcomes, n));
@@ -335,6 +368,7 @@ void bind_index(nb::module_& m) {
   nb::class_<Plan>(m, "Plan")
       .def_ro("slot_end", &Plan::slot_end)
       .def_ro("pending_slot_end", &Plan::pending_slot_end)
+      .def_ro("clock_bytes", &Plan::clock_bytes)
       .def_ro("overflow", &Plan::overflow);
   nb::class_<TableIndex> index(m, "TableIndex");
   index.def(nb::init<uint32_t, uint32_t, const Policy&>());
@@ -349,6 +383,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Stores held by daemon threads at exit are no fault.
   bind_runtime(m);
   bind_batches(m);
+  bind_floats(m);
   bind_rows(m);
   bind_index(m);
 }

@@ -49,12 +49,14 @@ inline void prefetch_line(const void* address) {
   asm volatile("");  // Or GCC drops the calls of a function that does nothing but prefetch.
 }
 
+// Into the second-level cache, which can wait for more lines at once than the first.
 inline void prefetch_bytes(const void* start, std::size_t bytes) {
   // The hardware prefetcher takes over on longer rows.
   constexpr std::size_t kMostBytes = 512, kLine = 64;
   for (std::size_t at = 0; at < bytes && at < kMostBytes; at += kLine) {
-    prefetch_line(static_cast<const char*>(start) + at);
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
   }
+  asm volatile("");
 }
 
 }  // namespace zch

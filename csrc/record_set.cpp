@@ -42,7 +42,13 @@ std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
 }
 
 std::size_t RecordSet::bytes() const {
-  return slot_end_ * (sizeof(Id) + sizeof(Usage)) + arena_.bytes();
+  const std::size_t clock = has_clocks_ ? sizeof(std::int64_t) : 0;
+  return slot_end_ * (sizeof(Id) + sizeof(Usage) + clock) + arena_.bytes();
+}
+
+void RecordSet::keep_clocks() {
+  if (!has_clocks_) clock_leads_.reserve(ids_.capacity());
+  has_clocks_ = true;
 }
 
 Slot RecordSet::find(Id id) const {
@@ -142,6 +148,7 @@ void RecordSet::reserve_slots(std::size_t slot_end) {
   if (slot_end > std::numeric_limits<Slot>::max()) throw std::bad_alloc();
   ids_.reserve(slot_end);
   usage_.reserve(slot_end);
+  if (has_clocks_) clock_leads_.reserve(slot_end);
 }
 
 Slot RecordSet::take_slot(std::uint32_t bucket) {
@@ -166,8 +173,9 @@ Slot RecordSet::insert(std::uint32_t bucket, const Record& record) {
 
 void RecordSet::insert_at(std::uint32_t bucket, Slot slot, const Record& record) {
   reserve_bucket(bucket, size(bucket) + 1);
+  if (record.last_clock != record.last_step) keep_clocks();
   ids_[slot] = record.id;
-  usage_[slot] = {record.last_step, record.last_clock, record.count};
+  touch(slot, record.last_step, record.last_clock, record.count);
   maps_[bucket].insert(hash_of(record.id), slot);
   ++size_;
 }
@@ -176,6 +184,7 @@ void RecordSet::erase(std::uint32_t bucket, Slot slot) {
   maps_[bucket].erase(hash_of(ids_[slot]), slot);
   ids_[slot] = 0;
   usage_[slot] = {};
+  if (has_clocks_) clock_leads_[slot] = 0;
   --size_;
   if (slots_per_bucket_ > 0) {
     lowest_free_[bucket] = std::min(lowest_free_[bucket], slot);

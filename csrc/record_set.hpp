@@ -17,11 +17,14 @@ struct Record {
   std::uint32_t count;  // Saturates. Zero marks a free slot.
 };
 
-// A record without its ID. The IDs lie apart, so that those that searches read fit the cache.
+inline std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
+  return std::min<std::uint64_t>(std::uint64_t{a} + b, UINT32_MAX);
+}
+
+// What each touch changes. The IDs lie apart, so that those that searches read fit the cache.
 #pragma pack(push, 4)
 struct Usage {
   std::int64_t last_step;
-  std::int64_t last_clock;
   std::uint32_t count;
 };
 #pragma pack(pop)
@@ -45,9 +48,21 @@ class RecordSet {
   std::size_t bytes() const;
 
   Record operator[](Slot slot) const {
-    return {ids_[slot], usage_[slot].last_step, usage_[slot].last_clock, usage_[slot].count};
+    const std::int64_t step = usage_[slot].last_step;
+    return {ids_[slot], step, has_clocks_ ? step + clock_leads_[slot] : step, usage_[slot].count};
   }
-  Usage& usage(Slot slot) { return usage_[slot]; }
+
+  // Until this call, every record's last clock is its last step, and takes no memory.
+  void keep_clocks();
+  // What that call would add to bytes().
+  std::size_t clock_bytes() const { return has_clocks_ ? 0 : slot_end_ * sizeof(std::int64_t); }
+
+  // Returns the new count. A clock other than the step needs keep_clocks().
+  std::uint32_t touch(Slot slot, std::int64_t step, std::int64_t clock, std::uint32_t count) {
+    if (has_clocks_) clock_leads_[slot] = clock - step;
+    usage_[slot] = {step, saturating_add(usage_[slot].count, count)};
+    return usage_[slot].count;
+  }
 
   Slot find(Id id) const;
   void find(std::span<const Id> ids, Slot* slots) const;
@@ -91,6 +106,7 @@ class RecordSet {
     // It may lie across two cache lines.
     prefetch_line(&usage_[slot]);
     prefetch_line(reinterpret_cast<const char*>(&usage_[slot] + 1) - 1);
+    if (has_clocks_) prefetch_line(&clock_leads_[slot]);
   }
 
   // The slots of buckets [first, last), by bucket and then by ID.
@@ -113,6 +129,8 @@ class RecordSet {
   GroupArena arena_;
   PageArray<Id> ids_;
   PageArray<Usage> usage_;
+  PageArray<std::int64_t> clock_leads_;  // Last clock less last step, so untouched zeros are right.
+  bool has_clocks_ = false;
   std::size_t size_ = 0, slot_end_ = 0;
   Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.
   std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.

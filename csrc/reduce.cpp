@@ -12,7 +12,6 @@
 namespace zch {
 namespace {
 
-constexpr std::size_t kLookAhead = 12;
 constexpr std::uint32_t kExponentBits = 0x7f800000;
 
 // The largest exponent field. It is all ones only if a value is infinite or NaN.
@@ -28,22 +27,13 @@ void check_index(std::span<const std::int32_t> index, std::size_t rows) {
   if (!all_within(index, 0, rows)) throw std::invalid_argument("a row index is out of range");
 }
 
-void check_segments(ConstRows rows, std::span<const std::int32_t> index,
-                    std::span<const std::int32_t> starts) {
-  check_index(index, rows.count);
-  if (starts.empty() || starts.front() < 0 || !std::ranges::is_sorted(starts) ||
-      static_cast<std::size_t>(starts.back()) > index.size()) {
-    throw std::invalid_argument("segment offsets are out of order or out of range");
-  }
-}
-
-inline void accumulate(float* __restrict sum, const float* __restrict row, std::size_t dim,
-                       float weight, bool first) {
-  if (first) {
-    for (std::size_t j = 0; j < dim; ++j) sum[j] = weight * row[j];
-  } else {
-    for (std::size_t j = 0; j < dim; ++j) sum[j] += weight * row[j];
-  }
+bool all_below(std::span<const float> values, std::uint32_t exponent) {
+  std::atomic<bool> below{true};
+  for_rows(values.size() / kLanes + 1, kLanes, [&](std::size_t begin, std::size_t end) {
+    const std::size_t size = std::min(end * kLanes, values.size()) - begin * kLanes;
+    if (top_exponent(values.data() + begin * kLanes, size) >= exponent) below = false;
+  });
+  return below;
 }
 
 }  // namespace
@@ -59,40 +49,47 @@ bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::siz
   return within;
 }
 
-bool all_finite(std::span<const float> values) {
-  std::atomic<bool> finite{true};
-  for_rows(values.size(), 1, [&](std::size_t begin, std::size_t end) {
-    if (top_exponent(values.data() + begin, end - begin) == kExponentBits) finite = false;
+void Segments::check() const {
+  bool sorted = true;
+  vectorized([&] {
+    std::int32_t falls = 0;
+    for (std::size_t s = 1; s < starts.size(); ++s) falls |= starts[s] < starts[s - 1];
+    sorted = falls == 0;
   });
-  return finite;
+  if (starts.empty() || starts.front() < 0 || !sorted ||
+      static_cast<std::size_t>(starts.back()) > index.size()) {
+    throw std::invalid_argument("segment offsets are out of order or out of range");
+  }
+  check_index(index.subspan(starts.front(), starts.back() - starts.front()), rows.count);
+}
+
+bool all_finite(std::span<const float> values) { return all_below(values, kExponentBits); }
+
+bool all_moderate(std::span<const float> values) {
+  return all_below(values, std::bit_cast<std::uint32_t>(0x1p40f));
 }
 
 void gather_rows(ConstRows rows, std::span<const std::int32_t> index, float* out) {
   check_index(index, rows.count);
   for_rows(index.size(), rows.dim, [&](std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) {
-      if (i + kLookAhead < end) prefetch_bytes(rows[index[i + kLookAhead]], 4 * rows.dim);
+      if (i + kRowsAhead < end) prefetch_bytes(rows[index[i + kRowsAhead]], 4 * rows.dim);
       copy_floats(out + i * rows.dim, rows[index[i]], rows.dim);
     }
   });
 }
 
-bool sum_segments(ConstRows rows, std::span<const std::int32_t> index,
-                  std::span<const std::int32_t> starts, const float* weights, float* out) {
-  check_segments(rows, index, starts);
-  const std::size_t segments = starts.size() - 1, dim = rows.dim;
-  const std::size_t work_per_segment = dim * (1 + index.size() / (segments + 1));
+bool sum_segments(const Segments& segments, float* out) {
+  segments.check();
   std::atomic<bool> finite{true};
-  for_rows(segments, work_per_segment, [&](std::size_t begin, std::size_t end) {
+  for_rows(segments.size(), segments.floats_each(), [&](std::size_t begin, std::size_t end) {
+    const Segments own = segments;
+    const std::size_t dim = own.rows.dim;
     std::uint32_t top = 0;
     for (std::size_t segment = begin; segment < end; ++segment) {
-      float* sum = out + segment * dim;
-      const std::size_t first = starts[segment], last = starts[segment + 1];
-      if (first == last) std::fill_n(sum, dim, 0.0f);
-      for (std::size_t k = first; k < last; ++k) {
-        if (k + kLookAhead < index.size()) prefetch_bytes(rows[index[k + kLookAhead]], 4 * dim);
-        accumulate(sum, rows[index[k]], dim, weights ? weights[k] : 1.0f, k == first);
-      }
+      float* room = out + segment * dim;
+      const float* sum = own.sum(segment, room);
+      if (sum != room) copy_floats(room, sum, dim);
       top = std::max(top, top_exponent(sum, dim));
     }
     if (top == kExponentBits) finite = false;
@@ -108,7 +105,7 @@ void divide(std::span<float> values, float divisor) {
 
 void sum_squares(ConstRows rows, std::span<const std::int32_t> index,
                  std::span<const std::int32_t> starts, double* out) {
-  check_segments(rows, index, starts);
+  Segments{rows, index, starts, nullptr}.check();
   const std::size_t segments = starts.size() - 1;
   for_rows(segments, rows.dim * (1 + index.size() / (segments + 1)),
            [&](std::size_t begin, std::size_t end) {

@@ -8,6 +8,7 @@
 #include "initial.hpp"
 #include "memory.hpp"
 #include "optimizers.hpp"
+#include "reduce.hpp"
 
 namespace zch {
 
@@ -23,10 +24,16 @@ class Rows {
   // An ID with kNoSlot reads its initial vector, or zeros.
   void read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,
             float* out) const;
+  // Row p of `out` is that of ids[inverse[p]].
+  void read(std::span<const Id> ids, std::span<const Slot> slots,
+            std::span<const std::int32_t> inverse, bool zero_missing, float* out) const;
 
   // Slots are distinct; kNoSlot is skipped. A `fresh` row first gets its ID's initial vector.
   void apply(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
              const float* gradients, const Hyperparameters& hyperparameters);
+  // The same, with each gradient summed just before it is applied, so that none goes to memory.
+  void apply(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
+             const Segments& gradients, const Hyperparameters& hyperparameters);
 
   // A null `state` is left out by `copy_out`, and stands for zeros in `copy_in`.
   void copy_out(std::span<const Slot> slots, float* weights, float* state) const;
@@ -36,6 +43,13 @@ class Rows {
   float* weights_at(Slot slot) const { return weights_.data() + slot * dim_; }
   float* state_at(Slot slot) const { return state_.data() + slot * state_dim_; }
   void check_slots(std::span<const Slot> slots, Slot lowest) const;
+  template <class IndexOf>
+  void read_each(std::span<const Id> ids, std::span<const Slot> slots, std::size_t size,
+                 const IndexOf& index_of, bool zero_missing, float* out) const;
+  template <class GradientOf>
+  void apply_each(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
+                  std::size_t floats_each, const GradientOf& gradient_of,
+                  const Hyperparameters& hyperparameters);
 
   std::size_t dim_, state_dim_;
   Rule rule_;

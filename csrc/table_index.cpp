@@ -2,22 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <limits>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
 
+#include "reduce.hpp"
 #include "threads.hpp"
 
 namespace zch {
 namespace {
 
-constexpr std::size_t kLookAhead = 16;
+constexpr std::size_t kLookAhead = 32;
 constexpr std::size_t kIdsPerTask = 8192;
-
-std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
-  return std::min<std::uint64_t>(std::uint64_t{a} + b, std::numeric_limits<std::uint32_t>::max());
-}
 
 // Without a branch, so that it vectorizes. Returns how many IDs had no slot.
 std::uint32_t or_last_slot(const RecordSet& records, std::uint32_t stride, std::span<const Id> ids,
@@ -133,12 +129,20 @@ std::size_t TableIndex::find_aligned(std::span<const Id> ids, std::int64_t* out)
   return missing;
 }
 
-Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock,
-                      bool forced) const {
+Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
+                      const Slot* found) const {
   Plan plan;
   plan.step = step, plan.clock = clock, plan.forced = forced, plan.generation = generation_;
-  plan.slots.resize(ids.size());
-  live().find(ids, plan.slots.data());
+  if (found) {
+    plan.slots.assign(found, found + ids.size());
+    if (!all_within(plan.slots, kNoSlot, live().slot_end())) {
+      throw std::invalid_argument("a slot is out of range");
+    }
+  } else {
+    plan.slots.resize(ids.size());
+    live().find(ids, plan.slots.data());
+  }
+  if (clock != step) plan.clock_bytes = live().clock_bytes() + pending().clock_bytes();
   if (policy_.ttl) {
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (i + kLookAhead < ids.size() && plan.slots[i + kLookAhead] != kNoSlot) {
@@ -193,6 +197,7 @@ std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
 }
 
 void TableIndex::reserve(const Plan& plan) {
+  if (plan.clock != plan.step) live_.records.keep_clocks(), pending_.records.keep_clocks();
   live_.records.reserve_slots(plan.slot_end);
   pending_.records.reserve_slots(plan.pending_slot_end);
   const bool waits = policy_.min_count > 1 && !plan.forced;
@@ -210,6 +215,7 @@ void TableIndex::reserve(const Plan& plan) {
 void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
                         std::uint8_t* outcomes) {
   if (plan.generation != generation_) throw std::logic_error("the plan is out of date");
+  if (!counts && !policy_.aligned_slots) throw std::invalid_argument("the counts are missing");
   expire(plan.step, plan.clock);
 
   const std::size_t size = plan.slots.size();
@@ -223,15 +229,16 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
   }
   // For LFU: each ID's count after the step. A newcomer's stays 0, which is a safe lower bound.
   std::vector<std::uint32_t> totals(by_count_.empty() ? 0 : size);
-  parallel_for(size, kIdsPerTask, [&](std::size_t begin, std::size_t end) {
+  // Two threads must not count one ID.
+  parallel_for(size, counts ? kIdsPerTask : size + 1, [&](std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) {
       if (i + kLookAhead < end && slots[i + kLookAhead] != kNoSlot) {
         live().prefetch_usage(slots[i + kLookAhead]);
       }
       if (slots[i] == kNoSlot) continue;
-      Usage& usage = live_.records.usage(slots[i]);
-      usage = {plan.step, plan.clock, saturating_add(usage.count, counts[i])};
-      if (!totals.empty()) totals[i] = usage.count;
+      const auto total =
+          live_.records.touch(slots[i], plan.step, plan.clock, counts ? counts[i] : 1);
+      if (!totals.empty()) totals[i] = total;
     }
   });
 
@@ -273,8 +280,16 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
                               Slot* slots, std::uint8_t* outcomes) {
   std::vector<Record> waiting;
   bool victims_left = policy_.eviction != Eviction::kNone;
-  for (const auto& [id, position] : plan.arrivals(bucket)) {
-    Record record{id, plan.step, plan.clock, counts[position]};
+  const auto arrivals = plan.arrivals(bucket);
+  for (std::size_t i = 0; i < arrivals.size(); ++i) {
+    const auto [id, position] = arrivals[i];
+    if (!counts && i > 0 && id == arrivals[i - 1].id) {  // Sorted, as there is a quota.
+      slots[position] = slots[arrivals[i - 1].position];
+      if (slots[position] != kNoSlot)
+        live_.records.touch(slots[position], plan.step, plan.clock, 1);
+      continue;
+    }
+    Record record{id, plan.step, plan.clock, counts ? counts[position] : 1};
     const Slot counted = pending().size(bucket) ? pending().find(id) : kNoSlot;
     if (counted != kNoSlot) {
       record.count = saturating_add(record.count, pending()[counted].count);

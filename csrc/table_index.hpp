@@ -46,7 +46,8 @@ struct Plan {
   std::vector<std::uint32_t> starts;  // Each bucket's offset in `newcomers`.
   std::size_t slot_end = 0;           // Rows needed after the step, at most.
   std::size_t pending_slot_end = 0;
-  std::optional<Id> overflow;  // If forced: an ID that does not fit.
+  std::size_t clock_bytes = 0;  // What the records of today need, as the clock leaves the step.
+  std::optional<Id> overflow;   // If forced: an ID that does not fit.
   std::uint64_t generation;
 };
 
@@ -74,10 +75,16 @@ class TableIndex {
   // how many got that.
   std::size_t find_aligned(std::span<const Id> ids, std::int64_t* out) const;
 
-  // `ids` are distinct, and `step` is above every record's. Neither call changes a record.
-  Plan plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced) const;
+  // Changes with the records. Slots that were found at this generation are still right.
+  std::uint64_t generation() const { return generation_; }
+
+  // `step` is above every record's. `found` are the IDs' slots at this generation, or null.
+  // Neither call changes a record.
+  Plan plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
+            const Slot* found = nullptr) const;
   void reserve(const Plan& plan);
-  // Expires, protects the step's IDs, then admits. `counts` are their occurrences, at least 1.
+  // Expires, protects the step's IDs, then admits. They are distinct, and `counts` are their
+  // occurrences, at least 1. With aligned slots, `counts` may be null, and the IDs then may repeat.
   void commit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
 
   // Returns the number of live records that left.

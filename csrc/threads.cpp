@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
@@ -26,6 +27,16 @@ struct Job {
   }
 };
 
+// A step's kernels follow each other closely, and to wake a thread takes as long as some of them.
+template <class Done>
+void linger(std::unique_lock<std::mutex>& lock, std::condition_variable& signal, const Done& done) {
+  lock.unlock();
+  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!done() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+  lock.lock();
+  signal.wait(lock, done);
+}
+
 class Pool {
  public:
   bool try_run(Job& job, int helpers) {
@@ -40,7 +51,7 @@ class Pool {
     job.drain();
     lock.lock();
     seats_ = 0;
-    idle_.wait(lock, [&] { return working_ == 0; });
+    linger(lock, idle_, [&] { return working_ == 0; });
     busy_ = false;
     return true;
   }
@@ -57,7 +68,7 @@ class Pool {
   void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
-      wake_.wait(lock, [&] { return seats_ > 0; });
+      linger(lock, wake_, [&] { return seats_ > 0; });
       --seats_;
       ++working_;
       Job* job = job_;
@@ -71,7 +82,8 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable wake_, idle_;
   Job* job_ = nullptr;
-  int threads_ = 0, seats_ = 0, working_ = 0;
+  int threads_ = 0;
+  std::atomic<int> seats_ = 0, working_ = 0;  // They change only under the mutex.
   bool busy_ = false;
 };
 

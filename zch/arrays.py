@@ -18,7 +18,33 @@ def _tensors() -> Any:
     return importlib.import_module("zch.tensors")
 
 
+class Sums:
+    """The rows that `sum_segments` would give on the host, not yet added up. They are finite.
+
+    The native optimizer sums each as it applies it, which spares a round trip through memory.
+    `settled`, `on_host` and `join_rows` take them too.
+    """
+
+    __slots__ = ("index", "shape", "starts", "terms", "weights")
+
+    def __init__(
+        self, terms: Floats, index: Int32s, starts: Int32s, weights: Floats | None
+    ) -> None:
+        self.terms, self.index, self.starts, self.weights = terms, index, starts, weights
+        self.shape = starts.size - 1, terms.shape[1]
+
+    def __getitem__(self, part: slice) -> "Sums":
+        return Sums(self.terms, self.index, self.starts[part.start : part.stop + 1], self.weights)
+
+
+def settled(rows: Rows) -> Rows:
+    if isinstance(rows, Sums):
+        return sum_segments(rows.terms, rows.index, rows.starts, rows.weights)[0]
+    return rows
+
+
 def on_host(rows: Rows) -> Floats:
+    rows = settled(rows)
     host: Floats = rows if isinstance(rows, np.ndarray) else _tensors().download(rows)
     return host
 
@@ -53,6 +79,7 @@ def sum_segments(
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
+    parts = [settled(part) for part in parts]
     if len(parts) == 1:
         return parts[0]
     if not all(isinstance(part, np.ndarray) for part in parts):
@@ -64,8 +91,9 @@ def all_finite(rows: Rows) -> bool:
     return core.all_finite(rows) if isinstance(rows, np.ndarray) else bool(rows.isfinite().all())
 
 
-def divide(rows: Rows, divisor: float) -> None:
-    if isinstance(rows, np.ndarray):
+def divided(rows: Rows, divisor: float) -> Rows:
+    """In place, where it can be."""
+    if isinstance(rows := settled(rows), np.ndarray):
         core.divide(rows, divisor)
-    else:
-        rows.div_(divisor)
+        return rows
+    return rows.div_(divisor)

@@ -1,48 +1,63 @@
 """Deduplicated IDs, and sums over them in a fixed order."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from zch.arrays import Rows, all_finite, gather, join_rows, on_host, sum_segments
-from zch.limits import MAX_COUNT
+from zch.arrays import Rows, Sums, all_finite, gather, join_rows, on_host, sum_segments
+from zch.limits import MAX_COUNT, MAX_REMEMBERED_IDS
 from zch.native import Counts, Int32s, Int64s, core
 from zch.routing import BUCKETS
 
 
 class Batch:
-    """The distinct IDs of a flat array, ordered by bucket so that a shard's share is one slice."""
+    """The distinct IDs of a flat array, ordered by bucket so that a shard's share is one slice.
+
+    Position p holds ID `inverse[p]`. ID k is at `positions[starts[k]:starts[k + 1]]`, ascending.
+    """
 
     def __init__(self, ids: Int64s) -> None:
         distinct = np.empty(ids.size, np.int64)
         counts = np.empty(ids.size, np.uint32)
+        starts = np.empty(ids.size + 1, np.int32)
         self.inverse: Int32s = np.empty(ids.size, np.int32)
+        self.positions: Int32s = np.empty(ids.size, np.int32)
         self.bucket_starts: Int32s = np.empty(BUCKETS + 1, np.int32)
-        size = core.deduplicate(ids, distinct, counts, self.inverse, self.bucket_starts)
+        size = core.deduplicate(
+            ids, distinct, counts, self.inverse, self.positions, starts, self.bucket_starts
+        )
         self.ids: Int64s = distinct[:size]
         self.counts: Counts = counts[:size]
-
-    @functools.cached_property
-    def occurrences(self) -> tuple[Int32s, Int32s]:
-        """(positions, starts): ID k stands at `positions[starts[k]:starts[k + 1]]`, ascending."""
-        positions = np.empty(self.inverse.size, np.int32)
-        starts = np.empty(self.ids.size + 1, np.int32)
-        core.group_positions(self.inverse, starts, positions)
-        return positions, starts
+        self.starts: Int32s = starts[: size + 1]
 
     def first_positions(self) -> Int32s:
-        positions, starts = self.occurrences
-        return positions[starts[:-1]]
+        return self.positions[self.starts[:-1]]
 
     def expand(self, rows: Rows) -> Rows:
         """From one row per distinct ID to one per position."""
         return gather(rows, self.inverse)
 
 
-@dataclass(frozen=True)
-class Gradients:
+class LastBatches:
+    """Each table's last lookup, as the update that follows is most often of the same IDs."""
+
+    def __init__(self) -> None:
+        self._by_table: dict[str, tuple[Int64s, Batch]] = {}
+
+    def remembered(self, table: str, ids: Int64s) -> Batch:
+        if ids.size > MAX_REMEMBERED_IDS:
+            return Batch(ids)
+        ids = ids.copy()  # The caller may fill its array anew.
+        _, batch = self._by_table[table] = ids, Batch(ids)
+        return batch
+
+    def recalled(self, table: str, ids: Int64s) -> Batch:
+        last = self._by_table.pop(table, None)
+        return last[1] if last and core.same_ids(last[0], ids) else Batch(ids)
+
+
+class Gradients(NamedTuple):
     """One summed gradient per distinct ID, ordered by bucket."""
 
     ids: Int64s
@@ -53,16 +68,22 @@ class Gradients:
 
     @staticmethod
     def summed(
-        batch: Batch, rows: Rows, row_of: Int32s | None = None, weights: Rows | None = None
+        batch: Batch,
+        rows: Rows,
+        row_of: Int32s | None = None,
+        weights: Rows | None = None,
+        defer: bool = False,
     ) -> "Gradients":
-        """Position p adds `weights[p] * rows[row_of[p]]` to its ID, in batch order."""
-        positions, starts = batch.occurrences
-        values, finite = sum_segments(
-            rows,
-            positions if row_of is None else row_of.take(positions),
-            starts,
-            None if weights is None else gather(weights, positions),
-        )
+        """Position p adds `weights[p] * rows[row_of[p]]` to its ID, in batch order.
+
+        With `defer` the values may be `Sums`, so `rows` must not change while they are in use.
+        """
+        index = batch.positions if row_of is None else row_of.take(batch.positions)
+        weights = None if weights is None else gather(weights, batch.positions)
+        if defer and _moderate(rows) and (weights is None or _moderate(weights)):
+            sums = Sums(rows, index, batch.starts, weights)
+            return Gradients(batch.ids, batch.counts, sums, batch.bucket_starts, True)
+        values, finite = sum_segments(rows, index, batch.starts, weights)
         finite = all_finite(values) if finite is None else finite
         return Gradients(batch.ids, batch.counts, values, batch.bucket_starts, finite)
 
@@ -75,6 +96,10 @@ class Gradients:
         occurrences = np.bincount(batch.inverse, np.concatenate(counts), batch.ids.size)
         capped = np.minimum(occurrences, MAX_COUNT).astype(np.uint32)
         return Gradients(total.ids, capped, total.values, total.bucket_starts, total.finite)
+
+
+def _moderate(values: Rows) -> bool:
+    return isinstance(values, np.ndarray) and core.all_moderate(values)
 
 
 def squares_by_bucket(ids: Int64s, values: Rows) -> "np.typing.NDArray[np.float64]":

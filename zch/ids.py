@@ -24,6 +24,9 @@ def as_ids(values: Any, what: str = "IDs") -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(values, torch.Tensor):
+        if is_ready(values, torch.int64) and (ids := values.numpy()).flags.aligned:
+            _check_count(ids.size, what)
+            return ids
         values = _from_tensor(values, what)
     elif not isinstance(values, np.ndarray) or values.dtype == object:
         values = _from_sequence(values, what)
@@ -49,6 +52,19 @@ def is_plain(tensor: "torch.Tensor") -> bool:
 
     special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
     return tensor.layout == torch.strided and not special
+
+
+def is_ready(values: Any, dtype: "torch.dtype") -> bool:
+    """Whether it is a tensor that the kernels can read where it lies: the usual case."""
+    torch = sys.modules["torch"]
+    return (
+        type(values) is torch.Tensor
+        and values.dtype is dtype
+        and values.is_cpu
+        and values.layout is torch.strided
+        and not (values.is_nested or values.is_neg())
+        and values.is_contiguous()
+    )
 
 
 def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:

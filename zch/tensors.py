@@ -1,11 +1,15 @@
 """`arrays`' operations for rows on a GPU, and the copies between it and the host."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from zch.native import Int32s
+
+T = TypeVar("T")
 
 # torch keeps every pinned buffer for reuse, so bulk copies go without one.
 _MOST_PINNED_BYTES = 64 * 2**20
@@ -67,3 +71,16 @@ def sum_segments(rows: torch.Tensor, index: Int32s, starts: Int32s, weights: Any
 def join(parts: Any) -> torch.Tensor:
     device = next(part.device for part in parts if isinstance(part, torch.Tensor))
     return torch.cat([upload(part, device) for part in parts])
+
+
+def on_these_streams(work: Callable[[], T], devices: Iterable[torch.device]) -> Callable[[], T]:
+    """For another thread, which would else use the default streams, out of order with ours."""
+    streams = [torch.cuda.current_stream(d) for d in set(devices) if d.type == "cuda"]
+
+    def run() -> T:
+        with contextlib.ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            return work()
+
+    return run

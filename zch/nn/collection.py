@@ -1,15 +1,27 @@
 """`EmbeddingCollection`: many features over shared tables, in one call per worker."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from zch.arrays import Rows
 from zch.checks import show
 from zch.errors import InvalidInput
 from zch.nn.bags import Bags, Feature, read_bags
 from zch.nn.module import StoreModule
+from zch.nn.pooling import Request
 from zch.store.store import Store
+
+
+class Prefetched:
+    """No tuple and no dataclass, so that DDP and FSDP pass it on untouched."""
+
+    def __init__(
+        self, features: Mapping[str, Feature], request: Request, rows: Future[dict[str, Rows]]
+    ) -> None:
+        self.features, self.request, self.rows = features, request, rows
 
 
 class EmbeddingCollection(StoreModule):
@@ -36,7 +48,29 @@ class EmbeddingCollection(StoreModule):
         A dict's value is `ids`, `(ids, offsets)`, `(ids, offsets, per_sample_weights)` or a
         `JaggedTensor`. As for `torch.nn.EmbeddingBag`, offsets say where each bag starts, and are
         None for 2-D IDs. A pooled feature gives a row per bag, and any other a row per ID.
+
+        `inputs` may also be what `prefetch` returned.
         """
+        if not isinstance(inputs, Prefetched):
+            return self._embed(self._bags(inputs))
+        if inputs.features != self._features or inputs.request.ledger is not self._ledger:
+            raise InvalidInput(
+                "the batch was prefetched for other features or another store; pass it to the "
+                "collection whose prefetch() returned it"
+            )
+        return inputs.request.embed(self._anchors(), inputs.rows.result())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prefetch(self, inputs: Any) -> object:
+        """Starts a batch's lookup on another thread. Pass the result to `forward` in its place.
+
+        The rows are those of this moment, as with `Store.prefetch`.
+        """
+        request = Request(self._ledger, self._bags(inputs))
+        rows = self._ledger.store._in_background(request.fetch, request.devices)
+        return Prefetched(self._features, request, rows)
+
+    def _bags(self, inputs: Any) -> dict[str, Bags]:
         if not isinstance(inputs, Mapping):
             if not hasattr(inputs, "length_per_key"):
                 raise InvalidInput(
@@ -54,13 +88,11 @@ class EmbeddingCollection(StoreModule):
                 f"the input has {show(unknown)}, which are no features, and lacks {show(missing)}; "
                 "check their spelling"
             )
-        return self._embed(
-            {
-                name: _bags_of(f"feature {name!r}", feature, inputs[name])
-                for name, feature in self._features.items()
-                if name in inputs
-            }
-        )
+        return {
+            name: _bags_of(f"feature {name!r}", feature, inputs[name])
+            for name, feature in self._features.items()
+            if name in inputs
+        }
 
     def extra_repr(self) -> str:
         return "\n".join(f"{name}: {feature}" for name, feature in self._features.items())

@@ -12,7 +12,6 @@ user does to gradients:
 """
 
 import copy
-import dataclasses
 import functools
 import itertools
 import math
@@ -143,10 +142,9 @@ class Ledger:
         if divisor == 1:
             return
         for table, gradients in self.gradients().items():
-            arrays.divide(gradients.values, divisor)
-            if divisor < 1:
-                finite = arrays.all_finite(gradients.values)
-                self._waiting[table] = [(-1, dataclasses.replace(gradients, finite=finite))]
+            values = arrays.divided(gradients.values, divisor)
+            finite = arrays.all_finite(values) if divisor < 1 else gradients.finite
+            self._waiting[table] = [(-1, gradients._replace(values=values, finite=finite))]
 
     def clear(self) -> None:
         self._waiting.clear()

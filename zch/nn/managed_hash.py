@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from zch import checks
-from zch.batch import Batch
 from zch.errors import InvalidInput, warn
 from zch.ids import as_ids
 from zch.native import Int64s
@@ -53,9 +52,8 @@ class ManagedCollisionHash(torch.nn.Module):
         array = as_ids(ids)
         slots = np.empty(array.shape, np.int64)
         if self.training:
-            batch = Batch(array.reshape(-1))
             with self._lock.writing():
-                self._admit(batch).take(batch.inverse, out=slots.reshape(-1), mode="wrap")
+                self._admit(array.reshape(-1), slots.reshape(-1))
         else:
             with self._lock.reading():
                 unknown = self._index.find(array, slots)
@@ -74,8 +72,8 @@ class ManagedCollisionHash(torch.nn.Module):
     def _evicted_slots(self) -> Int64s:
         return np.unique(np.concatenate([np.empty(0, np.int64), *self._evicted]))
 
-    def _admit(self, batch: Batch) -> Int64s:
-        slots, evicted, rejected = self._index.admit(batch)
+    def _admit(self, ids: Int64s, slots: Int64s) -> None:
+        evicted, rejected = self._index.admit(ids, slots)
         if evicted.size:
             self._evicted.append(evicted)
             self._evicted_count += evicted.size
@@ -88,7 +86,6 @@ class ManagedCollisionHash(torch.nn.Module):
                     f"ManagedCollisionHash is full: {self.rejected:,} new IDs share their buckets' "
                     f"last slots. Raise its capacity of {self.capacity:,}",
                 )
-        return slots
 
     def _new_index(self) -> SlotMap:
         return SlotMap(ALL_BUCKETS, self.num_slots // BUCKETS, self.eviction)

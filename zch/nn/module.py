@@ -8,7 +8,7 @@ import torch
 from zch.errors import InvalidInput
 from zch.nn.bags import Bags
 from zch.nn.ledger import Ledger
-from zch.nn.pooling import embed
+from zch.nn.pooling import Request
 from zch.store.store import Store
 
 
@@ -25,8 +25,11 @@ class StoreModule(torch.nn.Module):
             self.register_parameter(f"anchor{number}", anchor)
 
     def _embed(self, bags: Mapping[str, Bags]) -> dict[str, torch.Tensor]:
-        anchors = {table: getattr(self, f"anchor{n}") for n, table in enumerate(self._tables)}
-        return embed(self._ledger, anchors, bags)
+        request = Request(self._ledger, bags)
+        return request.embed(self._anchors(), request.fetch())
+
+    def _anchors(self) -> dict[str, torch.Tensor]:
+        return {table: getattr(self, f"anchor{n}") for n, table in enumerate(self._tables)}
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self._ledger.store.step, device="cpu")

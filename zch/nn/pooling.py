@@ -87,7 +87,10 @@ class _Pool(torch.autograd.Function):
         grads = join_rows([placed(grad, table_input.device) for grad in grad_outs])
         grad_anchor = grad_weights = None
         if ctx.needs_input_grad[0] and _accumulates(ctx):
-            gradients = Gradients.summed(batch, grads, segments, ctx.weights)
+            # A copy of the bags' gradients, if it is small, stands in for the sums until the step.
+            defer = isinstance(grads, np.ndarray) and 4 * len(grads) <= batch.ids.size
+            terms = grads.copy() if defer else grads
+            gradients = Gradients.summed(batch, terms, segments, ctx.weights, defer)
             ctx.ledger.record(table_input.bags[0].feature.table, ctx.anchor, ctx.ticket, gradients)
         if ctx.needs_input_grad[0]:
             grad_anchor = torch.full_like(ctx.anchor, -0.0)
@@ -105,30 +108,41 @@ def _accumulates(ctx: Any) -> bool:
         return False
 
 
-def embed(
-    ledger: Ledger, anchors: Mapping[str, torch.Tensor], bags: Mapping[str, Bags]
-) -> dict[str, torch.Tensor]:
-    """One call per worker, for all features. An ID's gradients add up in the order of `bags`."""
-    names: dict[str, list[str]] = {}
-    for name, one in bags.items():
-        names.setdefault(one.feature.table, []).append(name)
-    inputs = {table: _TableInput([bags[name] for name in names[table]]) for table in names}
-    fleet = ledger.store._fleet
-    reads.check_lookup_size(
-        fleet, {table: max(i.lengths.size, i.batch.ids.size) for table, i in inputs.items()}
-    )
-    rows = reads.lookup_distinct(fleet, {table: i.batch for table, i in inputs.items()})
+class Request:
+    """All features of a batch, checked and copied. One call per worker gets their rows."""
 
-    outputs = {}
-    for table, one_input in inputs.items():
-        parts = _Pool.apply(anchors[table], one_input.weights(), one_input, rows[table], ledger)  # type: ignore[no-untyped-call]
-        outputs.update(
-            {
-                name: _finish(bags[name], part, anchors[table].dtype)
-                for name, part in zip(names[table], parts, strict=True)
-            }
+    def __init__(self, ledger: Ledger, bags: Mapping[str, Bags]) -> None:
+        self.ledger, self._bags = ledger, bags
+        self._names: dict[str, list[str]] = {}
+        for name, one in bags.items():
+            self._names.setdefault(one.feature.table, []).append(name)
+        self._inputs = {
+            table: _TableInput([bags[name] for name in names])
+            for table, names in self._names.items()
+        }
+        reads.check_lookup_size(
+            ledger.store._fleet,
+            {table: max(i.lengths.size, i.batch.ids.size) for table, i in self._inputs.items()},
         )
-    return {name: outputs[name] for name in bags}
+
+    def fetch(self) -> dict[str, Rows]:
+        batches = {table: one.batch for table, one in self._inputs.items()}
+        return reads.lookup_distinct(self.ledger.store._fleet, batches)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [one.device for one in self._inputs.values()]
+
+    def embed(
+        self, anchors: Mapping[str, torch.Tensor], rows: Mapping[str, Rows]
+    ) -> dict[str, torch.Tensor]:
+        """An ID's gradients add up in the order of the features."""
+        outputs = {}
+        for table, one in self._inputs.items():
+            parts = _Pool.apply(anchors[table], one.weights(), one, rows[table], self.ledger)  # type: ignore[no-untyped-call]
+            for name, part in zip(self._names[table], parts, strict=True):
+                outputs[name] = _finish(self._bags[name], part, anchors[table].dtype)
+        return {name: outputs[name] for name in self._bags}
 
 
 def _finish(bags: Bags, sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

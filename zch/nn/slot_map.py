@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from zch import checks, limits, native
-from zch.batch import Batch
 from zch.native import Int64s, core
 from zch.routing import BUCKETS, bucket_quota
 from zch.shard.table import read_records
@@ -21,9 +20,8 @@ def slots_for(capacity: int) -> int:
 
 
 class Admission(NamedTuple):
-    slots: Int64s  # By distinct ID.
     evicted: Int64s  # The slots that changed owner.
-    rejected: int  # So many IDs found no room, and got their bucket's last slot.
+    rejected: int  # So many distinct IDs found no room, and got their bucket's last slot.
 
 
 class SlotMap:
@@ -44,15 +42,19 @@ class SlotMap:
         """For IDs of these buckets. Returns how many were unknown, and got a last slot."""
         return self._index.find_aligned(ids, out)
 
-    def admit(self, batch: Batch) -> Admission:
+    def admit(self, ids: Int64s, out: Int64s) -> Admission:
+        """One step, on flat IDs of these buckets. They may repeat."""
         self._step += 1
-        plan = self._index.plan(batch.ids, self._step, self._step, False)
-        self._index.reserve(plan)
-        taken, outcomes = np.empty(batch.ids.size, np.int32), np.empty(batch.ids.size, np.uint8)
-        self._index.commit(plan, batch.counts, taken, outcomes)
-        slots = taken.astype(np.int64)
-        evicted = slots[outcomes == _TOOK_VICTIM_SLOT]
-        return Admission(slots, evicted, self.find(batch.ids, slots) if (taken < 0).any() else 0)
+        index, rejected = self._index, self._index.rejected()
+        plan = index.plan(ids, self._step, self._step, False, None)
+        index.reserve(plan)
+        taken, outcomes = np.empty(ids.size, np.int32), np.empty(ids.size, np.uint8)
+        index.commit(plan, None, taken, outcomes)
+        if rejected := index.rejected() - rejected:
+            self.find(ids, out)
+        else:
+            out[:] = taken
+        return Admission(out[outcomes == _TOOK_VICTIM_SLOT], rejected)
 
     def read(self, slots: Int64s) -> tuple[Int64s, Int64s, Int64s]:
         """Their IDs, counts and last steps. A count of zero marks a free slot."""

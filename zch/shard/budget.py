@@ -18,8 +18,10 @@ class Budget:
 
     def check(self, what: str, growth: Iterable[Footprint], held_elsewhere: int = 0) -> None:
         """What takes no more memory always passes, so a full shard still trains and removes."""
+        if self.limit is None:
+            return
         more, used = sum(map(self._bytes, growth)), self.used + held_elsewhere
-        if self.limit is not None and more > 0 and used + more > self.limit:
+        if more > 0 and used + more > self.limit:
             both = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
             raise OutOfMemory(
                 f"{what} needs {more:,} more bytes, but {used:,} of the {self.limit:,} that "

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from zch.arrays import Rows, gather, join_rows
+from zch.arrays import Rows, gather, join_rows, settled
 from zch.errors import InvalidInput
 from zch.native import Floats, Int32s, Int64s, empty_rows
 from zch.shard.backend import Read, TableRows, Update
@@ -95,7 +95,7 @@ class PooledRows:
 
     def initial(self, ids: Int64s) -> Floats:
         vectors = empty_rows(ids.size, self.pool.dim)
-        self._initializer.read(ids, np.full(ids.size, -1, np.int32), False, vectors)
+        self._initializer.read(ids, np.full(ids.size, -1, np.int32), False, vectors, None)
         return vectors
 
     def reserve(self, slots: int) -> None:
@@ -183,7 +183,7 @@ class DeviceBackend:
 
     def stage(self, values: Rows) -> Rows:
         with self._turns.take():
-            return upload(values, self._device)
+            return upload(settled(values), self._device)
 
     def workspace(self, step_bytes: int) -> object:
         size = _COPIES_PER_SLICE * min(step_bytes, SLICE_BYTES)

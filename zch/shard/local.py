@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from zch import native
-from zch.arrays import on_host
+from zch.arrays import Rows, on_host
+from zch.batch import Batch
 from zch.digest import digest_chunks
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
 from zch.history import author_from
@@ -44,6 +45,11 @@ from zch.shard.locks import ReadWriteLock
 from zch.shard.standing import Standing
 from zch.shard.streams import Streams
 from zch.tables import Tables
+
+
+class Spread(NamedTuple):
+    version: Version
+    rows: dict[str, Rows]
 
 
 class _Staged(NamedTuple):
@@ -138,6 +144,12 @@ class LocalShard:
             if not self._embedded:
                 found = {name: Found(on_host(rows), hits) for name, (rows, hits) in found.items()}
             return Lookup(self._version, found)
+
+    def lookup_spread(
+        self, header: Header, batches: Mapping[str, Batch], missing: Missing
+    ) -> Spread:
+        with self._reading(header) as contents, self._allocating():
+            return Spread(self._version, contents.lookup_spread(batches, missing))
 
     def tables(self, header: Header) -> Tables:
         """The tables against which a request with this header is checked."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from zch.arrays import Rows, on_host
+from zch.arrays import Rows, Sums, on_host
 from zch.ids import hash_text
 from zch.init import Normal, Uniform
 from zch.native import Floats, Int32s, core, empty_rows
@@ -38,15 +38,18 @@ class NativeBackend:
         return NativeRows(table, seed)
 
     def read(self, reads: Sequence[Read], zero_missing: bool) -> list[Rows]:
-        outputs = []
-        for rows, ids, slots in reads:
-            assert isinstance(rows, NativeRows)
-            outputs.append(empty_rows(ids.size, rows.table.dim))
-            rows.kernels.read(ids, slots, zero_missing, outputs[-1])
-        return outputs
+        return [self.read_spread(read, None, zero_missing) for read in reads]
+
+    def read_spread(self, read: Read, inverse: Int32s | None, zero_missing: bool) -> Floats:
+        """Row p is that of ID `inverse[p]`."""
+        rows, ids, slots = read
+        assert isinstance(rows, NativeRows)
+        out = empty_rows((ids if inverse is None else inverse).size, rows.table.dim)
+        rows.kernels.read(ids, slots, zero_missing, out, inverse)
+        return out
 
     def stage(self, values: Rows) -> Rows:
-        return on_host(values)
+        return values if isinstance(values, Sums) else on_host(values)
 
     def workspace(self, step_bytes: int) -> object:
         return None
@@ -55,7 +58,11 @@ class NativeBackend:
         for rows, change, slots, fresh in updates:
             assert isinstance(rows, NativeRows) and change.values is not None
             settings = _hyperparameters(rows.table.optimizer, change, step)
-            rows.kernels.apply(change.ids, slots, fresh, change.values, settings)
+            if isinstance(sums := change.values, Sums):
+                terms = sums.terms, sums.index, sums.starts, sums.weights
+                rows.kernels.apply_sums(change.ids, slots, fresh, *terms, settings)
+            else:
+                rows.kernels.apply(change.ids, slots, fresh, change.values, settings)
 
 
 def native_rows(table: Table, seed: int) -> core.Rows:

@@ -49,11 +49,11 @@ class PackedRows:
         """An ID with no row reads its initial vector exactly."""
         exact = self._dtype == "float32"
         packed = empty_rows(read.ids.size, self._words)
-        self._packed.read(read.ids, read.slots, zero_missing or not exact, packed)
+        self._packed.read(read.ids, read.slots, zero_missing or not exact, packed, None)
         rows = self._unpack(packed)
         if not (exact or zero_missing) and (unknown := np.flatnonzero(read.slots < 0)).size:
             initial = empty_rows(unknown.size, self._dim)
-            self._initial.read(read.ids[unknown], read.slots[unknown], False, initial)
+            self._initial.read(read.ids[unknown], read.slots[unknown], False, initial, None)
             rows[unknown] = initial
         return rows
 
@@ -76,11 +76,11 @@ class PackedRows:
     def _unpack(self, packed: Floats) -> Floats:
         if self._dtype == "float32":
             return packed
+        if self._dtype == "bfloat16":
+            return from_bfloat16(self._items(packed, np.uint16))
         rows = empty_rows(len(packed), self._dim)
         if self._dtype == "float16":
             rows[:] = self._items(packed, np.float16)
-        elif self._dtype == "bfloat16":
-            from_bfloat16(self._items(packed, np.uint16), rows)
         else:
             with np.errstate(all="ignore"):
                 np.multiply(self._items(packed, np.int8), packed[:, -1:], out=rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from zch.errors import InvalidInput, OutOfMemory
-from zch.limits import MAX_SLOTS
+from zch.limits import MAX_REMEMBERED_IDS, MAX_SLOTS
 from zch.native import Bools, Int32s, Int64s, core
 from zch.records import COUNT, Chunk, Size
 from zch.routing import buckets_of
@@ -58,9 +58,20 @@ class ShardTable:
         self.rows = backend.rows_for(table, seed)
         self._most_pending = 0
         self.last_change = 0  # The last step that may have changed a counter.
+        self._last_found: tuple[int, Int64s, Int32s] | None = None
 
     def find(self, ids: Int64s) -> Read:
-        return Read(self.rows, ids, self.slots_of(False, ids))
+        """The IDs must not change afterwards: a step on the same ones reuses the slots."""
+        slots = self.slots_of(False, ids)
+        if ids.size <= MAX_REMEMBERED_IDS:
+            self._last_found = self._index.generation(), ids, slots
+        return Read(self.rows, ids, slots)
+
+    def _found_before(self, ids: Int64s) -> Int32s | None:
+        last, self._last_found = self._last_found, None
+        if last and last[0] == self._index.generation() and core.same_ids(last[1], ids):
+            return last[2]
+        return None
 
     def slots_of(self, pending: bool, ids: Int64s) -> Int32s:
         slots = np.empty(ids.size, np.int32)
@@ -70,7 +81,8 @@ class ShardTable:
     def plan(self, kind: Kind, change: Change, step: int, clock: int) -> PlannedChange:
         if kind == Kind.REMOVE:
             return PlannedChange(kind, change, step, clock, None)
-        plan = self._index.plan(change.ids, step, clock, kind == Kind.ASSIGN)
+        found = self._found_before(change.ids)
+        plan = self._index.plan(change.ids, step, clock, kind == Kind.ASSIGN, found)
         if plan.overflow is not None:
             bucket = buckets_of(np.array([plan.overflow]))[0]
             raise InvalidInput(
@@ -89,7 +101,8 @@ class ShardTable:
         if (plan := planned.plan) is None:
             return Footprint(0, 0)
         pending = max(0, plan.pending_slot_end - self._most_pending)
-        return self.growth_by(Size(plan.slot_end - self._index.slot_end(), pending))
+        index, rows = self.growth_by(Size(plan.slot_end - self._index.slot_end(), pending))
+        return Footprint(index + plan.clock_bytes, rows)
 
     def growth_by(self, more: Size) -> Footprint:
         """At most."""
@@ -102,7 +115,8 @@ class ShardTable:
             return planned
         self._reserve_rows(plan.slot_end)
         self._index.reserve(plan)
-        values = self._backend.stage(planned.change.values)
+        if (values := self._backend.stage(planned.change.values)) is planned.change.values:
+            return planned
         return planned._replace(change=dataclasses.replace(planned.change, values=values))
 
     def commit(self, planned: PlannedChange) -> tuple[int, Update | None]:

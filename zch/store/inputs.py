@@ -8,10 +8,10 @@ import torch
 
 from zch import checks, limits, tensors
 from zch.arrays import Rows, gather, on_host
-from zch.batch import Batch, Gradients
+from zch.batch import Batch, Gradients, LastBatches
 from zch.checks import show
 from zch.errors import InvalidInput
-from zch.ids import as_ids, is_plain
+from zch.ids import as_ids, is_plain, is_ready
 from zch.native import Floats, Int32s, Int64s, core
 from zch.shard.interface import Change
 from zch.shard.validation import check_state_signs
@@ -32,7 +32,14 @@ def ids_for(table: Table, values: Any) -> Int64s:
 
 def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Rows:
     """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
-    where, shape = f"table {table.name!r}: {what}", (*ids.shape, width)
+    shape = *ids.shape, width
+    if (
+        is_ready(values, torch.float32)
+        and values.shape == shape
+        and (rows := values.detach().numpy()).flags.aligned
+    ):
+        return rows.reshape(ids.size, width)
+    where = f"table {table.name!r}: {what}"
     if isinstance(values, torch.Tensor):
         if values.is_complex() or not is_plain(values):
             raise InvalidInput(f"{where} must be a dense tensor of real numbers")
@@ -69,7 +76,7 @@ def _as_float32(values: Any) -> Floats:
     return rows
 
 
-def summed_gradients(fleet: Fleet, gradients: Any) -> dict[str, Gradients]:
+def summed_gradients(fleet: Fleet, gradients: Any, last: LastBatches) -> dict[str, Gradients]:
     summed = {}
     for name, pair in mapping("an update", gradients, '{"user": (ids, grads)}').items():
         table = fleet.table(name)
@@ -77,7 +84,8 @@ def summed_gradients(fleet: Fleet, gradients: Any) -> dict[str, Gradients]:
             raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
         ids = ids_for(table, pair[0])
         rows = rows_for(table, "gradients", pair[1], ids, table.dim)
-        summed[name] = Gradients.summed(Batch(ids.reshape(-1)), rows)
+        batch = last.recalled(name, ids.reshape(-1))
+        summed[name] = Gradients.summed(batch, rows, defer=not fleet.remote)
     return summed
 
 

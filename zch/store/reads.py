@@ -62,17 +62,15 @@ def check_lookup_size(fleet: Fleet, rows: Mapping[str, int]) -> None:
 
 
 def lookup(
-    fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing, devices: Mapping[str, Any]
+    fleet: Fleet, batches: Mapping[str, Batch], missing: Missing, devices: Mapping[str, Any]
 ) -> dict[str, Rows]:
-    """A row per ID, in order, on its table's entry in `devices` (None for the host)."""
-    check_lookup_size(fleet, {name: part.size for name, part in ids.items()})
-    first = fleet.shards[0]
-    native = isinstance(first, LocalShard) and first.placement.backend == "native"
+    """A row per position, on its table's entry in `devices` (None for the host)."""
+    only = fleet.shards[0]
+    native = isinstance(only, LocalShard) and only.placement.backend == "native"
     if native and len(fleet.shards) == 1 and not any(devices.values()):
-        # Nothing to route, and no wire or bus to spare.
-        (reply,) = fleet.read(lambda shard, header: shard.lookup(header, ids, missing))
-        return {name: found.rows for name, found in reply.tables.items()}
-    batches = {name: Batch(part) for name, part in ids.items()}
+        # With no wire or bus to spare, each row is copied once, straight to its places.
+        assert isinstance(only, LocalShard)
+        return fleet.read(lambda _, header: only.lookup_spread(header, batches, missing))[0].rows
     rows = lookup_distinct(fleet, batches, missing)
     return {name: b.expand(placed(rows[name], devices[name])) for name, b in batches.items()}
 

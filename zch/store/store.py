@@ -4,12 +4,13 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NoReturn, Self
+from concurrent.futures import Future
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import torch
 
 from zch import checks, tensors
-from zch.batch import Gradients
+from zch.batch import Gradients, LastBatches
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
@@ -21,10 +22,13 @@ from zch.shard.interface import Header, Kind, Missing, Seat, Selection, Shard, T
 from zch.shard.local import LocalShard
 from zch.store import inputs, persistence, reads
 from zch.store.fleet import Fleet
+from zch.store.prefetching import Prefetches
 from zch.store.signals import uninterrupted
 from zch.store.team import Team
 from zch.store.writer import Proposal, Writer
 from zch.tables import Table, by_name
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -110,6 +114,7 @@ class Store:
         self._writer = Writer(fleet, self._team)
         self._may_diverge = may_diverge
         self._turn = threading.RLock()
+        self._last_batches, self._prefetches = LastBatches(), Prefetches()
         self._restored_rates: dict[str, float] = {}
 
     @property
@@ -143,16 +148,37 @@ class Store:
 
         It changes nothing. An ID without a row reads its initial vector, or zeros.
         """
+        return self._looking_up(ids, missing)()
+
+    def prefetch(
+        self, ids: Mapping[str, Any], *, missing: Literal["initial", "zeros"] = "initial"
+    ) -> "Future[dict[str, torch.Tensor]]":
+        """`lookup` on another thread. The future's `result()` gives the rows, or raises.
+
+        The rows are those of this moment, however long it takes: this store's next write waits
+        for it. So rows that are prefetched before a step, and used after it, are one step stale.
+        """
+        read = self._looking_up(ids, missing)
+        return self._in_background(read, filter(None, map(_gpu_of, ids.values())))
+
+    def _in_background(self, read: Callable[[], T], devices: Iterable[torch.device]) -> "Future[T]":
+        with self._turn:
+            return self._prefetches.start(tensors.on_these_streams(read, devices))
+
+    def _looking_up(self, ids: Any, missing: Any) -> Callable[[], dict[str, torch.Tensor]]:
+        """Checks and copies the arguments, and returns the rest of the work."""
         mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
         arrays = {
             name: inputs.ids_for(self._fleet.table(name), values)
             for name, values in inputs.mapping("a lookup", ids, '{"user": ids}').items()
         }
-        flat = {name: array.reshape(-1) for name, array in arrays.items()}
-        found = reads.lookup(self._fleet, flat, mode, {name: _gpu_of(ids[name]) for name in ids})
-        return {
-            name: tensors.as_tensor(rows.reshape(*arrays[name].shape, rows.shape[1]))
-            for name, rows in found.items()
+        reads.check_lookup_size(self._fleet, {name: array.size for name, array in arrays.items()})
+        batches = {n: self._last_batches.remembered(n, a.reshape(-1)) for n, a in arrays.items()}
+        devices = {name: _gpu_of(ids[name]) for name in arrays}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return lambda: {
+            name: tensors.as_tensor(rows.reshape(*shapes[name], rows.shape[1]))
+            for name, rows in reads.lookup(self._fleet, batches, mode, devices).items()
         }
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
@@ -176,9 +202,10 @@ class Store:
             clock: The time that `ttl` is measured in. It never decreases.
             allow_clock_leap: Accepts a clock that grows a hundredfold and expires a whole table.
         """
-        self._update(
-            lambda: inputs.summed_gradients(self._fleet, gradients), lr, {}, clock, allow_clock_leap
-        )
+        self._update(lambda: self._summed(gradients), lr, {}, clock, allow_clock_leap)
+
+    def _summed(self, gradients: Any) -> dict[str, Gradients]:
+        return inputs.summed_gradients(self._fleet, gradients, self._last_batches)
 
     def _update(
         self,
@@ -193,7 +220,7 @@ class Store:
             if not self._team.alone and isinstance(lr, Mapping):
                 # So that the workers compare a learning rate that this trainer does not use.
                 unused = {name: ((), ()) for name in lr if name not in summed}
-                summed = {**summed, **inputs.summed_gradients(self._fleet, unused)}
+                summed = {**summed, **self._summed(unused)}
             changes = inputs.update_changes(self._fleet, summed, lr, momentum)
             return inputs.proposal(changes, clock, allow_clock_leap)
 
@@ -243,6 +270,7 @@ class Store:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         with self._turn, contextlib.nullcontext() if self._fleet.remote else uninterrupted():
+            self._prefetches.wait()
             yield
 
     def _check_may_write(self) -> None:
