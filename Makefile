@@ -25,7 +25,7 @@ test: install .venv/.has-test $(PEERS)
 
 test-gpu: .venv-gpu/.has-zch
 	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)
-	.venv-gpu/bin/python -m zch.workloads.bench backends --device cuda
+	.venv-gpu/bin/zch bench backends --device cuda
 
 fuzz: install .venv/.has-test
 	bash scripts/fuzz.sh
@@ -37,7 +37,7 @@ demo: install .venv/.has-demo
 	$(BIN)/python -m zch.workloads.demo $(ARGS)
 
 bench: install .venv/.has-peers .venv/.has-demo
-	$(BIN)/python -m zch.workloads.bench $(ARGS)
+	$(BIN)/zch bench $(ARGS)
 
 install: .venv/.has-zch
 

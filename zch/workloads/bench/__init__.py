@@ -1,1 +1,1 @@
-"""zch beside its peers, interleaved in one run: `python -m zch.workloads.bench`."""
+"""zch beside its peers, interleaved in one run: `zch bench`."""

@@ -1,0 +1,1 @@
+"""What `catalog` lists. Each case checks that its sides agree before it times them."""
