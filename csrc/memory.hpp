@@ -41,7 +41,8 @@ class PageArray {
 std::unique_ptr<Pages> take_buffer(std::size_t bytes);
 void return_buffer(std::unique_ptr<Pages> buffer);
 
-// Stops glibc from unmapping each large gRPC message. It affects the whole process.
+// Stops glibc from unmapping each large gRPC message. It affects the whole process, so it does
+// nothing where the environment tunes the allocator.
 void keep_freed_memory();
 
 inline void prefetch_line(const void* address) {
@@ -49,14 +50,12 @@ inline void prefetch_line(const void* address) {
   asm volatile("");  // Or GCC drops the calls of a function that does nothing but prefetch.
 }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
 inline void prefetch_bytes(const void* start, std::size_t bytes) {
   // The hardware prefetcher takes over on longer rows.
   constexpr std::size_t kMostBytes = 512, kLine = 64;
   for (std::size_t at = 0; at < bytes && at < kMostBytes; at += kLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+    prefetch_line(static_cast<const char*>(start) + at);
   }
-  asm volatile("");
 }
 
 }  // namespace zch

@@ -14,12 +14,14 @@ namespace {
 
 constexpr std::uint32_t kExponentBits = 0x7f800000;
 
-// The largest exponent field. It is all ones only if a value is infinite or NaN.
+// All ones only if the value is infinite or NaN.
+inline std::uint32_t exponent_of(float value) {
+  return std::bit_cast<std::uint32_t>(value) & kExponentBits;
+}
+
 inline std::uint32_t top_exponent(const float* values, std::size_t size) {
   std::uint32_t top = 0;
-  for (std::size_t i = 0; i < size; ++i) {
-    top = std::max(top, std::bit_cast<std::uint32_t>(values[i]) & kExponentBits);
-  }
+  for (std::size_t i = 0; i < size; ++i) top = std::max(top, exponent_of(values[i]));
   return top;
 }
 
@@ -27,11 +29,17 @@ void check_index(std::span<const std::int32_t> index, std::size_t rows) {
   if (!all_within(index, 0, rows)) throw std::invalid_argument("a row index is out of range");
 }
 
+// It reads four quarters side by side, as one core then gets twice as much from memory.
 bool all_below(std::span<const float> values, std::uint32_t exponent) {
-  std::atomic<bool> below{true};
-  for_rows(values.size() / kLanes + 1, kLanes, [&](std::size_t begin, std::size_t end) {
-    const std::size_t size = std::min(end * kLanes, values.size()) - begin * kLanes;
-    if (top_exponent(values.data() + begin * kLanes, size) >= exponent) below = false;
+  const std::size_t quarter = values.size() / 4;
+  std::atomic<bool> below{top_exponent(values.data() + 4 * quarter, values.size() % 4) < exponent};
+  for_rows(quarter, 0, [&](std::size_t begin, std::size_t end) {
+    const float* first = values.data();
+    std::uint32_t top = 0;
+    for (std::size_t i = begin, step = quarter; i < end; ++i) {
+      for (std::size_t q = 0; q < 4; ++q) top = std::max(top, exponent_of(first[i + q * step]));
+    }
+    if (top >= exponent) below = false;
   });
   return below;
 }

@@ -215,7 +215,8 @@ void TableIndex::reserve(const Plan& plan) {
 void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
                         std::uint8_t* outcomes) {
   if (plan.generation != generation_) throw std::logic_error("the plan is out of date");
-  if (!counts && !policy_.aligned_slots) throw std::invalid_argument("the counts are missing");
+  if (!counts && !plan.slots.empty() && !policy_.aligned_slots)
+    throw std::invalid_argument("the counts are missing");
   expire(plan.step, plan.clock);
 
   const std::size_t size = plan.slots.size();

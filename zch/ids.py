@@ -24,7 +24,8 @@ def as_ids(values: Any, what: str = "IDs") -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(values, torch.Tensor):
-        if is_ready(values, torch.int64) and (ids := values.numpy()).flags.aligned:
+        if is_ready(values, torch.int64):
+            ids: Int64s = values.numpy()
             _check_count(ids.size, what)
             return ids
         values = _from_tensor(values, what)
@@ -64,6 +65,7 @@ def is_ready(values: Any, dtype: "torch.dtype") -> bool:
         and values.layout is torch.strided
         and not (values.is_nested or values.is_neg())
         and values.is_contiguous()
+        and values.data_ptr() % dtype.itemsize == 0
     )
 
 

@@ -84,7 +84,7 @@ class ShardService:
         header = self._read_header(request, call)
         return codec.encode_status(self._shard.status(header, request.with_tables))
 
-    def Lookup(self, request: pb.LookupRequest, call: Call) -> pb.LookupReply:
+    def Lookup(self, request: pb.LookupRequest, call: Call) -> Any:
         header, shard = self._read_header(request, call), self._shard
         ids, missing = codec.decode_lookup_request(request)
         size = check_lookup(ids, missing, shard.tables(header), shard.buckets)
@@ -96,7 +96,7 @@ class ShardService:
         call.hold(size)
         lookup = shard.lookup(header, ids, missing)
         self.metrics.looked_up(lookup)
-        return codec.encode_lookup(lookup)
+        return codec.encode_lookup(lookup, request.dtype)
 
     def Dump(self, request: pb.DumpRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         selection = Selection(

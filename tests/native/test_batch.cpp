@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "batch.hpp"
 #include "harness.hpp"
@@ -20,32 +19,23 @@ void test_deduplicate(const std::string& name, const std::vector<Id>& ids) {
     std::vector<Id> distinct(ids.size());
     std::vector<std::uint32_t> got_counts(ids.size());
     std::vector<std::int32_t> inverse(ids.size()), starts(kBuckets + 1);
-    distinct.resize(
-        deduplicate(ids, {distinct.data(), got_counts.data(), inverse.data(), starts.data()}));
+    std::vector<std::int32_t> positions(ids.size()), firsts(ids.size() + 1);
+    distinct.resize(deduplicate(ids, {distinct.data(), got_counts.data(), inverse.data(),
+                                      positions.data(), firsts.data(), starts.data()}));
+    CHECK(firsts.front() == 0 && std::ranges::is_sorted(starts));
     CHECK(distinct == expected);
     CHECK(starts.front() == 0 && starts.back() == std::ssize(distinct));
     for (std::size_t i = 0; i < ids.size(); ++i) CHECK(distinct.at(inverse[i]) == ids[i]);
     for (std::int32_t i = 0; i < std::ssize(distinct); ++i) {
       CHECK(got_counts[i] == counts[distinct[i]]);
+      CHECK(firsts[i + 1] - firsts[i] == std::int64_t{got_counts[i]});
+      for (std::int32_t k = firsts[i]; k < firsts[i + 1]; ++k) {
+        CHECK(inverse.at(positions[k]) == i && (k == firsts[i] || positions[k - 1] < positions[k]));
+      }
       CHECK(starts[bucket_of(distinct[i])] <= i && i < starts[bucket_of(distinct[i]) + 1]);
     }
     return hash_of(inverse, hash_of(starts));
   });
-}
-
-void groups_positions_stably() {
-  Random random(1);
-  std::vector<std::int32_t> keys(1000), starts(301), positions(1000), expected(1000);
-  for (auto& key : keys) key = random.below(300);
-  std::iota(expected.begin(), expected.end(), 0);
-  std::ranges::stable_sort(expected, {}, [&](std::int32_t position) { return keys[position]; });
-  group_positions(keys, starts, positions.data());
-  CHECK(positions == expected);
-  for (int k = 0; k < 300; ++k) CHECK(starts[k + 1] - starts[k] == std::ranges::count(keys, k));
-  for (std::int32_t bad : {-1, 300}) {
-    keys[5] = bad;
-    CHECK(throws([&] { group_positions(keys, starts, positions.data()); }));
-  }
 }
 
 }  // namespace
@@ -65,7 +55,8 @@ void test_batch() {
     if (bucket_of(id) == kBuckets - 1) one_bucket.push_back(id);
   }
   test_deduplicate("one bucket", one_bucket);
-  run("group_positions", groups_positions_stably);
+  one_bucket.resize(40000, one_bucket.back());  // Some threads' buckets are all empty.
+  test_deduplicate("one bucket, on threads", one_bucket);
 }
 
 }  // namespace zch::test

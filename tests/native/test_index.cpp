@@ -66,20 +66,29 @@ class Fuzzer {
   }
 
   void step(bool forced) {
-    const std::vector<Id> ids = distinct_ids();
-    const std::int64_t clock = clock_ + random_.below(4);
+    std::vector<Id> ids = distinct_ids();
+    // The first steps' clocks are their numbers, for which the index keeps none.
+    const std::int64_t clock = clock_ + (step_ < 10 ? 1 : random_.below(4));
+    const bool repeats = s_.policy.aligned_slots && !forced && random_.below(2) == 0;
     std::vector<std::uint32_t> counts;
     std::vector<BucketModel::Counts> batches(s_.buckets);
     for (Id id : ids) {
       counts.push_back(random_.below(500) == 0 ? UINT32_MAX - 1 : 1 + random_.below(2));
       batches[bucket(id)][id] = counts.back();
     }
+    for (std::size_t i = 0, distinct = ids.size(); repeats && i < distinct; ++i) {
+      const std::uint32_t count = batches[bucket(ids[i])][ids[i]] = 1 + random_.below(3);
+      ids.insert(ids.end(), count - 1, Id{ids[i]});
+    }
     bool overflows = false;
     for (std::uint32_t b = 0; forced && b < s_.buckets; ++b) {
       overflows |= model_[b].overflows(batches[b], clock);
     }
 
-    const Plan plan = index_->plan(ids, step_ + 1, clock, forced);
+    std::vector<Slot> found(ids.size());
+    index_->live().find(ids, found.data());
+    const Plan plan =
+        index_->plan(ids, step_ + 1, clock, forced, random_.below(2) ? found.data() : nullptr);
     CHECK(plan.overflow.has_value() == overflows);
     if (overflows) return;
     index_->reserve(plan);
@@ -87,7 +96,7 @@ class Fuzzer {
     ++step_, clock_ = clock;
     std::vector<Slot> slots(ids.size());
     std::vector<std::uint8_t> outcomes(ids.size());
-    index_->commit(plan, counts.data(), slots.data(), outcomes.data());
+    index_->commit(plan, repeats ? nullptr : counts.data(), slots.data(), outcomes.data());
 
     std::map<Id, Outcome> admitted;
     for (std::uint32_t b = 0; b < s_.buckets; ++b) {
@@ -95,8 +104,10 @@ class Fuzzer {
         admitted[id] = victim ? kTookVictimSlot : kTookFreeSlot;
       }
     }
+    std::map<Id, int> reported;  // At one of an ID's positions.
+    for (std::size_t i = 0; i < ids.size(); ++i) reported[ids[i]] += outcomes[i];
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      CHECK(outcomes[i] == (admitted.contains(ids[i]) ? admitted[ids[i]] : kKept));
+      CHECK(reported[ids[i]] == (admitted.contains(ids[i]) ? admitted[ids[i]] : kKept));
       if (admitted.contains(ids[i]) && !s_.policy.aligned_slots) slot_of_[ids[i]] = slots[i];
       CHECK(slots[i] == expected_slot(ids[i]));
       CHECK(slots[i] < static_cast<Slot>(plan.slot_end));

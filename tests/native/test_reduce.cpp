@@ -1,5 +1,6 @@
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "harness.hpp"
 #include "reduce.hpp"
@@ -41,9 +42,9 @@ void test_dim(std::size_t dim) {
     gather_rows(rows, index, out.data());
     CHECK(out == gathered);
     out.resize(sums.size());
-    CHECK(sum_segments(rows, index, starts, weights.data(), out.data()) && out == weighted);
+    CHECK(sum_segments({rows, index, starts, weights.data()}, out.data()) && out == weighted);
     const std::uint64_t hash = hash_of(out);
-    CHECK(sum_segments(rows, index, starts, nullptr, out.data()) && out == sums);
+    CHECK(sum_segments({rows, index, starts, nullptr}, out.data()) && out == sums);
     divide(out, 3);
     CHECK(out == thirds);
     std::vector<double> norms(segments);
@@ -57,10 +58,10 @@ void test_dim(std::size_t dim) {
 
 std::uint64_t finds_non_finite_values() {
   using Limits = std::numeric_limits<float>;
-  std::vector<float> values(40001, Limits::max());
+  std::vector<float> values(400003, Limits::max());
   CHECK(all_finite(values));
   for (float bad : {Limits::infinity(), -Limits::infinity(), Limits::quiet_NaN()}) {
-    for (std::size_t at : {0, 17, 20000, 40000}) {
+    for (std::size_t at : {0, 17, 99999, 100000, 250000, 399999, 400000, 400002}) {
       values[at] = bad;
       CHECK(!all_finite(values));
       values[at] = Limits::max();
@@ -68,7 +69,20 @@ std::uint64_t finds_non_finite_values() {
   }
   const std::int32_t index[] = {0, 1}, starts[] = {0, 2};
   float sum;
-  CHECK(!sum_segments({values.data(), 2, 1}, index, starts, nullptr, &sum));
+  CHECK(!sum_segments({{values.data(), 2, 1}, index, starts, nullptr}, &sum));
+  return 0;
+}
+
+std::uint64_t bounds_moderate_values() {
+  for (std::size_t size = 1; size < 70; ++size) {
+    std::vector<float> values(size, -0x1.fffffep39f);
+    CHECK(all_moderate(values));
+    for (float& value : values) {
+      const float kept = std::exchange(value, -0x1p40f);
+      CHECK(!all_moderate(values));
+      value = kept;
+    }
+  }
   return 0;
 }
 
@@ -79,7 +93,7 @@ void refuses_bad_indices() {
   float out[2];
   for (std::int32_t bad : {-1, 2}) CHECK(throws([&] { gather_rows(rows, Ints{0, bad}, out); }));
   for (const Ints& starts : {Ints{}, Ints{-1, 1}, Ints{0, 2, 1}, Ints{0, 3}}) {
-    CHECK(throws([&] { sum_segments(rows, Ints{0, 1}, starts, nullptr, out); }));
+    CHECK(throws([&] { sum_segments({rows, Ints{0, 1}, starts, nullptr}, out); }));
   }
 }
 
@@ -88,6 +102,7 @@ void refuses_bad_indices() {
 void test_reduce() {
   for (std::size_t dim : {1, 3, 15, 16, 17, 64, 2049}) test_dim(dim);
   run_everywhere("non-finite values", finds_non_finite_values);
+  run_everywhere("moderate values", bounds_moderate_values);
   run("reductions refuse bad indices", refuses_bad_indices);
 }
 

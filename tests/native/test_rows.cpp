@@ -52,6 +52,35 @@ std::uint64_t train(const Batch& batch, std::size_t dim, Rule rule, Distribution
   return hash_of(weights, hash_of(state));
 }
 
+std::uint64_t fused_paths_equal_plain_ones(std::size_t dim) {
+  const Batch batch(dim, 280000);
+  const std::size_t size = batch.ids.size();
+  Random random(dim);
+  std::vector<std::int32_t> index, starts{0};
+  for (std::size_t s = 0; s < size; ++s) {
+    for (auto left = 1 + random.below(3); left > 0; --left) index.push_back(random.below(size));
+    starts.push_back(index.size());
+  }
+  const std::vector<float> factors = random.floats(index.size());
+  const std::vector<std::uint8_t> fresh(size, 1);
+  std::vector<float> sums(size * dim), rows(sums), expected(index.size() * dim), got(expected);
+  for (const float* weights : {factors.data(), static_cast<const float*>(nullptr)}) {
+    const Segments segments{{batch.gradients.data(), size, dim}, index, starts, weights};
+    const Initializer initializer{Distribution::kUniform, 1, 0, 1};
+    Rows plain(dim, Rule::kRowwiseAdagrad, initializer),
+        fused(dim, Rule::kRowwiseAdagrad, initializer);
+    plain.reserve(size), fused.reserve(size);
+    sum_segments(segments, sums.data());
+    plain.apply(batch.ids, batch.slots, fresh.data(), sums.data(), at_step(2));
+    plain.read(batch.ids, batch.slots, false, rows.data());
+    gather_rows({rows.data(), size, dim}, index, expected.data());
+    fused.apply(batch.ids, batch.slots, fresh.data(), segments, at_step(2));
+    fused.read(batch.ids, batch.slots, index, false, got.data());
+    CHECK(hash_of(got) == hash_of(expected));
+  }
+  return hash_of(got);
+}
+
 void reused_rows_keep_nothing() {
   const Batch batch(17, 500);
   const auto held = std::span(batch.slots).subspan(1);
@@ -108,6 +137,10 @@ void test_rows() {
                      [&] { return train(batch, dim, static_cast<Rule>(rule), distribution); });
     }
     ++variant;
+  }
+  for (std::size_t dim : {16, 67}) {
+    run_everywhere("fused paths, dim " + std::to_string(dim),
+                   [&] { return fused_paths_equal_plain_ones(dim); });
   }
   run("reused rows keep nothing", reused_rows_keep_nothing);
   run("rows ignore the caller's float mode", ignores_and_restores_the_float_mode);

@@ -2,11 +2,8 @@
 
 import functools
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from zch import checks, limits
 from zch.errors import InvalidInput
@@ -15,7 +12,20 @@ from zch.native import Int64s
 from zch.records import Chunk, Size, StoreState
 from zch.routing import check_world_size
 from zch.rpc import shard_pb2 as pb
+from zch.rpc import wire
 from zch.rpc.addresses import parse_addresses
+from zch.rpc.array_codec import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    UINT32,
+    WIRE_DTYPES,
+    get_array,
+    get_arrays,
+    get_rows,
+    put_array,
+    put_rows,
+)
 from zch.shard.interface import (
     Change,
     Found,
@@ -36,65 +46,20 @@ from zch.shard.interface import (
 from zch.shard.merge import join_changes
 from zch.tables import Tables, by_name, from_json, to_json
 
-_INT64, _FLOAT32, _UINT32, _BOOL = pb.Array.INT64, pb.Array.FLOAT32, pb.Array.UINT32, pb.Array.BOOL
-_DTYPES: dict[int, np.dtype[Any]] = {
-    _INT64: np.dtype("<i8"),
-    _FLOAT32: np.dtype("<f4"),
-    _UINT32: np.dtype("<u4"),
-    _BOOL: np.dtype("?"),
-}
-_DTYPE_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _DTYPES.items()}
-
 # Each array's dtype and number of axes.
-_CHANGE_ARRAYS = {
-    "ids": (_INT64, 1),
-    "values": (_FLOAT32, 2),
-    "counts": (_UINT32, 1),
-    "state": (_FLOAT32, 2),
-}
+_BESIDE_VALUES = {"ids": (INT64, 1), "counts": (UINT32, 1), "state": (FLOAT32, 2)}
+_CHANGE_ARRAYS = ("values", *_BESIDE_VALUES)
 _CHUNK_ARRAYS = {
-    "ids": (_INT64, 1),
-    "usage": (_INT64, 2),
-    "weights": (_FLOAT32, 2),
-    "state": (_FLOAT32, 2),
-    "pending": (_INT64, 2),
-    "counters": (_INT64, 2),
-    "whole": (_INT64, 1),
+    "ids": (INT64, 1),
+    "usage": (INT64, 2),
+    "weights": (FLOAT32, 2),
+    "state": (FLOAT32, 2),
+    "pending": (INT64, 2),
+    "counters": (INT64, 2),
+    "whole": (INT64, 1),
 }
 _MAX_NAME_BYTES = 64
 _STATS_FIELDS = tuple(pb.StatusReply.Table.DESCRIPTOR.fields_by_name)
-
-
-def put_array(target: pb.Array, array: Any) -> None:
-    """Fills a field in place; to pass a message to a constructor would copy it again."""
-    target.dtype = _DTYPE_CODES[array.dtype]
-    target.shape.extend(array.shape)
-    target.data = array.tobytes()
-
-
-def get_array(message: pb.Array, what: str, dtype: int, axes: int) -> Any:
-    """A read-only array."""
-    shape, data = tuple(message.shape[: axes + 1]), message.data
-    if (
-        message.dtype != dtype
-        or len(shape) != axes
-        or max(shape) > limits.MAX_SLOTS
-        or math.prod(shape) * _DTYPES[dtype].itemsize != len(data)
-    ):
-        raise InvalidInput(
-            f"{what} must be {pb.Array.DType.Name(dtype)} with {axes} axes and data to fill them, "
-            f"but has dtype {message.dtype}, shape {shape} and {len(data):,} bytes"
-        )
-    return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
-
-
-def _get_arrays(message: Any, kinds: Mapping[str, tuple[int, int]]) -> dict[str, Any]:
-    where = f"table {checks.show(message.table)}"
-    return {
-        field: get_array(getattr(message, field), f"{where}: {field}", *kind)
-        for field, kind in kinds.items()
-        if message.HasField(field)
-    }
 
 
 def encode_version(version: Version) -> pb.Version:
@@ -285,9 +250,9 @@ def decode_status(message: pb.StatusReply) -> Status:
 
 
 def encode_lookup_request(
-    header: pb.Header, ids: Mapping[str, Int64s], missing: Missing
+    header: pb.Header, ids: Mapping[str, Int64s], missing: Missing, dtype: Any = FLOAT32
 ) -> pb.LookupRequest:
-    request = pb.LookupRequest(header=header, missing=missing.name)
+    request = pb.LookupRequest(header=header, missing=missing.name, dtype=dtype)
     for name, part in ids.items():
         put_array(request.tables.add(name=name).ids, part)
     return request
@@ -296,11 +261,13 @@ def encode_lookup_request(
 def decode_lookup_request(request: pb.LookupRequest) -> tuple[dict[str, Int64s], Missing]:
     _check_table_count(request.tables)
     ids = {
-        table.name: get_array(table.ids, f"table {checks.show(table.name)}: ids", _INT64, 1)
+        table.name: get_array(table.ids, f"table {checks.show(table.name)}: ids", INT64, 1)
         for table in request.tables
     }
     if len(ids) != len(request.tables):
         raise InvalidInput("a lookup names a table twice; join its IDs")
+    if request.dtype and request.dtype not in WIRE_DTYPES.values():
+        raise InvalidInput(f"a lookup's dtype must be FLOAT32 or BFLOAT16, not {request.dtype}")
     return ids, Missing(checks.integer("missing", request.missing, 0, max(Missing)))
 
 
@@ -309,19 +276,21 @@ def _check_table_count(tables: Sequence[Any]) -> None:
         raise InvalidInput(f"a request names more than {limits.MAX_TABLES:,} tables")
 
 
-def encode_lookup(lookup: Lookup) -> pb.LookupReply:
+def encode_lookup(lookup: Lookup, dtype: int) -> Any:
     reply = pb.LookupReply(version=encode_version(lookup.version))
-    for name, (rows, found) in lookup.tables.items():
+    spared: dict[int, memoryview] = {}
+    for number, (name, (rows, found)) in enumerate(lookup.tables.items()):
         table = reply.tables.add(name=name)
-        put_array(table.rows, rows)
+        put_rows(table.rows, rows, dtype, spared, number)
         put_array(table.found, found)
-    return reply
+    return wire.together(reply, spared)
 
 
 def decode_lookup(reply: pb.LookupReply) -> Lookup:
+    spared = wire.spared_of(reply)
     tables = {
-        t.name: Found(get_array(t.rows, "rows", _FLOAT32, 2), get_array(t.found, "found", _BOOL, 1))
-        for t in reply.tables
+        t.name: Found(get_rows(t.rows, "rows", spared.get(n)), get_array(t.found, "found", BOOL, 1))
+        for n, t in enumerate(reply.tables)
     }
     return Lookup(decode_version(reply.version), tables)
 
@@ -334,7 +303,7 @@ def put_chunk(target: pb.Chunk, chunk: Chunk) -> None:
 
 
 def get_chunk(message: pb.Chunk) -> Chunk:
-    return Chunk(message.table, **_get_arrays(message, _CHUNK_ARRAYS))
+    return Chunk(message.table, **get_arrays(message, _CHUNK_ARRAYS))
 
 
 def encode_stream_head(stream: Stream[Any]) -> pb.DumpReply:
@@ -364,9 +333,14 @@ def change_bytes(change: Change) -> int:
 
 
 def encode_step(
-    header: pb.Header, step: Step, wait_seconds: float, message_bytes: int
+    header: pb.Header, step: Step, wait_seconds: float, message_bytes: int, dtype: int = FLOAT32
 ) -> Iterator[pb.PrepareRequest]:
-    """One message if the arrays fit in `message_bytes`, and else as many as it takes."""
+    """One message if the arrays fit in `message_bytes`, and else as many as it takes.
+
+    `dtype` is that of gradients. Assigned rows always travel exactly.
+    """
+    dtype = dtype if step.kind == Kind.UPDATE else FLOAT32
+    spared: dict[int, memoryview] = {}
     request = pb.PrepareRequest(
         header=header,
         version=encode_version(step.version),
@@ -383,21 +357,26 @@ def encode_step(
             part = change[start : start + lines]
             if filled and filled + change_bytes(part) > message_bytes:
                 request.more = True
-                yield request
-                request, filled = pb.PrepareRequest(), 0
+                yield wire.together(request, spared)
+                request, spared, filled = pb.PrepareRequest(), {}, 0
             filled += change_bytes(part)
             target = request.changes.add(table=name, lr=part.lr, momentum=part.momentum)
-            for field in _CHANGE_ARRAYS:
+            for field in _BESIDE_VALUES:
                 if (array := getattr(part, field)) is not None:
                     put_array(getattr(target, field), array)
-    yield request
+            if part.values is not None:
+                put_rows(target.values, part.values, dtype, spared, len(request.changes) - 1)
+    yield wire.together(request, spared)
 
 
 def decode_changes(request: pb.PrepareRequest) -> list[tuple[str, Change]]:
     _check_table_count(request.changes)
-    changes = []
-    for message in request.changes:
-        arrays = _get_arrays(message, _CHANGE_ARRAYS)
+    changes, spared = [], wire.spared_of(request)
+    for number, message in enumerate(request.changes):
+        arrays = get_arrays(message, _BESIDE_VALUES)
+        if message.HasField("values"):
+            what = f"table {checks.show(message.table)}: values"
+            arrays["values"] = get_rows(message.values, what, spared.get(number))
         if "ids" not in arrays or any(len(a) != len(arrays["ids"]) for a in arrays.values()):
             raise InvalidInput(
                 f"table {checks.show(message.table)}: a change needs ids, and a line per ID in "

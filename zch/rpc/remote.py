@@ -1,6 +1,8 @@
 """A shard in a worker, behind the same interface as one in this process."""
 
 import contextlib
+import functools
+import operator
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,8 +18,9 @@ from zch.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from zch.native import Int64s
 from zch.records import Chunk, StoreState
 from zch.routing import buckets_of_rank, check_world_size
-from zch.rpc import codec
+from zch.rpc import codec, wire
 from zch.rpc import shard_pb2 as pb
+from zch.rpc.array_codec import WIRE_DTYPES
 from zch.rpc.credentials import Credentials
 from zch.rpc.handshake import tls_fault
 from zch.rpc.retry import Watchdog, restarting, translated, with_retries
@@ -55,19 +58,21 @@ _HANDSHAKE_SECONDS = 2.0
 
 
 class RemoteShard:
-    def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
+    def __init__(
+        self, address: str, timeout: float, credentials: Credentials, wire_dtype: str = "float32"
+    ) -> None:
         self.name = f"worker {address}"
         self.buckets = range(0)  # Known after `describe`, as is the next.
         self.has_checkpoint_root = False
         self._timeout = timeout
         self._process = os.getpid()
         self.address, self._credentials = address, credentials
-        self._metadata = credentials.metadata
+        self._metadata, self._wire_dtype = credentials.metadata, wire_dtype
         if credentials.tls is None:
             self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
         else:
             self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, _OPTIONS)
-        self._stub: Any = ShardStub(self._channel)  # type: ignore[no-untyped-call]
+        self._stub: Any = _stub_on(self._channel)
 
     def describe(self) -> ShardInfo:
         reply = self._retrying(self._describe)
@@ -91,7 +96,8 @@ class RemoteShard:
                 f"{count:,} distinct IDs for {self.name} exceed the limit of "
                 f"{MAX_REQUEST_BYTES // 8:,} a call; split the batch"
             )
-        request = codec.encode_lookup_request(self._header(header), ids, missing)
+        dtype = WIRE_DTYPES[self._wire_dtype]
+        request = codec.encode_lookup_request(self._header(header), ids, missing, dtype)
         return codec.decode_lookup(self._call(self._stub.Lookup, request))
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
@@ -137,9 +143,7 @@ class RemoteShard:
         if sum(map(codec.change_bytes, step.changes.values())) > _UNARY_STEP_BYTES:
             self._send_step(self._stub.PrepareBulk, header, step)
         else:
-            (request,) = codec.encode_step(
-                self._header(header), step, self._timeout, _UNARY_STEP_BYTES
-            )
+            (request,) = self._encoded(header, step, _UNARY_STEP_BYTES)
             self._call(self._stub.Prepare, request, step.seat)
 
     def measure(self, header: Header, step: Step) -> list[float]:
@@ -254,7 +258,10 @@ class RemoteShard:
 
     def successors(self, notice: Notice) -> list["RemoteShard"]:
         """The workers that the store has moved to, reached as this one is."""
-        shards = [RemoteShard(a, self._timeout, self._credentials) for a in notice.addresses]
+        shards = [
+            RemoteShard(a, self._timeout, self._credentials, self._wire_dtype)
+            for a in notice.addresses
+        ]
         for rank, shard in enumerate(shards):
             shard.buckets = buckets_of_rank(rank, check_world_size(len(shards)))
         return shards
@@ -294,10 +301,11 @@ class RemoteShard:
         )
 
     def _send_step(self, method: Any, header: Header, step: Step) -> Any:
-        def requests() -> Iterator[pb.PrepareRequest]:
-            return codec.encode_step(self._header(header), step, self._timeout, CHUNK_BYTES)
+        return self._upload(method, lambda: self._encoded(header, step, CHUNK_BYTES), step.seat)
 
-        return self._upload(method, requests, step.seat)
+    def _encoded(self, header: Header, step: Step, message_bytes: int) -> Iterator[Any]:
+        dtype = WIRE_DTYPES[self._wire_dtype]
+        return codec.encode_step(self._header(header), step, self._timeout, message_bytes, dtype)
 
     def _upload(
         self, method: Any, requests: Callable[[], Iterator[Any]], seat: Seat | None = None
@@ -372,6 +380,23 @@ class RemoteShard:
             return first, rest(), close
 
         return self._retrying(start)
+
+
+def _stub_on(channel: grpc.Channel) -> Any:
+    """The generated one, but the calls that carry rows go through `wire`."""
+    stub: Any = ShardStub(channel)  # type: ignore[no-untyped-call]
+    service = pb.DESCRIPTOR.services_by_name["Shard"]
+    for name in ("Lookup", "Prepare", "PrepareBulk", "Measure"):
+        method = service.methods_by_name[name]
+        bind: Any = channel.stream_unary if method.client_streaming else channel.unary_unary
+        parse = functools.partial(wire.parsed, getattr(pb, method.output_type.name))
+        serialize = operator.methodcaller("SerializeToString")
+        setattr(
+            stub,
+            name,
+            bind(f"/{service.full_name}/{name}", serialize, parse, _registered_method=True),
+        )
+    return stub
 
 
 def _wire_path(path: Path) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from zch.errors import InvalidInput, Unavailable
+from zch.rpc import wire
 
 _IDLE_SECONDS = 300
 
@@ -22,7 +23,7 @@ async def read_request(context: Any) -> bytes | None:
 
 def parse_request(kind: Any, data: bytes) -> Any:
     try:
-        return kind.FromString(data)
+        return wire.parsed(kind, data)
     except DecodeError:
         name, file = kind.DESCRIPTOR.full_name, kind.DESCRIPTOR.file.name.rpartition("/")[2]
         raise InvalidInput(f"the request is no valid {name}; see {file}") from None

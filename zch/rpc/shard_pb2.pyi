@@ -37,7 +37,7 @@ class BucketRange(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class Array(_message.Message):
-    __slots__ = ("dtype", "shape", "data")
+    __slots__ = ("dtype", "shape", "data", "padding")
     class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DTYPE_UNSPECIFIED: _ClassVar[Array.DType]
@@ -45,18 +45,22 @@ class Array(_message.Message):
         FLOAT32: _ClassVar[Array.DType]
         UINT32: _ClassVar[Array.DType]
         BOOL: _ClassVar[Array.DType]
+        BFLOAT16: _ClassVar[Array.DType]
     DTYPE_UNSPECIFIED: Array.DType
     INT64: Array.DType
     FLOAT32: Array.DType
     UINT32: Array.DType
     BOOL: Array.DType
+    BFLOAT16: Array.DType
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
     dtype: Array.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, dtype: _Optional[_Union[Array.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    padding: bytes
+    def __init__(self, dtype: _Optional[_Union[Array.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., padding: _Optional[bytes] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ()
@@ -193,7 +197,7 @@ class StatusReply(_message.Message):
     def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., tables: _Optional[_Mapping[str, StatusReply.Table]] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., max_memory: _Optional[int] = ..., staged: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("header", "tables", "missing")
+    __slots__ = ("header", "tables", "missing", "dtype")
     class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         INITIAL: _ClassVar[LookupRequest.Missing]
@@ -212,10 +216,12 @@ class LookupRequest(_message.Message):
     HEADER_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     tables: _containers.RepeatedCompositeFieldContainer[LookupRequest.Table]
     missing: LookupRequest.Missing
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupRequest.Table, _Mapping]]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ...) -> None: ...
+    dtype: Array.DType
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupRequest.Table, _Mapping]]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ...) -> None: ...
 
 class LookupReply(_message.Message):
     __slots__ = ("version", "tables")

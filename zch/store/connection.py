@@ -1,10 +1,12 @@
 """`connect`: a Store whose shards are workers."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from zch import checks, limits, native
 from zch.errors import InvalidInput
 from zch.records import check_seed
+from zch.rpc.array_codec import WIRE_DTYPES
 from zch.rpc.credentials import Credentials, FilePath
 from zch.shard.interface import Seat
 from zch.store.fleet import Fleet
@@ -22,6 +24,7 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT,
     rank: int | None = None,
     trainers: int | None = None,
+    wire_dtype: Literal["float32", "bfloat16"] = "float32",
     token: str | None = None,
     token_file: FilePath | None = None,
     tls_ca: FilePath | bool | None = None,
@@ -38,6 +41,8 @@ def connect(
         timeout: The seconds for which a call waits for a worker or for other trainers.
         rank, trainers: This trainer's place among those that take each step together. They
             default to those of `torch.distributed`, and else to a lone trainer.
+        wire_dtype: "bfloat16" halves the traffic, by rounding the rows of a lookup and each ID's
+            summed gradient. Stored rows stay float32, as do `assign`, `export` and `save`.
         token, token_file: The workers' bearer token. By default `ZCH_TOKEN`; empty means none.
         tls_ca: Turns TLS on. The PEM file of the CA that signed the workers' certificates, or
             True for the system's roots.
@@ -45,8 +50,9 @@ def connect(
     """
     seat = _seat(rank, trainers)
     timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
+    checks.one_of("wire_dtype", wire_dtype, tuple(WIRE_DTYPES))
     credentials = Credentials.load(token, token_file, tls_ca, tls_cert, tls_key)
-    return connect_with(addresses, tables, seed, timeout, seat, credentials)
+    return connect_with(addresses, tables, seed, timeout, seat, credentials, wire_dtype)
 
 
 def connect_with(
@@ -56,10 +62,12 @@ def connect_with(
     timeout: float,
     seat: Seat,
     credentials: Credentials | None,
+    wire_dtype: str = "float32",
 ) -> Store:
     native.configure()
+    native.core.keep_freed_memory()
     declared = by_name(() if tables is None else tables)
-    fleet = Fleet.dial(addresses, timeout, credentials)
+    fleet = Fleet.dial(addresses, timeout, credentials, wire_dtype)
     try:
         fleet.open(declared, None if seed is None else check_seed(seed))
     except BaseException:

@@ -54,10 +54,16 @@ class Fleet:
 
     @classmethod
     def dial(
-        cls, addresses: str | Iterable[str], timeout: float, credentials: Credentials | None = None
+        cls,
+        addresses: str | Iterable[str],
+        timeout: float,
+        credentials: Credentials | None = None,
+        wire_dtype: str = "float32",
     ) -> "Fleet":
         listed, credentials = parse_addresses(addresses), credentials or Credentials.load()
-        return cls([RemoteShard(address, timeout, credentials) for address in listed], timeout)
+        return cls(
+            [RemoteShard(address, timeout, credentials, wire_dtype) for address in listed], timeout
+        )
 
     @property
     def version(self) -> Version:

@@ -33,12 +33,8 @@ def ids_for(table: Table, values: Any) -> Int64s:
 def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Rows:
     """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
     shape = *ids.shape, width
-    if (
-        is_ready(values, torch.float32)
-        and values.shape == shape
-        and (rows := values.detach().numpy()).flags.aligned
-    ):
-        return rows.reshape(ids.size, width)
+    if is_ready(values, torch.float32) and values.shape == shape:
+        return values.detach().numpy().reshape(ids.size, width)
     where = f"table {table.name!r}: {what}"
     if isinstance(values, torch.Tensor):
         if values.is_complex() or not is_plain(values):

@@ -355,6 +355,7 @@ class Store:
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""
+        self._prefetches.wait()
         self._fleet.close()
 
     def __enter__(self) -> Self:

@@ -137,12 +137,11 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         mixed = [feature.values() for feature in features.values()]
         ids = as_ids(unmix(mixed[0] if len(mixed) == 1 else torch.cat(mixed)))
         self._check_routing(ids)
-        slots = np.empty(ids.size, np.int64)
         with self._turn:
             if self.training:
-                batch = Batch(ids)
-                self._admit(batch).take(batch.inverse, out=slots, mode="wrap")
+                slots = self._admit(ids)
             else:
+                slots = np.empty(ids.size, np.int64)
                 self._current_map().find(ids, slots)
         parts = iter(torch.from_numpy(slots).add_(self._offset).split([len(m) for m in mixed]))
         return _with_values(features, lambda values: next(parts).to(values.device))
@@ -247,7 +246,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 "once, in preprocess, and shard it with TorchRec's row-wise sharders"
             )
 
-    def _admit(self, batch: Batch) -> Int64s:
+    def _admit(self, ids: Int64s) -> Int64s:
         if self._replicated:
             raise InvalidInput(
                 f"{self._label}: under DDP each rank would give one slot to another ID. Shard its "
@@ -255,7 +254,9 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             )
         place, slot_map = surroundings.place_of(self, self._label), self._current_map()
         self._map = None  # If we are interrupted, the buffers decide.
-        slots, evicted, rejected = slot_map.admit(batch)
+        each = np.empty(ids.size, np.int64)
+        evicted, rejected = slot_map.admit(ids, each)
+        slots = Batch(each).ids
         where = torch.from_numpy(slots).to(self.device)
         _, _, last_steps = columns = slot_map.read(slots)
         for buffer, column in zip(self._state(), columns, strict=True):
@@ -282,7 +283,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 f"is full: {rejected:,} new IDs share their buckets' last slots. Raise its "
                 "zch_size; zch.torchrec.zch_size_for gives one for a number of IDs",
             )
-        return slots
+        return each
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -12,8 +12,8 @@ from zch.workloads.plan.demand import Demand
 
 MIB = 2**20
 
-# RecordSet: an ID and its Usage.
-_ID_BYTES, _USAGE_BYTES = 8, 20
+# RecordSet: an ID, its Usage, and its clock. Tables with a TTL are taken to be given one.
+_ID_BYTES, _USAGE_BYTES, _CLOCK_BYTES = 8, 12, 8
 # IdMap: 9.6 IDs to a 64-byte group. Maps grow by halves, so on average they are 0.5 / ln 1.5 times
 # as large as they need be, and GroupArena lets an eighth more lie retired.
 _MAP_BYTES = 64 / 9.6 * 0.5 / math.log(1.5) * 9 / 8
@@ -138,11 +138,12 @@ def _of_table(demand: Demand, world_size: int) -> Memory:
         eviction += queue(pending)
     if orders or drops_pending:
         eviction += (rows + pending) * _LOG_BYTES + buckets * _LOG_BUCKET_BYTES
+    widths = _ID_BYTES, _USAGE_BYTES, _CLOCK_BYTES if table.ttl else 0, _MAP_BYTES
     return Memory(
         rows=_arrays(rows, 4 * table.dim, 4 * state_dim(table)),
-        index=_arrays(rows, _ID_BYTES, _USAGE_BYTES, _MAP_BYTES) + buckets * _BUCKET_BYTES,
+        index=_arrays(rows, *widths) + buckets * _BUCKET_BYTES,
         eviction=round(eviction),
-        pending=_arrays(pending, _ID_BYTES, _USAGE_BYTES, _MAP_BYTES),
+        pending=_arrays(pending, *widths),
     )
 
 
