@@ -41,6 +41,8 @@ def test_lists_take_commas_and_repeats_and_separators_take_names():
         ("--ids a --label y --dense Y", "is the label"),
         ("--ids a --text-ids b", "not among --ids"),
         ("--ids a --time-format DD/MM", "day-first"),
+        ("--ids a --time-format day-first", "needs --time"),
+        ("--ids a --label y --time Y", "is the label"),
     ],
 )
 def test_a_usage_error(flags, message):

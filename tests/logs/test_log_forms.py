@@ -100,3 +100,11 @@ def test_a_flag_reads_what_cannot_be_detected(tmp_path, content, flags):
 
 def test_a_cell_that_spells_a_column_is_not_the_header(tmp_path):
     assert read(tmp_path, ",id,kind\n0,5,id\n1,6,x\n")["id"] == [[5], [6]]
+
+
+def test_a_repeated_header_is_skipped_in_any_letter_case(tmp_path):
+    assert read(tmp_path, "Id,b\n1,x\nID,B\n2,x\nid,b\n3,x\n")["id"] == [[1], [2], [3]]
+
+
+def test_a_quoted_cell_may_run_over_lines_among_tabs(tmp_path):
+    assert read(tmp_path, 'id\tb\n1\t"two\nlines"\n2\tx\n')["id"] == [[1], [2]]

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
-from log_samples import ids_in, parquet, text_id
+from log_samples import ids_in, parquet, read, text_id
 
 from zch import InvalidInput
 
@@ -80,3 +80,18 @@ def test_a_parquet_type(tmp_path, values, kind, ids):
 def test_a_parquet_float_that_may_not_be_the_id_is_refused(tmp_path, values, kind):
     with pytest.raises(InvalidInput, match="row 2, column 'id'"):
         ids_in(tmp_path, parquet(id=pa.array(values, kind)))
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([None, 2**60], pa.timestamp("ms")),
+        ([None, [2**60]], pa.list_(pa.timestamp("ms"))),
+        ([None, 2**60], pa.duration("s")),
+        ([None, 1], pa.timestamp("ms", "No/Where")),
+    ],
+)
+@pytest.mark.parametrize("flags", [{"ids": ("x",)}, {"ids": ("id",), "dense": ("x",)}])
+def test_a_time_that_python_cannot_hold_is_refused_with_its_place(tmp_path, values, kind, flags):
+    with pytest.raises(InvalidInput, match=r"row 2, column 'x': a .*\[m?s"):
+        read(tmp_path, parquet(id=[1, 2], x=pa.array(values, kind)), **flags)

@@ -118,6 +118,10 @@ def _checked(spec: LogSpec) -> LogSpec:
             f"{spec.label!r} is the label, so a model must not see it; "
             "take it out of --ids and --dense"
         )
+    if spec.time_format is not None and spec.time is None:
+        raise click.UsageError("--time-format needs --time")
+    if spec.time is not None and spec.label is not None and folded(spec.time) == folded(spec.label):
+        raise click.UsageError(f"{spec.label!r} is the label; give --time the column of times")
     for name in spec.text_ids:
         if not positions_of(name, spec.ids):
             raise click.UsageError(f"--text-ids names {name!r}, which is not among --ids")

@@ -1,5 +1,6 @@
 """What every format gives, and every kind of column takes: blocks of raw cells."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -37,11 +38,18 @@ class JsonFloat(Decimal):
     """Exactly the digits in the file, though their writer may have held them in a float."""
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    kind: str
+
+
 class BadCell(Exception):
     """Says what is wrong with a value, and the fix. The reader adds the file and the place."""
 
     def __init__(self, value: Any, complaint: str, row: int = 0) -> None:
         shown = str(value)[:60] if isinstance(value, Decimal) else show(value)
+        if isinstance(value, Unreadable):
+            shown = f"a {value.kind}"
         super().__init__(f"{'an empty cell' if value in (None, '') else shown} {complaint}")
         self.row = row
 
@@ -65,15 +73,26 @@ def matches(values: Cells, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(found.to_numpy(zero_copy_only=False))
 
 
+def items_of(array: Cells, indices: Int64s | None = None) -> list[Any]:
+    """As Python values. One that Python cannot hold becomes an object that every parser refuses."""
+    array = array if indices is None else array.take(indices)
+    with contextlib.suppress(OverflowError, ValueError):
+        return list(array.to_pylist())
+    items = []
+    for scalar in array:
+        try:
+            items.append(scalar.as_py())
+        except (OverflowError, ValueError):  # A time past the year 9999, or in an unknown zone.
+            items.append(Unreadable(str(array.type)))
+    return items
+
+
 def parse_each(
     parse: Callable[[Any], T], values: Cells, codes: Int64s, chosen: NDArray[np.bool_]
 ) -> list[T]:
     """Parses the chosen ones of `distinct`'s values. An error gets its value's first row."""
     indices = np.flatnonzero(chosen)
-    if isinstance(values, list):
-        items = [values[index] for index in indices]
-    else:
-        items = values.take(indices).to_pylist()
+    items = (values[i] for i in indices) if isinstance(values, list) else items_of(values, indices)
     parsed: list[T] = []
     try:
         for item in items:

@@ -51,18 +51,26 @@ def _data_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with its first line. A row is held back until it is known not to be the footer."""
     reader = split_rows(lines, layout.separator, spec.quotes)
-    width, first_name = len(layout.names), layout.names[0]
-    header = list(map(folded, layout.names))
+    width, header = len(layout.names), list(map(folded, layout.names))
+    spellings = {*header, *(name.lower() for name in layout.names)}  # Folding each row is slow.
     offset = following = layout.lines_to_skip + 1
     held = None
     try:
         for row in reader:
             line, following = following, offset + reader.line_num
-            if len(row) != width or not row[0].strip() or row[0] == first_name:
-                if not "".join(row).strip() or list(map(folded, row[:width])) == header:
+            if len(row) != width or not row[0].strip() or row[0].lower() in spellings:
+                names = list(map(folded, row[:width])) if "".join(row).strip() else header
+                if names == header:
                     continue  # Empty, or the header again where files were joined.
+                if spec.columns is None and sorted(names) == sorted(header):
+                    raise InvalidInput(
+                        f"{spec.path}, line {line}: the header comes again with its columns in "
+                        "another order; give all rows the same order"
+                    )
                 if len(row) != width:
                     row = _fitted(spec, layout, line, row)
+            if following > line + 1:
+                _refuse_swallowed_rows(spec, layout, line, row)
             if held:
                 yield held
             held = line, row
@@ -80,7 +88,9 @@ def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[st
     width = len(layout.names)
     if len(row) > width and len(row) in layout.widths and not "".join(row[width:]).strip():
         return row[:width]
-    if len(row) == 1:
+    if spec.columns is not None and len(row) in layout.widths and len(row) > 1:
+        fix = "give --columns a name for each, also for those that are not used"
+    elif len(row) == 1:
         fix = "delete the line if it is a title or a note, or else pass --separator"
     elif len(row) < width:
         fix = f"column {show(layout.names[len(row)])} is lacking; complete or delete the line"
@@ -91,6 +101,19 @@ def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[st
         f"{'cell' if len(row) == 1 else 'cells'}, but "
         f"{'the header' if spec.columns is None else '--columns'} names {width}; {fix}"
     )
+
+
+def _refuse_swallowed_rows(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    if layout.separator in (",", ";") or len(row) == 1:
+        return  # Prose has these too, and programs that separate by them quote properly.
+    mark = layout.separator if len(layout.separator) == 1 else STAND_IN
+    lines = [text for text in mark.join(row).split("\n") if text.strip()]
+    if len(lines) > 1 and all(text.count(mark) == len(row) - 1 for text in lines):
+        raise InvalidInput(
+            f"{spec.path}, line {line}: a quoted cell runs over {len(lines)} lines that each look "
+            'like a row; pass --no-quotes if " is plain text'
+        )
 
 
 def _refuse_footer(spec: LogSpec, line: int, row: list[str]) -> None:

@@ -43,6 +43,11 @@ class IdLists(NamedTuple):
     values: Int64s
     lengths: Int64s
 
+    def take(self, rows: Int64s) -> "IdLists":
+        ends, kept = np.cumsum(self.lengths), self.lengths[rows]
+        shifts = np.repeat(ends[rows] - np.cumsum(kept), kept)
+        return IdLists(self.values[shifts + np.arange(shifts.size)], kept)
+
 
 @dataclass(frozen=True)
 class Events:

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from zch.ids import hash_text
-from zch.native import Int64s
 from zch.workloads.logs.cells import (
     MISSING,
     BadCell,
     Cells,
     JsonFloat,
+    Unreadable,
     distinct,
     matches,
     parse_each,
@@ -34,6 +34,11 @@ _SHEET_ERROR = re.compile(r"#(?:REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|##+)")
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')  # How exports keep Excel from dropping zeros.
 _QUOTED = r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'"""
 _ITEM = re.compile(rf"""\s*(?:(?:{_QUOTED})\s*,?|([^,"'\[\]][^,\[\]]*)(?:,|$))""")
+# As PostgreSQL writes an array, and Python a tuple. With text inside, it may be one name or GUID.
+_ENTRY = r" *(?:-?[0-9]{1,20}|NULL|None) *"
+_SET_OR_TUPLE = re.compile(
+    rf"\{{(?:{_ENTRY}(?:,{_ENTRY})*)?\}}|\((?:(?:{_ENTRY},)+(?:{_ENTRY})?)?\)"
+)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 _AS_TEXT = "if the column holds codes, name it in --text-ids"
 _EXPORT = "write the column as integers or text, from the original data"
@@ -65,7 +70,7 @@ class IdParser:
         flat[~from_plain] = unsigned.view(np.int64)
         if plain.any():
             flat[from_plain] = values.filter(plain).cast(pa.int64()).to_numpy()
-        return _take(flat, lengths, codes)
+        return IdLists(flat, lengths).take(codes)
 
     def _of_integer_lists(self, cells: Cells) -> IdLists:
         """A long history in each row would be slow to parse item by item."""
@@ -93,6 +98,8 @@ class IdParser:
             return [text]
         if text.startswith("[") and text.endswith("]"):
             return self._bracketed(text)
+        if _SET_OR_TUPLE.fullmatch(text):
+            return text[1:-1].split(",")
         return text.split(self._separator) if self._separator else [text]
 
     def _bracketed(self, text: str) -> list[str]:
@@ -136,6 +143,7 @@ class IdParser:
         if isinstance(value, int | uuid.UUID):
             return self._id_of_text(str(value))
         kind = "an object" if isinstance(value, tuple | dict) else f"a {type(value).__name__}"
+        kind = "a time" if isinstance(value, Unreadable) else kind
         raise BadCell(value, f"is no ID but {kind}; write an integer, text or a flat list of them")
 
     def _id_of_text(self, text: str) -> int | None:
@@ -168,6 +176,8 @@ class IdParser:
             if grouped[1] != self._decimal:
                 return text.replace(grouped[1], "")
         if integer := _INTEGER.fullmatch(text):
+            if integer[2] and _may_be_rounded(integer[1]):
+                raise BadCell(text, f"is a float too large to hold an ID exactly; {_EXPORT}")
             return integer[1]
         if _SCIENTIFIC.fullmatch(text):
             raise BadCell(text, f"is a float that may have lost digits; {_EXPORT}; {_AS_TEXT}")
@@ -182,6 +192,12 @@ class IdParser:
         return None
 
 
+def _may_be_rounded(digits: str) -> bool:
+    """Whether this is how a float prints that stands for several integers."""
+    number = float(digits)
+    return abs(number) >= 2**53 and Decimal(digits) in (Decimal(number), Decimal(repr(number)))
+
+
 def _unescaped(text: str) -> str:
     def character(escape: re.Match[str]) -> str:
         if escape[1]:
@@ -191,10 +207,3 @@ def _unescaped(text: str) -> str:
     # Going through UTF-16 joins the halves in which JSON writes a character past U+FFFF.
     units = _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass")
     return units.decode("utf-16", "surrogatepass")
-
-
-def _take(flat: Int64s, lengths: Int64s, codes: Int64s) -> IdLists:
-    """The lists numbered `codes`, one after another."""
-    taken = lengths[codes]
-    shift = (np.cumsum(lengths) - lengths)[codes] - (np.cumsum(taken) - taken)
-    return IdLists(flat[np.repeat(shift, taken) + np.arange(taken.sum())], taken)

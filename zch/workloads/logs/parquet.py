@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from zch.errors import InvalidInput
-from zch.workloads.logs.cells import BLOCK_ROWS, Block
+from zch.workloads.logs.cells import BLOCK_ROWS, Block, items_of
 from zch.workloads.logs.events import LogSpec
 from zch.workloads.logs.names import position_of
 from zch.workloads.logs.source import Source
@@ -46,7 +46,7 @@ def _plain(array: Any) -> Any:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if isinstance(array.type, pa.BaseExtensionType):
-        return array.to_pylist()
+        return items_of(array)
     if pa.types.is_string_view(array.type) or pa.types.is_date(array.type):
         return array.cast(pa.large_string())
     if pa.types.is_decimal(array.type) and array.type.bit_width < 128:

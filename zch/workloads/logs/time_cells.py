@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from zch.workloads.logs.cells import MISSING, BadCell, Cells
+from zch.workloads.logs.cells import MISSING, BadCell, Cells, items_of
 from zch.workloads.logs.number_cells import Doubles, LookAhead, NumberParser, refuse_first
 
 _DAY_FIRST, _MONTH_FIRST = ORDERS = ("day-first", "month-first")
@@ -50,7 +50,7 @@ class TimeParser:
             return seconds
 
         if self._pattern and isinstance(cells, pa.Array):
-            cells = cells.to_pylist()  # Or digits alone would pass for a number.
+            cells = items_of(cells)  # Or digits alone would pass for a number.
         times = self._numbers(cells, time)
         is_date = np.isin(times, list(dates))
         if self._has_dates is None:
