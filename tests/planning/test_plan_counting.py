@@ -25,10 +25,10 @@ def test_a_checkpoint_counts_with_its_deltas(tmp_path, planned):
 
 
 def test_a_log_plans_as_its_toml_does(tmp_path, planned):
-    rows = [f"u{row % 700},{row % 3}|{10 + row % 5}" for row in range(2000)]
+    rows = [f"u{row},{row % 3}|{10 + row % 5}" for row in range(2000)]
     (log := tmp_path / "log.csv").write_text("\n".join(["user,tags", *rows]))
     toml = """
-        tables.user = { dim = 8, optimizer = "adam", ids = 700, ids_per_step = 100 }
+        tables.user = { dim = 8, optimizer = "adam", ids = 2000, ids_per_step = 100 }
         tables.tags = { dim = 8, optimizer = "adam", ids = 8, ids_per_step = 8 }
     """
     flags = "--ids=user,tags", "--dim=8", "--optimizer=adam", "--batch-size=100"
@@ -49,16 +49,12 @@ def test_the_count_is_exact_while_small_and_close_beyond(count):
     assert counter.count() == pytest.approx(count, rel=0 if counter.is_exact else 0.008)
 
 
-@pytest.mark.parametrize("piece", [1, 7, 50, 64, 1000])
-def test_batches_do_not_depend_on_how_the_log_is_read(piece):
-    random = np.random.default_rng(0)
-    cells = [random.integers(300, size=random.integers(4)) for _ in range(520)]
+def test_a_batch_is_of_shuffled_rows_however_the_log_is_read():
+    users = np.repeat(np.arange(1000), 20)  # Sorted, so 1,000 neighbouring rows have 50 users.
 
-    def events(some):
-        lists = IdLists(np.concatenate(some), np.array([len(cell) for cell in some]))
-        return Events({"t": lists}, *[np.zeros(len(some))] * 3)
+    def per_step(piece):
+        lists = (IdLists(some, np.ones_like(some)) for some in np.split(users, users.size // piece))
+        log = (Events({"t": each}, *[np.zeros(piece)] * 3) for each in lists)
+        return from_events(log, 8, zch.optim.SGD(), 1000)[0].ids_per_step
 
-    log = [events(cells[at : at + piece]) for at in range(0, 520, piece)]
-    (demand,) = from_events(log, 8, zch.optim.SGD(), 50)
-    distinct = [len(set(np.concatenate(cells[at : at + 50]))) for at in range(0, 500, 50)]
-    assert demand.ids_per_step == np.ceil(np.mean(distinct))
+    assert per_step(100) == per_step(20_000) == pytest.approx(1000 * (1 - 0.95**20), rel=0.05)

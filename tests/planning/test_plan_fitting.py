@@ -20,21 +20,21 @@ BILLION = "tables.t = { dim = 64, ids = 1e9 }"  # 297 GB of tables.
 def test_tables_must_fit_the_default_share_and_not_just_the_memory(planned):
     report = planned(BILLION, "--memory=100GB")
     obstacles = [report["at"][size]["obstacle"] for size in (2, 4, 6)]
-    assert obstacles == ["over --memory", "tables over --max-memory", None]
+    assert obstacles == ["memory", "max_memory", None]
     assert report["recommended"] == 6
 
 
 def test_beside_a_gpu_the_index_must_fit_the_host(planned):
     assert planned(BILLION, "--device=cuda", "--memory=100GB")["recommended"] == 4
     report = planned(BILLION, "--device=cuda", "--memory=100GB", "--host-memory=8GB")
-    assert (report["at"][6]["obstacle"], report["recommended"]) == ("over --host-memory", 8)
+    assert (report["at"][6]["obstacle"], report["recommended"]) == ("host_memory", 8)
 
 
 @pytest.mark.parametrize(
     ("settings", "obstacle"),
     [
-        ("dim = 1, ids = 3e9", "too many rows for a shard"),
-        ("dim = 256, ids = 2e6, ids_per_step = 2e6", "step too large"),
+        ("dim = 1, ids = 3e9", "rows"),
+        ("dim = 256, ids = 2e6, ids_per_step = 2e6", "step"),
     ],
 )
 def test_limits_hold_with_any_memory(planned, settings, obstacle):

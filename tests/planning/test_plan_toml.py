@@ -66,6 +66,8 @@ def test_the_policy_decides_what_is_held(planned, settings, rows, pending, evict
         ('tables.t = { dim = 8, optimizer = { name = "adam", beta = 1 } }', "mean 'betas'?"),
         ('tables.t = { dim = 8, optimizer = { name = "sgd", lr = -1 } }', "'t': optimizer: SGD's"),
         ("[tables.t]\nids = 1,000", "line 2"),
+        ("[tables.t]\ndim\xa0= 8", "line 2, column 4); that is a non-breaking space"),
+        ("[tables.t]\ninit = \u201czeros\u201d", "left double quotation mark"),
     ],
 )
 def test_a_mistake_is_named(run_plan, toml, message):

@@ -107,7 +107,7 @@ def plan(
     report = _report(demands, fitting.Setup(memory, device, host_memory, trainers))
     click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
     if report["recommended"] is None:
-        raise click.ClickException(_why_none_fits(report["world_sizes"][-1]))
+        raise click.ClickException(_why_none_fits(report["world_sizes"][-1], memory))
 
 
 def _refuse_log_flags(kind: str) -> None:
@@ -166,7 +166,7 @@ def _as_text(report: dict[str, Any]) -> str:
         host, device = line["host_memory"], line["device_memory"]
         figures = [memory["total"] for memory in (host, device) if memory]
         figures += [line["checkpoint"], line["traffic_per_step"]]
-        fits = f"no: {line['obstacle']}" if line["obstacle"] else "yes"
+        fits = f"no: {fitting.OBSTACLES[line['obstacle']]}" if line["obstacle"] else "yes"
         sizes.append([str(line["world_size"]), *map(as_size, figures), fits])
         if line["world_size"] == report["recommended"]:
             ending.append(f"Recommended: world size {line['world_size']}. Its fullest worker holds")
@@ -185,12 +185,12 @@ def _parts(memory: dict[str, int]) -> str:
     )
 
 
-def _why_none_fits(largest: dict[str, Any]) -> str:
+def _why_none_fits(largest: dict[str, Any], memory: int) -> str:
     needs = f"{as_size(largest['host_memory']['total'])} on the host"
     if device := largest["device_memory"]:
         needs += f" and {as_size(device['total'])} on the GPU"
     return (
-        f"no world size fits ({largest['obstacle']}). Even one of {largest['world_size']} workers "
-        f"needs {needs}. Give each more memory, or use a capacity, a smaller dim, an optimizer "
-        "with less state or smaller steps"
+        f"no world size fits ({fitting.OBSTACLES[largest['obstacle']]}). Even one of "
+        f"{largest['world_size']} workers needs {needs}, and --memory is {as_size(memory)}. Give "
+        "each more, or use a capacity, a smaller dim, an optimizer with less state or smaller steps"
     )

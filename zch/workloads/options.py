@@ -2,7 +2,9 @@
 
 import codecs
 import difflib
+import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,10 +33,25 @@ def read_toml(path: Path | str) -> dict[str, Any]:
         raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from None
     if len(data) > _MAX_TOML_BYTES:
         raise InvalidInput(f"{path} is too large for a file of settings; check the path")
+    text = ""
     try:
-        return tomllib.loads(_text_of(data).replace("\r\n", "\n").replace("\r", "\n"))
+        text = _text_of(data).replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}") from None
+        raise InvalidInput(f"{path} is not valid TOML: {error}{_lookalike(text, error)}") from None
+
+
+def _lookalike(text: str, error: Exception) -> str:
+    """Web pages and word processors put in characters that look right, or cannot be seen."""
+    if not (place := re.search(r"\(at line (\d+), column (\d+)\)$", str(error))):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if found.isascii():
+        return ""
+    if found in "\xa0\u2007\u202f":
+        return "; that is a non-breaking space, so type a plain one"
+    name = unicodedata.name(found, "character").lower()
+    return f"; that is U+{ord(found):04X} ({name}), so retype the line in plain characters"
 
 
 def _text_of(data: bytes) -> str:
@@ -44,6 +61,17 @@ def _text_of(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return data.decode("cp1252")
+
+
+def whole(value: Any) -> Any:
+    """TOML reads 1e9 as a float."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if exact else value
+
+
+def as_choice(given: Any) -> Any:
+    """`Rowwise_Adagrad` is `rowwise-adagrad`."""
+    return given.strip().lower().replace("_", "-") if isinstance(given, str) else given
 
 
 def check_keys(where: str, given: Any, allowed: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from zch import checks, limits
 from zch.errors import InvalidInput
 from zch.init import Normal, Uniform, Zeros
 from zch.tables import Table, by_name
-from zch.workloads.options import OPTIMIZERS, check_keys, read_toml
+from zch.workloads.options import OPTIMIZERS, as_choice, check_keys, read_toml, whole
 from zch.workloads.plan.demand import Demand
 
 _OPTIONS = [field.name for field in dataclasses.fields(Table) if field.name != "name"]
@@ -39,7 +39,7 @@ def _demand(name: str, given: Any, batch_size: int) -> Demand:
     check_keys(where, given, _OPTIONS + _COUNTS)
     if "dim" not in given:
         raise InvalidInput(f"{where} lacks dim; add a line such as dim = 64")
-    options = {key: _whole(value) for key, value in given.items() if key in _OPTIONS}
+    options = {key: whole(value) for key, value in given.items() if key in _OPTIONS}
     for key, kinds in (("optimizer", OPTIMIZERS), ("init", _INITS)):
         if key in options:
             options[key] = _named(f"{where}: {key}", options[key], kinds)
@@ -50,7 +50,7 @@ def _demand(name: str, given: Any, batch_size: int) -> Demand:
 
     def count(key: str, most: int) -> int | None:
         return (
-            checks.integer(f"{where}: {key}", _whole(given[key]), 0, most) if key in given else None
+            checks.integer(f"{where}: {key}", whole(given[key]), 0, most) if key in given else None
         )
 
     ids, pending = count("ids", _MOST_IDS), count("pending", _MOST_IDS)
@@ -68,15 +68,8 @@ def _demand(name: str, given: Any, batch_size: int) -> Demand:
     )
 
 
-def _whole(value: Any) -> Any:
-    """TOML reads 1e9 as a float."""
-    exact = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if exact else value
-
-
 def _choice(where: str, given: Any, choices: list[str]) -> str:
-    word = given.strip().lower().replace("_", "-") if isinstance(given, str) else given
-    return checks.one_of(where, word, choices)
+    return checks.one_of(where, as_choice(given), choices)
 
 
 def _named(where: str, given: Any, kinds: Mapping[str, type]) -> Any:

@@ -11,6 +11,14 @@ from zch.workloads.plan.demand import Demand
 # A worker's defaults, which lie in a layer above this. Tests hold the two together.
 HOST_SHARE, GPU_SHARE = 0.7, 0.8
 LEAST_REPLY_BYTES, LEAST_STEP_BYTES = 2**24, 2**28
+# The keys are in the JSON, so they are public; the words may change.
+OBSTACLES = {
+    "memory": "over --memory",
+    "max_memory": "tables over --max-memory",
+    "host_memory": "over --host-memory",
+    "rows": "too many rows for a shard",
+    "step": "step too large",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Estimate:
     device: costs.Memory | None
     checkpoint: int
     traffic: int
-    obstacle: str | None  # Why it does not fit.
+    obstacle: str | None  # Why it does not fit: a key of OBSTACLES.
 
 
 def estimates(demands: Sequence[Demand], setup: Setup) -> list[Estimate]:
@@ -66,17 +74,17 @@ def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estima
 def _lack_of_memory(setup: Setup, host: costs.Memory, device: costs.Memory | None) -> str | None:
     home = host if device is None else device
     if sum(home) > setup.memory:
-        return "over --memory"
+        return "memory"
     if home.of_tables > setup.max_memory:
-        return "tables over --max-memory"
+        return "max_memory"
     if setup.host_memory is not None and sum(host) > setup.host_memory:
-        return "over --host-memory"
+        return "host_memory"
     return None
 
 
 def _passed_limit(demands: Sequence[Demand], setup: Setup, world_size: int) -> str | None:
     if any(costs.fullest_size(demand, world_size).rows > limits.MAX_SLOTS for demand in demands):
-        return "too many rows for a shard"
+        return "rows"
     # A lookup's reply is a little smaller than the part, and its request much smaller.
     part, budget = costs.part_bytes(demands, world_size), setup.request_budget
     ids = sum(costs.fullest_share(demand.ids_per_step, world_size) for demand in demands)
@@ -85,5 +93,5 @@ def _passed_limit(demands: Sequence[Demand], setup: Setup, world_size: int) -> s
         or part * setup.trainers > max(budget, LEAST_STEP_BYTES)
         or 8 * ids > limits.MAX_REQUEST_BYTES
     ):
-        return "step too large"
+        return "step"
     return None

@@ -7,7 +7,6 @@ import numpy as np
 
 from zch.checkpoint.reader import open_checkpoint
 from zch.errors import InvalidInput
-from zch.native import Int64s
 from zch.records import Size
 from zch.tables import Optimizer, Table
 from zch.workloads.logs.events import Events, IdLists
@@ -50,30 +49,22 @@ def from_events(
 
 
 class _Column:
-    """Batches run on across the pieces in which the log is read."""
+    """A batch is of random rows, as trainers shuffle. Neighbouring rows share far more IDs."""
 
     def __init__(self, batch_size: int) -> None:
         self.in_all = DistinctCounter()
         self._batch_size = batch_size
-        self._open: list[Int64s] = []
-        self._open_rows = self._batches = self._in_batches = 0
+        # Each row draws a key, and those with the lowest are the batch.
+        self._random, self._keys = np.random.default_rng(0), np.empty(0)
+        self._batch = IdLists(np.empty(0, np.int64), np.empty(0, np.int64))
 
     def add(self, lists: IdLists) -> None:
         self.in_all.add(lists.values)
-        size = self._batch_size
-        ends = np.cumsum(lists.lengths)[size - self._open_rows - 1 :: size]
-        *closing, rest = np.split(lists.values, ends)
-        for ids in closing:
-            self._open.append(ids)
-            self._in_batches += self._distinct_in_open()
-            self._batches += 1
-            self._open = []
-        self._open.append(rest)
-        self._open_rows = (self._open_rows + len(lists.lengths)) % size
+        self._keys = np.append(self._keys, self._random.random(len(lists.lengths)))
+        self._batch = IdLists(*map(np.concatenate, zip(self._batch, lists, strict=True)))
+        if self._keys.size > self._batch_size:
+            kept = np.argpartition(self._keys, self._batch_size)[: self._batch_size]
+            self._keys, self._batch = self._keys[kept], self._batch.take(kept)
 
     def per_batch(self) -> int:
-        """The mean of the distinct IDs in whole batches, if there are any."""
-        return -(-self._in_batches // self._batches) if self._batches else self._distinct_in_open()
-
-    def _distinct_in_open(self) -> int:
-        return len(sorted_distinct(np.concatenate(self._open)))
+        return len(sorted_distinct(self._batch.values))
