@@ -68,3 +68,22 @@ def test_auc_is_the_share_of_pairs_in_order():
     assert scores.auc() == pytest.approx(float((gaps.sign() + 1).mean() / 2))
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
     assert scores.log_loss() == pytest.approx(float(loss))
+
+
+def test_ids_that_got_no_row_still_collide_under_hashing(tmp_path):
+    users = [*range(10)] * 30 + [*range(100, 400)]
+    lines = [f"{user},{at % 2},{at}" for at, user in enumerate(users * 2)]
+    (tmp_path / "log.csv").write_text("\n".join(["user,liked,at", *lines]))
+    flags = "--min-count=5", "--test-share=0.5", "--compare-hashing"
+    columns = "--label=liked", "--ids=user", "--time=at"
+    result = report(tmp_path / "log.csv", *flags, columns=columns)
+    assert result["tables"]["user"]["rows"] == 10
+    assert result["hashing"]["collision_share"] == 1  # 310 IDs in 10 rows.
+
+
+def test_an_empty_column_is_warned_of(tmp_path):
+    lines = [f"{at % 5},,,{at % 2}" for at in range(100)]
+    (tmp_path / "log.csv").write_text("\n".join(["user,item,price,liked", *lines]))
+    with pytest.warns(RuntimeWarning, match="is empty") as caught:
+        report(tmp_path / "log.csv", columns=("--label=liked", "--ids=user,item", "--dense=price"))
+    assert [str(warning.message).split("'")[1] for warning in caught] == ["item", "price"]

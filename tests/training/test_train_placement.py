@@ -1,8 +1,11 @@
 """The same run in this process, on workers, under torchrun, and in two halves."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from processes import free_ports
@@ -10,6 +13,7 @@ from training_support import COLUMNS, QUICK, invoke, report, write_log
 
 from zch.workloads import demo
 from zch.workloads.logs.events import LogSpec
+from zch.workloads.train.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +38,18 @@ def test_resuming_on_another_log_trains_on(log, tmp_path):
     later = report(write_log(tmp_path / "next.csv", seed=1), f"--resume={tmp_path / 'ckpt'}")
     assert (later["model"], later["step"]) == ("dlrm", 2 * first["step"])
     assert later["log_loss"] < first["log_loss"]
+
+
+def test_sigterm_leaves_no_parsed_log_behind(log, tmp_path, monkeypatch):
+    def terminate(*_):
+        assert list(tmp_path.glob("zch-train-*"))
+        assert callable(signal.getsignal(signal.SIGTERM))  # Or the signal would end pytest.
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(Trainer, "fit_epoch", terminate)
+    assert invoke(log).exit_code == 128 + signal.SIGTERM
+    assert not list(tmp_path.glob("zch-train-*"))
 
 
 def test_two_trainers_agree_with_one(log, unbroken):

@@ -6,14 +6,15 @@ from training_support import invoke, report
 import zch
 
 TOML = """
-model = "sparse-nn"
+model = "Sparse_NN"
+capacity = 1e6
 [tables]
 optimizer = "sgd"
 lr = 3
 momentum = 0.5
 weight_decay = 0.001
 [dense]
-optimizer = "adamw"
+optimizer = "AdamW"
 lr = 0.01
 momentum = 0.8
 """
@@ -42,6 +43,14 @@ def test_a_resumed_run_takes_new_rates(log, tmp_path):
     assert next(weights).equal(next(weights))
 
 
+def test_a_checkpoint_warns_of_another_split_and_of_being_replaced(log, tmp_path):
+    report(log, f"--save={tmp_path}")
+    with pytest.warns(RuntimeWarning, match="will flatter it"):
+        report(log, f"--resume={tmp_path}", "--time=at")
+    with pytest.warns(RuntimeWarning, match="will be replaced"):
+        report(log, f"--save={tmp_path}")
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -53,6 +62,12 @@ def test_a_resumed_run_takes_new_rates(log, tmp_path):
         (["--resume"], "give --resume a checkpoint"),
         (["--resume=ckpt", "--model=dlrm"], "--model deepfm, not dlrm"),
         (["--resume=ckpt", "--ids=at"], "--ids user,item,tags, not"),
+        (["--resume=ckpt", "--text-ids=user"], "--text-ids (none), not user"),
+        (["--resume=ckpt", "--weight-decay=0.1"], "--weight-decay 0.0, not 0.1"),
+        (["--resume=ckpt", "--compare-hashing"], "would have a lead"),
+        (["--save=new", "--resume"], "leave out --resume"),
+        (["--capacity=0"], "in the flags, capacity must be"),
+        (["--config=top.toml"], "under [tables] or [dense]"),
         (["--resume=plain"], "no model of zch train"),
         (["--config=typo.toml"], "did you mean 'momentum'"),
         (["--positive-from=9"], "labels are negative"),
@@ -66,6 +81,7 @@ def test_a_slip_names_its_remedy(log, tmp_path, monkeypatch, flags, words):
         report(log, "--save=ckpt")
     zch.Store([]).save("plain")
     (tmp_path / "typo.toml").write_text("[dense]\nmomentun = 0.9")
+    (tmp_path / "top.toml").write_text("lr = 0.1")
     result = invoke(log, *flags)
     assert result.exit_code != 0
     assert words in result.output

@@ -1,8 +1,11 @@
 """The `zch train` command."""
 
+import contextlib
 import json
+import signal
+import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +34,7 @@ def _setting(flag: str, text: str, kind: Any) -> Any:
 
 def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        _setting("--model", "The dense part.", click.Choice(MODELS)),
+        _setting("--model", "The dense part.", click.Choice(MODELS, case_sensitive=False)),
         _setting("--dim", "Floats in a row.", int),
         _setting("--epochs", "Passes over the log, those before --resume included.", int),
         _setting("--batch-size", "Rows in a step, over all trainers.", int),
@@ -47,7 +50,9 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ):
         options += [
             _setting(
-                f"{prefix}optimizer", f"Of {part}.  [default: {default}]", click.Choice(names)
+                f"{prefix}optimizer",
+                f"Of {part}.  [default: {default}]",
+                click.Choice(names, case_sensitive=False),
             ),
             _setting(f"{prefix}lr", f"Of {part}. By default it suits the optimizer.", float),
             _setting(f"{prefix}momentum", f"Of {part}: SGD's, or Adam's first beta.", float),
@@ -114,9 +119,20 @@ def train(
         Placement(world_size, connect, credentials),
         None if plot is None else Path(plot),
     )
-    report = run(Job(spec, changes, placement, save_to, resume_from, compare_hashing, image))
+    with _tidy_on_sigterm():
+        report = run(Job(spec, changes, placement, save_to, resume_from, compare_hashing, image))
     if report is not None:
         click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+@contextlib.contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Schedulers and torchrun end a job so. The parsed log, which may be huge, must not stay."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _changes(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,8 @@ class Dataset:
     def _survey(self) -> None:
         """Counts the labels of both parts, and takes the training rows' dense moments."""
         self._train_rows, labels = [], np.zeros((2, 2), np.int64)
-        moments = np.zeros((3, self.dense_width))
+        moments, id_counts = np.zeros((3, self.dense_width)), np.zeros(len(self.columns), np.int64)
+        ids, split = xxhash.xxh3_128(), xxhash.xxh3_128()
         for number in range(self._blocks):
             block = self._block(number)
             is_test = self._is_test(number, block)
@@ -59,6 +60,13 @@ class Dataset:
             labels += np.bincount(2 * is_test + (block.labels > 0), minlength=4).reshape(2, 2)
             dense = squashed(block.dense[~is_test]).astype(np.float64)
             moments += [np.nansum(dense**power + 0 * dense, axis=0) for power in range(3)]
+            id_counts += [lists.lengths[~is_test].sum() for lists in block.ids.values()]
+            split.update(is_test.tobytes())
+            for lists in block.ids.values():
+                ids.update(lists.values.tobytes())
+        self.split = {"ids": ids.hexdigest(), "test_rows": split.hexdigest()}
+        # For each ID column and then each dense one, whether any training row has a value.
+        self.filled: list[bool] = (np.append(id_counts, moments[0]) > 0).tolist()
         self.train_rows, self.test_rows = labels.sum(axis=1).tolist()
         self.positives = int(labels[:, 1].sum())
         if self.positives in (0, self.rows):
@@ -123,11 +131,7 @@ def squashed(dense: Floats) -> Floats:
 
 
 def taken(events: Events, rows: Int64s) -> Events:
-    ids = {}
-    for name, (values, lengths) in events.ids.items():
-        ends, kept = np.cumsum(lengths), lengths[rows]
-        shifts = np.repeat(ends[rows] - np.cumsum(kept), kept)
-        ids[name] = IdLists(values[shifts + np.arange(shifts.size)], kept)
+    ids = {name: lists.take(rows) for name, lists in events.ids.items()}
     return Events(ids, events.labels[rows], events.dense[rows], events.times[rows])
 
 

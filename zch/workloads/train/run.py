@@ -1,6 +1,7 @@
 """One whole run: read, train, save, evaluate and compare."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,16 +19,18 @@ from zch.progress import progress_bar
 from zch.shard.interface import Seat
 from zch.store.store import Store
 from zch.workloads.logs.events import LogSpec
+from zch.workloads.logs.names import positions_of
 from zch.workloads.logs.reading import read_log
 from zch.workloads.train.curves import Curves, check_can_draw, draw
 from zch.workloads.train.dataset import Dataset
-from zch.workloads.train.hashing import Hashing
+from zch.workloads.train.hashing import Collisions, Hashing
 from zch.workloads.train.placement import Placement, joined_team, opened_store
 from zch.workloads.train.settings import Settings
 from zch.workloads.train.trainer import Trainer
 
 # In a checkpoint's `extra`. Its entries are part of what users store.
 EXTRA_KEY = "zch-train"
+_COUNTING_BATCH = 2**18
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,21 @@ class Job:
 def run(job: Job) -> dict[str, Any] | None:
     """The report, as `zch train --json` prints it; None on all trainers but the first."""
     torch.set_num_threads(1)  # Or the dense part's sums, and so the digest, would vary.
+    if job.compare_hashing and job.resume is not None:
+        raise InvalidInput(
+            "--compare-hashing trains the hashing trick from the start, so a resumed model would "
+            "have a lead; leave out one of it and --resume"
+        )
     saved = None if job.resume is None else _saved_run(job.resume)
     settings = _settings(job, saved)
     if job.plot is not None:
         check_can_draw(job.plot)
     with joined_team() as seat, contextlib.ExitStack() as stack:
         if job.save is not None and seat.rank == 0:
-            _check_can_save(job.save)
+            _check_can_save(job.save, job.resume)
         data = stack.enter_context(dataset(job.log, settings, quiet=seat.rank > 0))
+        if seat.rank == 0:
+            _warn_of_data(job, data, saved)
         tables = [settings.table(column) for column in data.columns]
         with opened_store(job.placement, seat, [] if saved else tables, settings.seed) as store:
             if saved is not None and job.resume is not None:
@@ -69,17 +79,16 @@ def run(job: Job) -> dict[str, Any] | None:
                 trainer.resume(saved)
             curves = {"a row per ID": _fit(job, trainer, data, settings, seat, job.save)}
             report = _report(trainer, data, settings)
-            if job.compare_hashing and seat.rank == 0:
-                hashing = Hashing({name: entry["rows"] for name, entry in report["tables"].items()})
-                collisions = {column: hashing.collisions(store, column) for column in data.columns}
         if seat.rank > 0:
             return None
         if job.compare_hashing:
-            plain = settings.updated("", {"capacity": None, "min_count": 1})
+            hashing = Hashing({name: entry["rows"] for name, entry in report["tables"].items()})
+            plain = dataclasses.replace(settings, capacity=None, min_count=1)
+            collisions = hashing.collisions(data.training(0, _COUNTING_BATCH), plain == settings)
             with Store(map(plain.table, data.columns), seed=settings.seed, trainers=1) as store:
                 trainer = Trainer(store, data, plain, rename=hashing)
                 curves["the hashing trick"] = _fit(job, trainer, data, plain, Seat(), None)
-                report["hashing"] = trainer.quality()._asdict() | _shares(report, collisions)
+                report["hashing"] = trainer.quality()._asdict() | _shares(collisions)
     if job.plot is not None:
         draw(job.plot, curves)
     return report
@@ -95,6 +104,8 @@ def dataset(log: LogSpec, settings: Settings, quiet: bool = False) -> Iterator[D
 
 
 def _saved_run(path: Path) -> Mapping[str, Any]:
+    if not os.path.lexists(path):
+        raise InvalidInput(f"there is no {path} to resume; check the path, or leave out --resume")
     extra = load_extra(path)
     if not isinstance(extra, Mapping) or EXTRA_KEY not in extra:
         raise InvalidInput(f"{path} holds no model of zch train; give one that --save wrote")
@@ -117,7 +128,12 @@ def _settings(job: Job, saved: Mapping[str, Any] | None) -> Settings:
 
 
 def _columns(log: LogSpec) -> dict[str, list[str]]:
-    return {"--ids": list(log.ids), "--dense": list(log.dense)}
+    """`17` as text is another ID, so a change of --text-ids would miss every saved row."""
+    return {
+        "--ids": list(log.ids),
+        "--dense": list(log.dense),
+        "--text-ids": [name for name in log.ids if positions_of(name, log.text_ids)],
+    }
 
 
 def _shape(settings: Settings, columns: Mapping[str, list[str]]) -> dict[str, object]:
@@ -125,15 +141,31 @@ def _shape(settings: Settings, columns: Mapping[str, list[str]]) -> dict[str, ob
     shape: dict[str, object] = {
         flag: ",".join(names) or "(none)" for flag, names in columns.items()
     }
+    of_tables = vars(settings.table("any").optimizer)
     optimizers = {
         "--optimizer": settings.tables.optimizer,
+        "--momentum": of_tables.get("betas", [of_tables.get("momentum")])[0],
+        "--weight-decay": of_tables["weight_decay"],
         "--dense-optimizer": settings.dense.optimizer,
     }
     return shape | optimizers | {f"--{n}": getattr(settings, n) for n in ("model", "dim", "seed")}
 
 
-def _check_can_save(path: Path) -> None:
+def _warn_of_data(job: Job, data: Dataset, saved: Mapping[str, Any] | None) -> None:
+    for name, filled in zip(job.log.ids + job.log.dense, data.filled, strict=True):
+        if not filled:
+            warn(f"column {name!r} is empty in every training row; check it, or leave it out")
+    if saved and saved["split"]["ids"] == data.split["ids"] and saved["split"] != data.split:
+        warn(
+            f"{job.resume} was trained on this log with another split, so test rows that it has "
+            "seen will flatter it; to avoid that, give the same --time and --test-share"
+        )
+
+
+def _check_can_save(path: Path, resumed: Path | None) -> None:
     """Before the training, rather than after it."""
+    if os.path.lexists(path / MANIFEST) and not (resumed and path.samefile(resumed)):
+        warn(f"the checkpoint in {path} will be replaced; --resume {path} would go on from it")
     existed = path.exists()
     with drafting(path):
         pass
@@ -149,7 +181,7 @@ def _fit(
     steps, done = sum(data.steps(epoch, settings.batch_size) for epoch in epochs), 0
     curves = Curves(trainer, steps)
     if not epochs and seat.rank == 0:
-        warn(f"the checkpoint has had {trainer.epoch} epochs of this log; raise --epochs to go on")
+        warn(f"the checkpoint is at epoch {trainer.epoch} of this log; raise --epochs to go on")
     with progress_bar("training", unit="step", quiet=seat.rank > 0) as progress:
 
         def stepped(loss: float) -> None:
@@ -182,9 +214,8 @@ def _report(trainer: Trainer, data: Dataset, settings: Settings) -> dict[str, An
     }
 
 
-def _shares(report: Mapping[str, Any], collisions: Mapping[str, int]) -> dict[str, Any]:
-    rows = {name: entry["rows"] for name, entry in report["tables"].items()}
+def _shares(collisions: Mapping[str, Collisions]) -> dict[str, Any]:
     return {
-        "collision_share": sum(collisions.values()) / max(1, sum(rows.values())),
-        "tables": {n: {"collision_share": collisions[n] / max(1, rows[n])} for n in rows},
+        "collision_share": Collisions(*map(sum, zip(*collisions.values(), strict=True))).share,
+        "tables": {name: {"collision_share": found.share} for name, found in collisions.items()},
     }

@@ -8,7 +8,7 @@ from typing import Any
 from zch import checks, limits
 from zch.errors import InvalidInput
 from zch.tables import Optimizer, Table
-from zch.workloads.options import OPTIMIZERS, check_keys
+from zch.workloads.options import OPTIMIZERS, as_choice, check_keys, whole
 
 MODELS = ("two-tower", "sparse-nn", "deepfm", "dlrm")
 DENSE_OPTIMIZERS = ("sgd", "adagrad", "adam", "adamw")
@@ -63,7 +63,10 @@ class Settings:
         checks.integer("seed", self.seed, 0, 2**63 - 1)
         checks.integer("dim", self.dim, 1, limits.MAX_DIM)
         checks.real("test_share", self.test_share, low=1e-6, below=1)
-        self.table("of each ID column")
+        if self.capacity is not None:
+            checks.integer("capacity", self.capacity, 1, limits.MAX_CAPACITY)
+        checks.integer("min_count", self.min_count, 1, limits.MAX_COUNT)
+        self.table("any")
         self.dense_optimizer()
 
     def table(self, name: str) -> Table:
@@ -75,18 +78,24 @@ class Settings:
     def dense_optimizer(self) -> Optimizer:
         return self.dense.resolved("the dense part", _DENSE_RATES)
 
-    def updated(self, where: str, changes: Any) -> "Settings":
+    def updated(self, where: str, changes: Mapping[str, Any]) -> "Settings":
         """`changes` has the shape of `dataclasses.asdict`, with only what changes."""
+        for name in (name for name in _names(Descent) if name in changes):
+            raise InvalidInput(f"{where} has {name} at the top; put it under [tables] or [dense]")
         check_keys(where, changes, _names(Settings))
-        changes = dict(changes)
+        changes = {name: as_choice(whole(value)) for name, value in changes.items()}
         for part in changes.keys() & {"tables", "dense"}:
             check_keys(f"[{part}] in {where}", changes[part], _names(Descent))
-            before = getattr(self, part)
+            before, given = getattr(self, part), dict(changes[part])
+            given["optimizer"] = as_choice(given.get("optimizer", before.optimizer))
             # One optimizer's rate or momentum means nothing to another.
-            if (name := changes[part].get("optimizer", before.optimizer)) != before.optimizer:
-                before = Descent(name)
-            changes[part] = dataclasses.replace(before, **changes[part])
-        return dataclasses.replace(self, **changes)
+            if given["optimizer"] != before.optimizer:
+                before = Descent(given["optimizer"])
+            changes[part] = dataclasses.replace(before, **given)
+        try:
+            return dataclasses.replace(self, **changes)
+        except InvalidInput as error:
+            raise InvalidInput(f"in {where}, {error}") from None
 
 
 def _names(kind: Any) -> list[str]:

@@ -103,6 +103,7 @@ class Trainer:
         return {
             "settings": dataclasses.asdict(self._settings),
             "data": self._data.fingerprint,
+            "split": self._data.split,
             "epoch": self.epoch,
             "model": self.model.state_dict(),
             "dense": self._dense.state_dict(),
