@@ -68,6 +68,7 @@ def test_a_checkpoint_warns_of_another_split_and_of_being_replaced(log, tmp_path
         (["--save=new", "--resume"], "leave out --resume"),
         (["--capacity=0"], "in the flags, capacity must be"),
         (["--config=top.toml"], "under [tables] or [dense]"),
+        (["--resume=later"], "another version of zch train"),
         (["--resume=plain"], "no model of zch train"),
         (["--config=typo.toml"], "did you mean 'momentum'"),
         (["--positive-from=9"], "labels are negative"),
@@ -80,8 +81,14 @@ def test_a_slip_names_its_remedy(log, tmp_path, monkeypatch, flags, words):
     if "--resume=ckpt" in flags:
         report(log, "--save=ckpt")
     zch.Store([]).save("plain")
+    zch.Store([]).save("later", extra={"zch-train": {"version": 2}})
     (tmp_path / "typo.toml").write_text("[dense]\nmomentun = 0.9")
     (tmp_path / "top.toml").write_text("lr = 0.1")
     result = invoke(log, *flags)
     assert result.exit_code != 0
     assert words in result.output
+
+
+def test_the_help_gives_each_default_once(log):
+    words = " ".join(invoke(log, "--help").output.split())
+    assert "[default: adam] --dense-lr" in words and "[default: 512] --test-share" in words

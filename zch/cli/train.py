@@ -26,7 +26,7 @@ _FROM_SAVE = "the directory of --save"
 
 def _setting(flag: str, text: str, kind: Any) -> Any:
     """With no default of its own, so that one which is not given leaves a file's value alone."""
-    default = getattr(Settings, flag[2:].replace("-", "_"), None)
+    default = vars(Settings()).get(flag[2:].replace("-", "_"))
     return click.option(
         flag, type=kind, help=text + (f"  [default: {default}]" * (default is not None))
     )
@@ -40,7 +40,7 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _setting("--batch-size", "Rows in a step, over all trainers.", int),
         _setting("--test-share", "The share of the rows that is held out.", float),
         _setting("--seed", "For the split, the order and the initial weights.", int),
-        _setting("--capacity", "Keep so many IDs per table, and evict the oldest.", int),
+        _setting("--capacity", "Room for at least so many IDs per table; the oldest go.", int),
         _setting("--min-count", "An ID gets a row once it has occurred so often.", int),
     ]
     defaults = Settings()

@@ -28,8 +28,8 @@ from zch.workloads.train.placement import Placement, joined_team, opened_store
 from zch.workloads.train.settings import Settings
 from zch.workloads.train.trainer import Trainer
 
-# In a checkpoint's `extra`. Its entries are part of what users store.
-EXTRA_KEY = "zch-train"
+# In a checkpoint's `extra`. Users store its entries, so a change to them raises the version.
+EXTRA_KEY, _EXTRA_VERSION = "zch-train", 1
 _COUNTING_BATCH = 2**18
 
 
@@ -110,6 +110,8 @@ def _saved_run(path: Path) -> Mapping[str, Any]:
     if not isinstance(extra, Mapping) or EXTRA_KEY not in extra:
         raise InvalidInput(f"{path} holds no model of zch train; give one that --save wrote")
     saved: Mapping[str, Any] = extra[EXTRA_KEY]
+    if saved.get("version") != _EXTRA_VERSION:
+        raise InvalidInput(f"another version of zch train wrote {path}; resume it with that one")
     return saved
 
 
@@ -194,7 +196,7 @@ def _fit(
             if epoch is not None:
                 trainer.fit_epoch(stepped)
             if save is not None:
-                state = trainer.state() | {"columns": _columns(job.log)}
+                state = trainer.state() | {"version": _EXTRA_VERSION, "columns": _columns(job.log)}
                 trainer.store.save(save, extra={EXTRA_KEY: state})
     return curves
 
