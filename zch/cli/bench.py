@@ -117,9 +117,9 @@ def bench(
     \b
     zch bench train bag --dim 128 --batch-sizes 4096,65536 --chart ratios.png
     """
-    if image is not None:
-        chart.check_can_draw(image)
     runs, notices = plan(cases, _given(flags, log_spec))
+    if image is not None:
+        chart.check_can_draw(image, runs)
     for notice in notices:
         click.echo(f"Note: {notice}", err=True)
     outcomes = [_outcome(run) for run in runs]
@@ -127,10 +127,9 @@ def bench(
     if json_file is not None:
         with naming(json_file, "write"):
             json_file.write_text(json.dumps(report.as_json(outcomes, notices), indent=2) + "\n")
-    failures = [f"case {run.name}: {error}" for run, _, error in outcomes if error]
-    if image is not None and len(failures) < len(outcomes):
+    if image is not None and any(run.case.gives_ratios for run, results, _ in outcomes if results):
         chart.draw(image, outcomes)
-    if failures:
+    if failures := [f"case {run.name}: {error}" for run, _, error in outcomes if error]:
         raise click.ClickException("\n".join(failures))
 
 

@@ -90,6 +90,10 @@ class Case:
     fleets: int = 0  # Sets of --world-size workers.
     needs_linux: bool = False
 
+    @property
+    def gives_ratios(self) -> bool:
+        return not self.function.startswith(("footprint:", "operations:"))
+
 
 def _with_workers(**own: object) -> Options:
     return Options(rows=2_000_000, world_size=2, **own)  # type: ignore[arg-type]

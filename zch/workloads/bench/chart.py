@@ -9,6 +9,7 @@ from zch.checkpoint.files import naming
 from zch.errors import InvalidInput
 from zch.workloads.bench.report import Outcome, digits, labelled
 from zch.workloads.bench.results import Comparison
+from zch.workloads.bench.runs import Run
 
 _FORMATS = (".png", ".svg")
 # By whether the target is met. Blue and orange stay apart for colour-blind readers.
@@ -20,12 +21,14 @@ _KINDS = {
 _TICKS = (0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 300, 1000)
 
 
-def check_can_draw(path: Path) -> None:
+def check_can_draw(path: Path, runs: Sequence[Run]) -> None:
     """Before the run, rather than after it."""
     if not importlib.util.find_spec("matplotlib"):
         raise InvalidInput("--chart needs matplotlib; install the extra zch[train]")
     if path.suffix.lower() not in _FORMATS:
         raise InvalidInput(f"--chart must name a {' or '.join(_FORMATS)} file, not {path}")
+    if not any(run.case.gives_ratios for run in runs):
+        raise InvalidInput("--chart draws ratios, and these cases give none; leave it out")
 
 
 def figure_of(outcomes: Sequence[Outcome]) -> Any:
@@ -33,8 +36,6 @@ def figure_of(outcomes: Sequence[Outcome]) -> Any:
     from matplotlib.patches import Patch
 
     rows = [(label, r) for label, r in labelled(outcomes) if isinstance(r, Comparison)]
-    if not rows:
-        raise InvalidInput("no case gave a ratio, so there is no chart; name one that compares")
     figure = Figure(figsize=(9, 1.1 + 0.42 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xscale="log")
     for line, (label, result) in enumerate(rows):

@@ -56,8 +56,8 @@ class FusedOp(Side):
 
     def batch(self, positions: Positions) -> Batch:
         keys = self.keys(torch.cat(positions))
-        side_by_side = torch.cat(self.gradients[: len(keys)].chunk(len(positions)), 1)
-        return keys, torch.arange(len(keys) + 1), side_by_side
+        by_table = self.gradients[: len(keys)].unflatten(0, (len(positions), -1))
+        return keys, torch.arange(len(keys) + 1), by_table.transpose(0, 1).flatten(1)
 
     def work(self, batch: Batch) -> tuple[Tensor, ...]:
         numbers, offsets, gradients = batch

@@ -39,7 +39,7 @@ def lookup(options: Options) -> Iterator[Comparison]:
         ours = enter(Reading(options, enter(workers_for(options)).addresses))
         addresses = [server.call("address") for server in servers]
         theirs = enter(HostedSide("peer.bare_grpc:Client", options, addresses))
-        rivals = {"Bare grpcio": Rival(theirs, 0.8, tolerance=0)}
+        rivals = {"bare grpcio": Rival(theirs, 0.8, tolerance=0)}
         # The rows that the servers have ready.
         parts = torch.arange(max(options.batch_sizes)).tensor_split(options.world_size)
         check(ours, rivals, [torch.cat([torch.arange(len(part)) for part in parts])])
