@@ -1,8 +1,11 @@
 """The `zch train` command."""
 
+import contextlib
 import json
+import signal
+import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ _FROM_SAVE = "the directory of --save"
 
 def _setting(flag: str, text: str, kind: Any) -> Any:
     """With no default of its own, so that one which is not given leaves a file's value alone."""
-    default = getattr(Settings, flag[2:].replace("-", "_"), None)
+    default = vars(Settings()).get(flag[2:].replace("-", "_"))
     return click.option(
         flag, type=kind, help=text + (f"  [default: {default}]" * (default is not None))
     )
@@ -31,13 +34,13 @@ def _setting(flag: str, text: str, kind: Any) -> Any:
 
 def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        _setting("--model", "The dense part.", click.Choice(MODELS)),
+        _setting("--model", "The dense part.", click.Choice(MODELS, case_sensitive=False)),
         _setting("--dim", "Floats in a row.", int),
         _setting("--epochs", "Passes over the log, those before --resume included.", int),
         _setting("--batch-size", "Rows in a step, over all trainers.", int),
         _setting("--test-share", "The share of the rows that is held out.", float),
         _setting("--seed", "For the split, the order and the initial weights.", int),
-        _setting("--capacity", "Keep so many IDs per table, and evict the oldest.", int),
+        _setting("--capacity", "Room for at least so many IDs per table; the oldest go.", int),
         _setting("--min-count", "An ID gets a row once it has occurred so often.", int),
     ]
     defaults = Settings()
@@ -47,7 +50,9 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ):
         options += [
             _setting(
-                f"{prefix}optimizer", f"Of {part}.  [default: {default}]", click.Choice(names)
+                f"{prefix}optimizer",
+                f"Of {part}.  [default: {default}]",
+                click.Choice(names, case_sensitive=False),
             ),
             _setting(f"{prefix}lr", f"Of {part}. By default it suits the optimizer.", float),
             _setting(f"{prefix}momentum", f"Of {part}: SGD's, or Adam's first beta.", float),
@@ -114,9 +119,20 @@ def train(
         Placement(world_size, connect, credentials),
         None if plot is None else Path(plot),
     )
-    report = run(Job(spec, changes, placement, save_to, resume_from, compare_hashing, image))
+    with _tidy_on_sigterm():
+        report = run(Job(spec, changes, placement, save_to, resume_from, compare_hashing, image))
     if report is not None:
         click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+@contextlib.contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Schedulers and torchrun end a job so. The parsed log, which may be huge, must not stay."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _changes(flags: Mapping[str, Any]) -> dict[str, Any]:
