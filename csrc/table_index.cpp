@@ -215,7 +215,8 @@ void TableIndex::reserve(const Plan& plan) {
 void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
                         std::uint8_t* outcomes) {
   if (plan.generation != generation_) throw std::logic_error("the plan is out of date");
-  if (!counts && !plan.slots.empty() && !policy_.aligned_slots)
+  const bool may_repeat = policy_.quota && policy_.min_count == 1 && !plan.forced;
+  if (!counts && !plan.slots.empty() && !may_repeat)
     throw std::invalid_argument("the counts are missing");
   expire(plan.step, plan.clock);
 

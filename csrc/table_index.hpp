@@ -84,7 +84,8 @@ class TableIndex {
             const Slot* found = nullptr) const;
   void reserve(const Plan& plan);
   // Expires, protects the step's IDs, then admits. They are distinct, and `counts` are their
-  // occurrences, at least 1. With aligned slots, `counts` may be null, and the IDs then may repeat.
+  // occurrences, at least 1. With a quota and no `min_count`, `counts` may be null, and the IDs
+  // then may repeat.
   void commit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
 
   // Returns the number of live records that left.

@@ -69,7 +69,8 @@ class Fuzzer {
     std::vector<Id> ids = distinct_ids();
     // The first steps' clocks are their numbers, for which the index keeps none.
     const std::int64_t clock = clock_ + (step_ < 10 ? 1 : random_.below(4));
-    const bool repeats = s_.policy.aligned_slots && !forced && random_.below(2) == 0;
+    const bool repeats =
+        s_.policy.quota && s_.policy.min_count == 1 && !forced && random_.below(2) == 0;
     std::vector<std::uint32_t> counts;
     std::vector<BucketModel::Counts> batches(s_.buckets);
     for (Id id : ids) {
