@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from zch.workloads.bench.traffic import Positions, known_rows
 _FILL_STEPS = 32
 
 Batch = dict[str, tuple[Tensor, Tensor]]
+WireDtype = Literal["float32", "bfloat16"]
 
 
 def tables_of(options: Options) -> list[zch.Table]:
@@ -83,11 +84,16 @@ class Served(Training):
     """One of the trainers on some workers. Together they do what a lone one would."""
 
     def __init__(
-        self, options: Options, addresses: list[str], rank: int = 0, wire_dtype: str | None = None
+        self,
+        options: Options,
+        addresses: list[str],
+        rank: int = 0,
+        wire_dtype: WireDtype = "float32",
     ) -> None:
         self._rank, trainers = rank, options.trainers
-        wire: dict[str, Any] = {} if wire_dtype is None else {"wire_dtype": wire_dtype}
-        store = zch.connect(addresses, tables_of(options), rank=rank, trainers=trainers, **wire)
+        store = zch.connect(
+            addresses, tables_of(options), rank=rank, trainers=trainers, wire_dtype=wire_dtype
+        )
         super().__init__(options, store)
         self.gradients *= trainers  # The workers divide by it.
 
@@ -121,7 +127,7 @@ class Team:
 
 
 @contextlib.contextmanager
-def team(options: Options, wire_dtype: str | None = None) -> Iterator[Team]:
+def team(options: Options, wire_dtype: WireDtype = "float32") -> Iterator[Team]:
     with workers_for(options) as workers, contextlib.ExitStack() as stack:
         others = [
             stack.enter_context(

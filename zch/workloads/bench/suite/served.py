@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,8 +98,7 @@ class Prefetching(Computing):
     _waiting: tuple[Batch, dict[str, Tensor]] | None = None
 
     def work(self, batch: Batch) -> list[Tensor]:
-        store: Any = self.store
-        future = store.prefetch({name: ids for name, (ids, _) in batch.items()})
+        future = self.store.prefetch({name: ids for name, (ids, _) in batch.items()})
         self._catch_up()
         self._waiting = batch, future.result()
         return list(self._waiting[1].values())
