@@ -242,7 +242,7 @@ void bind_steps(nb::class_<TableIndex>& index) {
       .def(
           "find_aligned",
           [](const TableIndex& self, Ids ids, const Array<int64_t>& out) {
-            return self.find_aligned(view(ids), sized(out, ids.size()));
+            return self.live().find_aligned(view(ids), sized(out, ids.size()));
           },
           kNoGil)
       .def(

@@ -1,6 +1,7 @@
 #include "record_set.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <new>
 #include <stdexcept>
@@ -60,12 +61,11 @@ Slot RecordSet::find(Id id) const {
 // kLag IDs behind, match tags and fetch their IDs; then compare IDs. The few IDs that their first
 // match in their home group does not settle are then searched in full.
 template <bool kVector>
-void RecordSet::find_block(const Id* __restrict ids, std::size_t size,
-                           Slot* __restrict slots) const {
+void RecordSet::find_block(const Id* __restrict ids, std::size_t size, Slot* __restrict slots,
+                           std::uint32_t* __restrict buckets) const {
   std::uint64_t hashes[kBlock];
-  std::uint32_t buckets[kBlock];
   const Group* homes[kBlock];
-  std::uint16_t unsettled[kBlock];
+  std::uint16_t unsettled[kBlock], passed[kBlock];
   const Id* owners = ids_.data();
   const IdMap* maps = maps_.data();
   const ProbeHash probe = probe_;
@@ -81,6 +81,7 @@ void RecordSet::find_block(const Id* __restrict ids, std::size_t size,
     const Slot slot = homes[i]->slots[std::countr_zero(cells | 1u << (Group::kCells - 1))];
     const Slot none = -Slot{cells == 0};  // All ones, as kNoSlot is.
     slots[i] = slot | none;
+    passed[i] = homes[i]->may_have_passed(hashes[i]);
     prefetch_line(owners + (slot & ~none));
   };
   const std::size_t lag = std::min(kLag, size);
@@ -88,16 +89,11 @@ void RecordSet::find_block(const Id* __restrict ids, std::size_t size,
   for (std::size_t i = lag; i < size; ++i) fetch_home(i), match(i - lag);
   for (std::size_t i = size - lag; i < size; ++i) match(i);
 
-  std::size_t count = 0;
+  std::size_t kept = 0;
   for (std::size_t i = 0; i < size; ++i) {
     const Slot none = slots[i] >> 31;
-    unsettled[count] = i;
-    count += (none & 1) | (owners[slots[i] & ~none] != ids[i]);
-  }
-  std::size_t kept = 0;
-  for (std::size_t i : std::span(unsettled, count)) {
     unsettled[kept] = i;
-    kept += (slots[i] != kNoSlot) | homes[i]->may_have_passed(hashes[i]);
+    kept += (none & passed[i]) | (~none & (owners[slots[i] & ~none] != ids[i]));
   }
   for (std::size_t i : std::span(unsettled, kept)) prefetch_line(homes[i] + 1);
   for (std::size_t i : std::span(unsettled, kept)) {
@@ -110,22 +106,51 @@ void RecordSet::find_block(const Id* __restrict ids, std::size_t size,
   }
 }
 
-void RecordSet::find(std::span<const Id> ids, Slot* slots) const {
-  if (size_ == 0) {
-    std::fill_n(slots, ids.size(), kNoSlot);
-    return;
-  }
+template <class Finish>
+void RecordSet::find_blocks(std::span<const Id> ids, const Finish& finish) const {
   const bool portable = simd_level() == Simd::kPortable;
   parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
     for (std::size_t at = begin; at < end; at += kBlock) {
       const std::size_t size = std::min(kBlock, end - at);
+      Slot slots[kBlock];
+      std::uint32_t buckets[kBlock];
       if (portable) {
-        find_block<false>(&ids[at], size, slots + at);
+        find_block<false>(&ids[at], size, slots, buckets);
       } else {
-        vectorized([&] { find_block<true>(&ids[at], size, slots + at); });
+        vectorized([&] { find_block<true>(&ids[at], size, slots, buckets); });
       }
+      vectorized([&] { finish(at, size, slots, buckets); });
     }
   });
+}
+
+void RecordSet::find(std::span<const Id> ids, Slot* out) const {
+  if (size_ == 0) {  // It may have no array of IDs yet.
+    std::fill_n(out, ids.size(), kNoSlot);
+    return;
+  }
+  find_blocks(ids, [=](std::size_t at, std::size_t size, const Slot* slots, const std::uint32_t*) {
+    std::copy_n(slots, size, out + at);
+  });
+}
+
+std::size_t RecordSet::find_aligned(std::span<const Id> ids, std::int64_t* out) const {
+  if (slots_per_bucket_ == 0) throw std::invalid_argument("the slots are not aligned");
+  std::atomic<std::size_t> total{0};
+  find_blocks(
+      ids, [&](std::size_t at, std::size_t size, const Slot* slots, const std::uint32_t* buckets) {
+        const std::uint32_t stride = slots_per_bucket_;
+        std::int64_t* __restrict to = out + at;
+        std::uint32_t missing = 0;
+        for (std::size_t i = 0; i < size; ++i) {
+          const std::uint32_t none = slots[i] == kNoSlot;
+          // kNoSlot is -1, so this is the slot before the next bucket's first.
+          to[i] = slots[i] + none * (buckets[i] + 1) * stride;
+          missing += none;
+        }
+        total += missing;
+      });
+  return total;
 }
 
 void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {

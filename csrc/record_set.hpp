@@ -66,6 +66,9 @@ class RecordSet {
 
   Slot find(Id id) const;
   void find(std::span<const Id> ids, Slot* slots) const;
+  // With slots per bucket, and for this shard's IDs: each one's slot, or else its bucket's last.
+  // Returns how many got that.
+  std::size_t find_aligned(std::span<const Id> ids, std::int64_t* out) const;
 
   // After both reservations, inserts up to those sizes allocate nothing.
   void reserve_bucket(std::uint32_t bucket, std::size_t records);
@@ -120,7 +123,10 @@ class RecordSet {
   void rebuild(std::uint32_t bucket, std::size_t records);
   Slot take_slot(std::uint32_t bucket);
   template <bool kVector>
-  void find_block(const Id* ids, std::size_t size, Slot* slots) const;
+  void find_block(const Id* ids, std::size_t size, Slot* slots, std::uint32_t* buckets) const;
+  // Calls finish(offset, size, slots, buckets) for each block of IDs.
+  template <class Finish>
+  void find_blocks(std::span<const Id> ids, const Finish& finish) const;
 
   std::uint32_t first_bucket_, buckets_;
   std::size_t slots_per_bucket_;

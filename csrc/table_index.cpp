@@ -1,7 +1,6 @@
 #include "table_index.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -14,19 +13,6 @@ namespace {
 
 constexpr std::size_t kLookAhead = 32;
 constexpr std::size_t kIdsPerTask = 8192;
-
-// Without a branch, so that it vectorizes. Returns how many IDs had no slot.
-std::uint32_t or_last_slot(const RecordSet& records, std::uint32_t stride, std::span<const Id> ids,
-                           const Slot* slots, std::int64_t* __restrict out) {
-  std::uint32_t missing = 0;
-  for (std::size_t i = 0; i < ids.size(); ++i) missing += (out[i] = slots[i]) == kNoSlot;
-  for (std::size_t i = 0; missing > 0 && i < ids.size(); ++i) {
-    const std::uint32_t none = slots[i] == kNoSlot;
-    // kNoSlot is -1, so this is the slot before the next bucket's first.
-    out[i] = slots[i] + none * (records.local_bucket(ids[i]) + 1) * stride;
-  }
-  return missing;
-}
 
 }  // namespace
 
@@ -112,21 +98,6 @@ std::uint32_t TableIndex::own_bucket(Id id) const {
   const std::uint32_t bucket = live().local_bucket(id);
   if (bucket >= live().buckets()) throw std::invalid_argument("an ID belongs to another shard");
   return bucket;
-}
-
-std::size_t TableIndex::find_aligned(std::span<const Id> ids, std::int64_t* out) const {
-  const std::uint32_t stride = policy_.quota.value() + 1;
-  std::atomic<std::size_t> missing{0};
-  parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
-    constexpr std::size_t kPiece = 1024;
-    for (std::size_t at = begin; at < end; at += kPiece) {
-      const auto piece = ids.subspan(at, std::min(kPiece, end - at));
-      Slot slots[kPiece];
-      live().find(piece, slots);
-      vectorized([&] { missing += or_last_slot(live(), stride, piece, slots, out + at); });
-    }
-  });
-  return missing;
 }
 
 Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,

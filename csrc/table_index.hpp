@@ -71,10 +71,6 @@ class TableIndex {
   std::int64_t rejected() const { return rejected_; }
   std::size_t bytes() const;
 
-  // For aligned slots and this shard's IDs: each one's slot, or else its bucket's last. Returns
-  // how many got that.
-  std::size_t find_aligned(std::span<const Id> ids, std::int64_t* out) const;
-
   // Changes with the records. Slots that were found at this generation are still right.
   std::uint64_t generation() const { return generation_; }
 

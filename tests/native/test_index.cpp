@@ -198,7 +198,7 @@ class Fuzzer {
     if (!s_.policy.aligned_slots) return;
     std::vector<std::int64_t> aligned(pool_.size());
     const auto missing = static_cast<std::size_t>(std::ranges::count(slots, kNoSlot));
-    CHECK(index_->find_aligned(pool_, aligned.data()) == missing);
+    CHECK(index_->live().find_aligned(pool_, aligned.data()) == missing);
     for (std::size_t i = 0; i < pool_.size(); ++i) {
       const Slot spare = (bucket(pool_[i]) + 1) * stride() - 1;
       CHECK(aligned[i] == (slots[i] == kNoSlot ? spare : slots[i]));

@@ -1,6 +1,9 @@
 """Whole-checkpoint jobs that stream in bounded memory: reshard and verify."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 
 from zch.checkpoint.commit import Draft, drafting
 from zch.checkpoint.files import File, PathLike, as_path
@@ -12,11 +15,14 @@ from zch.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
 
 # Told the bytes of records done so far, and their total.
 Progress = Callable[[int, int], None]
+# So that one file is checksummed while another waits for the disk. Each holds a few chunks.
+_THREADS = 3
 
 
 class _Meter:
     def __init__(self, source: Checkpoint, progress: Progress | None) -> None:
         self._source, self._progress, self._done = source, progress, 0
+        self._counting, self.cancelled = threading.Lock(), False
         source.check_sizes()  # Fail before the long part.
         # With deltas it is an upper bound, as their records may replace the base's.
         entries = (entry for layer in source.manifest.layers for entry in layer.shards)
@@ -24,11 +30,14 @@ class _Meter:
 
     def chunks(self, buckets: range) -> Iterator[Chunk]:
         for chunk in self._source.chunks(buckets):
+            if self.cancelled:
+                raise CancelledError
             yield chunk
             columns = columns_of(self._source.state.tables[chunk.table])
-            self._done += sum(getattr(chunk, column.name).nbytes for column in columns)
-            if self._progress:
-                self._progress(self._done, self._total)
+            with self._counting:
+                self._done += sum(getattr(chunk, column.name).nbytes for column in columns)
+                if self._progress:
+                    self._progress(self._done, self._total)
 
 
 def reshard(
@@ -42,14 +51,24 @@ def reshard(
     with drafting(target) as draft, open_checkpoint(path) as source:
         meter = _Meter(source, progress)
         extra = _carry_extra(source, draft)
-        shards = []
-        for rank, file in enumerate(draft.shard_paths(world_size)):
-            buckets = buckets_of_rank(rank, world_size)
-            sizes, chunks = source.sizes(buckets), meter.chunks(buckets)
-            shards.append(write_shard(file, source.state.tables, buckets, sizes, chunks))
-        manifest = Manifest(source.state, tuple(shards), extra)
+        manifest = Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
         draft.publish(manifest)
     return manifest
+
+
+def _write_shards(
+    source: Checkpoint, draft: Draft, world_size: int, meter: _Meter
+) -> tuple[FileEntry, ...]:
+    def write(rank: int, file: Path) -> FileEntry:
+        buckets = buckets_of_rank(rank, world_size)
+        sizes, chunks = source.sizes(buckets), meter.chunks(buckets)
+        return write_shard(file, source.state.tables, buckets, sizes, chunks)
+
+    with ThreadPoolExecutor(_THREADS, "zch-reshard") as pool:
+        try:
+            return tuple(pool.map(write, range(world_size), draft.shard_paths(world_size)))
+        finally:
+            meter.cancelled = True  # After an error or Ctrl-C, the others stop at their next chunk.
 
 
 def _carry_extra(source: Checkpoint, draft: Draft) -> FileEntry | None:

@@ -4,6 +4,7 @@ import click
 
 from zch.checkpoint.reshard import reshard
 from zch.command import Command
+from zch.native import core
 from zch.progress import progress_bar
 
 
@@ -16,6 +17,7 @@ def main(checkpoint: str, to_world_size: int, out: str | None) -> None:
 
     No record changes. If the command is interrupted, the checkpoint stays as it was.
     """
+    core.keep_freed_memory()
     with progress_bar("resharding") as progress:
         manifest = reshard(checkpoint, to_world_size, out, progress)
     name = click.format_filename(out or checkpoint)

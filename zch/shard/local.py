@@ -75,6 +75,7 @@ class LocalShard:
         native.configure()
         self.placement, self._max_memory = place(device, backend), max_memory
         self._embedded = embedded
+        self.can_spread = embedded and self.placement.backend == "native"
         self.name = f"shard {rank}"
         self.buckets = buckets_of_rank(rank, world_size)
         self.rank, self.world_size = rank, world_size

@@ -66,10 +66,9 @@ def lookup(
 ) -> dict[str, Rows]:
     """A row per position, on its table's entry in `devices` (None for the host)."""
     only = fleet.shards[0]
-    native = isinstance(only, LocalShard) and only.placement.backend == "native"
-    if native and len(fleet.shards) == 1 and not any(devices.values()):
+    alone = len(fleet.shards) == 1 and not any(devices.values())
+    if alone and isinstance(only, LocalShard) and only.can_spread:
         # With no wire or bus to spare, each row is copied once, straight to its places.
-        assert isinstance(only, LocalShard)
         return fleet.read(lambda _, header: only.lookup_spread(header, batches, missing))[0].rows
     rows = lookup_distinct(fleet, batches, missing)
     return {name: b.expand(placed(rows[name], devices[name])) for name, b in batches.items()}

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from zch.arrays import on_host
 from zch.history import read_history
 from zch.records import CHUNK_ARRAYS, Chunk, StoreState
 from zch.shard.events import (
@@ -91,7 +92,7 @@ def _encode_step(follows: Version, step: Step) -> Entry:
         changes.append(
             {"table": name, "lr": change.lr, "momentum": change.momentum, "has": present}
         )
-        arrays += [getattr(change, field) for field in present]
+        arrays += [on_host(getattr(change, field)) for field in present]
     head = {"follows": follows, "version": step.version, "call": step.kind.name.lower()}
     return Entry({"kind": "prepared", **head, "clock": step.clock, "changes": changes}, arrays)
 
