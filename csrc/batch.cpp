@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "memory.hpp"
 #include "threads.hpp"
 
 namespace zch {
@@ -18,15 +17,10 @@ constexpr std::int32_t kRun = 256;
 
 using PerBucket = std::array<std::int32_t, kBuckets + 1>;
 
-struct Entry {
-  Id id;
-  std::int32_t position;
-  std::uint32_t hash;
-};
-
+// An entry is a position's place in the order by bucket, then position.
 struct Scratch {
-  std::vector<std::uint64_t> keys;  // Per position: the probe hash above the bucket.
-  std::vector<Entry> entries;       // By bucket, then position.
+  std::vector<std::uint16_t> buckets;   // Per position.
+  std::vector<std::int32_t> positions;  // Per entry.
   std::vector<std::int32_t> ranks;  // Per entry: where its ID is in the output, before `close_up`.
 };
 
@@ -37,8 +31,8 @@ class Deduplication {
   Deduplication(std::span<const Id> ids, const Distinct& out, Scratch& scratch)
       : ids_(ids),
         out_(out),
-        keys_(scratch.keys.data()),
-        entries_(scratch.entries.data()),
+        buckets_(scratch.buckets.data()),
+        positions_(scratch.positions.data()),
         ranks_(scratch.ranks.data()),
         parts_(std::clamp<std::size_t>(ids.size() / kIdsPerPart, 1,
                                        std::min<std::size_t>(thread_count(), kMostParts))) {}
@@ -71,29 +65,18 @@ class Deduplication {
 
   void count(std::size_t part) {
     const std::int32_t begin = first_position(part), end = first_position(part + 1);
-    const ProbeHash probe = ProbeHash::of_process();
     const Id* ids = ids_.data();
-    std::uint64_t* keys = keys_;
+    std::uint16_t* buckets = buckets_;
     PerBucket& counts = next_[part] = {};
-    for (std::int32_t i = begin; i < end; ++i) {
-      const std::uint64_t mixed = mix_id(ids[i]);
-      const std::uint32_t bucket = mixed % kBuckets;
-      keys[i] = (probe(mixed) & ~std::uint64_t{0xffffffff}) | bucket;
-      ++counts[bucket];
-    }
+    for (std::int32_t i = begin; i < end; ++i) ++counts[buckets[i] = mix_id(ids[i]) % kBuckets];
   }
 
   // Until `invert`, the inverse says where each position's entry is.
   void sort(std::size_t part) {
-    const Id* ids = ids_.data();
-    const std::uint64_t* keys = keys_;
-    Entry* entries = entries_;
-    std::int32_t* places = out_.inverse;
+    const std::uint16_t* buckets = buckets_;
+    std::int32_t *positions = positions_, *entries = out_.inverse;
     for (std::int32_t i = first_position(part), end = first_position(part + 1); i < end; ++i) {
-      const std::uint64_t key = keys[i];
-      Entry* entry = entries + (places[i] = next_[part][static_cast<std::uint32_t>(key)]++);
-      *entry = {ids[i], i, static_cast<std::uint32_t>(key >> 32)};
-      prefetch_line(entry + 1);
+      positions[entries[i] = next_[part][buckets[i]]++] = i;
     }
   }
 
@@ -119,14 +102,19 @@ class Deduplication {
   std::int32_t collect_run(std::int32_t begin, std::int32_t end, std::int32_t first,
                            std::span<std::int32_t> cells) const {
     const Distinct out = out_;
-    const Entry* entries = entries_;
+    const ProbeHash probe = ProbeHash::of_process();
+    const Id* ids = ids_.data();
+    const std::int32_t* positions = positions_;
     std::int32_t* ranks = ranks_;
     std::int32_t distinct = first;
     std::fill(out.counts + first, out.counts + first + (end - begin), 0);
+    // The run's IDs first, in the room for its output, so that no probe waits for one.
+    Id* gathered = out.ids + first;
+    for (std::int32_t e = begin; e < end; ++e) gathered[e - begin] = ids[positions[e]];
     for (std::int32_t e = begin; e < end; ++e) {
       // Written as if it were new, so that no branch depends on whether it is.
-      const Id id = out.ids[distinct] = entries[e].id;
-      std::size_t at = entries[e].hash - 1;
+      const Id id = out.ids[distinct] = gathered[e - begin];
+      std::size_t at = probe(id) >> 32;
       std::int32_t rank;
       do {
         rank = cells[at = (at + 1) & (cells.size() - 1)];
@@ -139,7 +127,7 @@ class Deduplication {
       out.starts[k] = total += out.counts[k];
     }
     for (std::int32_t e = end; e-- > begin;) {
-      out.positions[--out.starts[ranks[e]]] = entries[e].position;
+      out.positions[--out.starts[ranks[e]]] = positions[e];
     }
     return distinct;
   }
@@ -168,14 +156,14 @@ class Deduplication {
   void invert(std::size_t part) {
     std::int32_t* inverse = out_.inverse;
     for (std::int32_t i = first_position(part), end = first_position(part + 1); i < end; ++i) {
-      inverse[i] = ranks_[inverse[i]] - gaps_[static_cast<std::uint32_t>(keys_[i])];
+      inverse[i] = ranks_[inverse[i]] - gaps_[buckets_[i]];
     }
   }
 
   const std::span<const Id> ids_;
   const Distinct out_;
-  std::uint64_t* const keys_;
-  Entry* const entries_;
+  std::uint16_t* const buckets_;
+  std::int32_t* const positions_;
   std::int32_t* const ranks_;
   const std::size_t parts_;
   PerBucket next_[kMostParts], first_entry_, gaps_;
@@ -190,8 +178,8 @@ std::size_t deduplicate(std::span<const Id> ids, const Distinct& out) {
   Scratch temporary;
   Scratch& scratch = ids.size() <= kMostKeptIds ? kept : temporary;
   if (scratch.ranks.size() < ids.size()) {
-    scratch.keys.resize(ids.size());
-    scratch.entries.resize(ids.size());
+    scratch.buckets.resize(ids.size());
+    scratch.positions.resize(ids.size());
     scratch.ranks.resize(ids.size());
   }
   return Deduplication(ids, out, scratch).run();

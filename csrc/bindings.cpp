@@ -186,12 +186,18 @@ void bind_rows(nb::module_& m) {
       .def("reserve", &Rows::reserve, kNoGil)
       .def(
           "read",
-          [](const Rows& rows, Ids ids, Indices slots, bool zero_missing, Floats out,
-             const std::optional<Array<const int32_t>>& inverse) {
+          [](const Rows& rows, Ids ids, Indices slots, bool zero_missing, Floats out) {
             const size_t n = ids.size();
-            float* to = sized(out, (inverse ? inverse->size() : n) * rows.dim());
-            if (!inverse) return rows.read(view(ids), {sized(slots, n), n}, zero_missing, to);
-            rows.read(view(ids), {sized(slots, n), n}, view(*inverse), zero_missing, to);
+            rows.read(view(ids), {sized(slots, n), n}, zero_missing, sized(out, n * rows.dim()));
+          },
+          kNoGil)
+      .def(
+          "read_bags",
+          [](const Rows& rows, Ids ids, Indices slots, Indices inverse, Indices starts,
+             bool zero_missing, Floats out) {
+            const size_t n = ids.size();
+            rows.read_bags(view(ids), {sized(slots, n), n}, view(inverse), view(starts),
+                           zero_missing, sized(out, segments(starts) * rows.dim()));
           },
           kNoGil)
       .def(

@@ -38,8 +38,8 @@ class ProbeHash {
     return hash;
   }
 
-  std::uint64_t operator()(std::uint64_t mixed) const {
-    const auto product = static_cast<unsigned __int128>(mixed ^ mask_) * factor_;
+  std::uint64_t operator()(std::uint64_t bits) const {
+    const auto product = static_cast<unsigned __int128>(bits ^ mask_) * factor_;
     return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
   }
 

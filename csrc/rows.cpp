@@ -26,46 +26,55 @@ void Rows::check_slots(std::span<const Slot> slots, Slot lowest) const {
   if (!all_within(slots, lowest, slots_)) throw std::invalid_argument("a slot is out of range");
 }
 
-template <class IndexOf>
-void Rows::read_each(std::span<const Id> ids, std::span<const Slot> slots, std::size_t size,
-                     const IndexOf& index_of, bool zero_missing, float* out) const {
-  check_slots(slots, kNoSlot);
-  for_rows(size, dim_, [&](std::size_t begin, std::size_t end) {
-    const std::size_t dim = dim_;
-    constexpr std::size_t kPiece = 512;
-    for (std::size_t first = begin; first < end; first += kPiece) {
-      // The slots first, so that no fetch of a row waits for its slot.
-      Slot own[kPiece + kRowsAhead];
-      const std::size_t known = std::min(kPiece + kRowsAhead, end - first);
-      for (std::size_t i = 0; i < known; ++i) own[i] = slots[index_of(first + i)];
-      for (std::size_t i = 0; i < std::min(kPiece, known); ++i) {
-        if (i + kRowsAhead < known && own[i + kRowsAhead] != kNoSlot) {
-          prefetch_bytes(weights_at(own[i + kRowsAhead]), 4 * dim);
-        }
-        float* row = out + (first + i) * dim;
-        if (own[i] != kNoSlot) {
-          copy_floats(row, weights_at(own[i]), dim);
-        } else if (zero_missing) {
-          std::fill_n(row, dim, 0.0f);
-        } else {
-          initializer_.fill(ids[index_of(first + i)], row, dim);
-        }
-      }
-    }
-  });
+const float* Rows::row_or_stand_in(const Id& id, Slot slot, bool zero_missing, float* room) const {
+  if (slot != kNoSlot) return weights_at(slot);
+  if (zero_missing) {
+    std::fill_n(room, dim_, 0.0f);
+  } else {
+    initializer_.fill(id, room, dim_);
+  }
+  return room;
 }
 
 void Rows::read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,
                 float* out) const {
-  read_each(ids, slots, slots.size(), [](std::size_t i) { return i; }, zero_missing, out);
+  check_slots(slots, kNoSlot);
+  for_rows(slots.size(), dim_, [&](std::size_t begin, std::size_t end) {
+    const std::size_t dim = dim_;
+    for (std::size_t i = begin; i < end; ++i) {
+      if (i + kRowsAhead < end) prefetch_weights(slots[i + kRowsAhead]);
+      float* to = out + i * dim;
+      const float* row = row_or_stand_in(ids[i], slots[i], zero_missing, to);
+      if (row != to) copy_floats(to, row, dim);
+    }
+  });
 }
 
-void Rows::read(std::span<const Id> ids, std::span<const Slot> slots,
-                std::span<const std::int32_t> inverse, bool zero_missing, float* out) const {
-  if (!all_within(inverse, 0, slots.size()))
-    throw std::invalid_argument("an index is out of range");
-  read_each(
-      ids, slots, inverse.size(), [=](std::size_t i) { return inverse[i]; }, zero_missing, out);
+void Rows::read_bags(std::span<const Id> ids, std::span<const Slot> slots,
+                     std::span<const std::int32_t> inverse, std::span<const std::int32_t> starts,
+                     bool zero_missing, float* out) const {
+  check_slots(slots, kNoSlot);
+  const Segments bags{{nullptr, slots.size(), dim_}, inverse, starts, nullptr};
+  bags.check();
+  for_rows(bags.size(), bags.floats_each(), [&](std::size_t begin, std::size_t end) {
+    const std::size_t dim = dim_, stop = starts[end];
+    alignas(64) float room[kMaxDim];
+    for (std::size_t bag = begin; bag < end; ++bag) {
+      float* __restrict sum = out + bag * dim;
+      const std::size_t first = starts[bag], last = starts[bag + 1];
+      if (first == last) std::fill_n(sum, dim, 0.0f);
+      for (std::size_t p = first; p < last; ++p) {
+        if (p + 3 * kRowsAhead < stop) prefetch_line(&slots[inverse[p + 3 * kRowsAhead]]);
+        if (p + kRowsAhead < stop) prefetch_weights(slots[inverse[p + kRowsAhead]]);
+        const float* row = row_or_stand_in(ids[inverse[p]], slots[inverse[p]], zero_missing, room);
+        if (p == first) {
+          copy_floats(sum, row, dim);
+        } else {
+          for (std::size_t j = 0; j < dim; ++j) sum[j] += row[j];
+        }
+      }
+    }
+  });
 }
 
 template <class GradientOf>

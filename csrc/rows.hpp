@@ -24,9 +24,10 @@ class Rows {
   // An ID with kNoSlot reads its initial vector, or zeros.
   void read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,
             float* out) const;
-  // Row p of `out` is that of ids[inverse[p]].
-  void read(std::span<const Id> ids, std::span<const Slot> slots,
-            std::span<const std::int32_t> inverse, bool zero_missing, float* out) const;
+  // The same as `read` and then `sum_segments` over `inverse`, in one pass.
+  void read_bags(std::span<const Id> ids, std::span<const Slot> slots,
+                 std::span<const std::int32_t> inverse, std::span<const std::int32_t> starts,
+                 bool zero_missing, float* out) const;
 
   // Slots are distinct; kNoSlot is skipped. A `fresh` row first gets its ID's initial vector.
   void apply(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
@@ -43,9 +44,10 @@ class Rows {
   float* weights_at(Slot slot) const { return weights_.data() + slot * dim_; }
   float* state_at(Slot slot) const { return state_.data() + slot * state_dim_; }
   void check_slots(std::span<const Slot> slots, Slot lowest) const;
-  template <class IndexOf>
-  void read_each(std::span<const Id> ids, std::span<const Slot> slots, std::size_t size,
-                 const IndexOf& index_of, bool zero_missing, float* out) const;
+  void prefetch_weights(Slot slot) const {
+    if (slot != kNoSlot) prefetch_bytes(weights_at(slot), 4 * dim_);
+  }
+  const float* row_or_stand_in(const Id& id, Slot slot, bool zero_missing, float* room) const;
   template <class GradientOf>
   void apply_each(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
                   std::size_t floats_each, const GradientOf& gradient_of,

@@ -80,13 +80,15 @@ class Hyperparameters:
 class Rows:
     def __init__(self, dim: int, rule: Rule, initializer: Initializer, /) -> None: ...
     def reserve(self, slots: int, /) -> None: ...
-    def read(
+    def read(self, ids: _Int64s, slots: _Int32s, zero_missing: bool, out: _Floats, /) -> None: ...
+    def read_bags(
         self,
         ids: _Int64s,
         slots: _Int32s,
+        inverse: _Int32s,
+        starts: _Int32s,
         zero_missing: bool,
         out: _Floats,
-        inverse: _Int32s | None,
         /,
     ) -> None: ...
     def apply(

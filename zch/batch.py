@@ -39,6 +39,13 @@ class Batch:
         return gather(rows, self.inverse)
 
 
+class BatchOfBags(NamedTuple):
+    """Bag b holds the batch's positions from `starts[b]` to `starts[b + 1]`."""
+
+    batch: Batch
+    starts: Int32s
+
+
 class LastBatches:
     """Each table's last lookup, as the update that follows is most often of the same IDs."""
 

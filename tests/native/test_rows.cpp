@@ -58,12 +58,12 @@ std::uint64_t fused_paths_equal_plain_ones(std::size_t dim) {
   Random random(dim);
   std::vector<std::int32_t> index, starts{0};
   for (std::size_t s = 0; s < size; ++s) {
-    for (auto left = 1 + random.below(3); left > 0; --left) index.push_back(random.below(size));
+    for (auto left = random.below(4); left > 0; --left) index.push_back(random.below(size));
     starts.push_back(index.size());
   }
   const std::vector<float> factors = random.floats(index.size());
   const std::vector<std::uint8_t> fresh(size, 1);
-  std::vector<float> sums(size * dim), rows(sums), expected(index.size() * dim), got(expected);
+  std::vector<float> sums(size * dim), rows(sums), expected(sums), got(sums);
   for (const float* weights : {factors.data(), static_cast<const float*>(nullptr)}) {
     const Segments segments{{batch.gradients.data(), size, dim}, index, starts, weights};
     const Initializer initializer{Distribution::kUniform, 1, 0, 1};
@@ -73,9 +73,9 @@ std::uint64_t fused_paths_equal_plain_ones(std::size_t dim) {
     sum_segments(segments, sums.data());
     plain.apply(batch.ids, batch.slots, fresh.data(), sums.data(), at_step(2));
     plain.read(batch.ids, batch.slots, false, rows.data());
-    gather_rows({rows.data(), size, dim}, index, expected.data());
+    sum_segments({{rows.data(), size, dim}, index, starts, nullptr}, expected.data());
     fused.apply(batch.ids, batch.slots, fresh.data(), segments, at_step(2));
-    fused.read(batch.ids, batch.slots, index, false, got.data());
+    fused.read_bags(batch.ids, batch.slots, index, starts, false, got.data());
     CHECK(hash_of(got) == hash_of(expected));
   }
   return hash_of(got);

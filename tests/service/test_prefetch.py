@@ -90,3 +90,11 @@ def test_another_collection_refuses_the_batch():
     for other in ((store, {"viewer": "item"}), (zch.Store(TABLES), FEATURES)):
         with pytest.raises(zch.InvalidInput, match="prefetched for other features"):
             zch.EmbeddingCollection(*other)(ahead)
+
+
+def test_a_prefetched_batch_serves_once():
+    collection = zch.EmbeddingCollection(zch.Store(TABLES), FEATURES)
+    ahead = collection.prefetch({"viewer": [1]})
+    assert collection(ahead)["viewer"].shape == (1, 4)
+    with pytest.raises(zch.InvalidInput, match="has been used"):
+        collection(ahead)

@@ -21,7 +21,8 @@ class Prefetched:
     def __init__(
         self, features: Mapping[str, Feature], request: Request, rows: Future[dict[str, Rows]]
     ) -> None:
-        self.features, self.request, self.rows = features, request, rows
+        self.features, self.request = features, request
+        self.rows: Future[dict[str, Rows]] | None = rows
 
 
 class EmbeddingCollection(StoreModule):
@@ -58,7 +59,10 @@ class EmbeddingCollection(StoreModule):
                 "the batch was prefetched for other features or another store; pass it to the "
                 "collection whose prefetch() returned it"
             )
-        return inputs.request.embed(self._anchors(), inputs.rows.result())
+        rows, inputs.rows = inputs.rows, None
+        if rows is None:  # The outputs may be those very rows, which the caller may have changed.
+            raise InvalidInput("this prefetched batch has been used; prefetch or pass it again")
+        return inputs.request.embed(self._anchors(), rows.result())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, inputs: Any) -> object:

@@ -12,14 +12,14 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from zch.arrays import Rows, gather, join_rows, sum_segments
-from zch.batch import Batch, Gradients
+from zch.batch import Batch, BatchOfBags, Gradients
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
 from zch.native import Int32s
 from zch.nn.bags import Bags
 from zch.nn.ledger import Ledger
 from zch.store import reads
-from zch.tensors import as_tensor, placed, upload
+from zch.tensors import as_tensor, is_host, placed, upload
 
 
 class _TableInput:
@@ -66,6 +66,7 @@ class _Pool(torch.autograd.Function):
         weights: torch.Tensor | None,
         table_input: _TableInput,
         rows: Rows,
+        summed: bool,
         ledger: Ledger,
     ) -> tuple[torch.Tensor, ...]:
         ctx.table_input, ctx.ledger, ctx.ticket = table_input, ledger, ledger.ticket()
@@ -73,7 +74,8 @@ class _Pool(torch.autograd.Function):
         ctx.weights = None if weights is None else placed(weights, table_input.device)
         ctx.rows = rows if ctx.needs_input_grad[1] else None
         ctx.anchor = anchor
-        out, _ = sum_segments(rows, table_input.batch.inverse, table_input.starts, ctx.weights)
+        inverse, starts = table_input.batch.inverse, table_input.starts
+        out = rows if summed else sum_segments(rows, inverse, starts, ctx.weights)[0]
         # To torch these are separate tensors, not views, so users may change them in place.
         ends = np.cumsum(table_input.segment_counts)
         parts = [out[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
@@ -97,7 +99,7 @@ class _Pool(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             products = gather(grads, segments) * batch.expand(ctx.rows)
             grad_weights = as_tensor(products.sum(1))
-        return grad_anchor, grad_weights, None, None, None
+        return grad_anchor, grad_weights, None, None, None, None
 
 
 def _accumulates(ctx: Any) -> bool:
@@ -124,8 +126,15 @@ class Request:
             ledger.store._fleet,
             {table: max(i.lengths.size, i.batch.ids.size) for table, i in self._inputs.items()},
         )
+        self._summed = reads.sums_bags(ledger.store._fleet) and all(
+            one.weights is None and is_host(one.device) for one in bags.values()
+        )
 
     def fetch(self) -> dict[str, Rows]:
+        """A row per distinct ID or, where the store can make them, the segments' sums."""
+        if self._summed:
+            bags = {table: BatchOfBags(i.batch, i.starts) for table, i in self._inputs.items()}
+            return reads.lookup_bags(self.ledger.store._fleet, bags)
         batches = {table: one.batch for table, one in self._inputs.items()}
         return reads.lookup_distinct(self.ledger.store._fleet, batches)
 
@@ -139,7 +148,9 @@ class Request:
         """An ID's gradients add up in the order of the features."""
         outputs = {}
         for table, one in self._inputs.items():
-            parts = _Pool.apply(anchors[table], one.weights(), one, rows[table], self.ledger)  # type: ignore[no-untyped-call]
+            parts = _Pool.apply(
+                anchors[table], one.weights(), one, rows[table], self._summed, self.ledger
+            )  # type: ignore[no-untyped-call]
             for name, part in zip(self._names[table], parts, strict=True):
                 outputs[name] = _finish(self._bags[name], part, anchors[table].dtype)
         return {name: outputs[name] for name in self._bags}

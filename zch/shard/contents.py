@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 
 from zch.arrays import Rows
-from zch.batch import Batch
+from zch.batch import BatchOfBags
 from zch.errors import InvalidInput
 from zch.history import extended
 from zch.native import Int64s, empty_rows
@@ -14,7 +14,7 @@ from zch.shard.backend import Read
 from zch.shard.budget import Budget
 from zch.shard.devices import Placement
 from zch.shard.interface import Found, Kind, Missing, Step, TableStats
-from zch.shard.native_backend import NativeBackend
+from zch.shard.native_backend import read_bags
 from zch.shard.table import Footprint, ShardTable
 from zch.tables import Tables, by_name, differences, find_table, row_bytes
 
@@ -107,13 +107,12 @@ class Contents:
     def lookup(self, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Found]:
         return self.read({name: self.table(name).find(part) for name, part in ids.items()}, missing)
 
-    def lookup_spread(self, batches: Mapping[str, Batch], missing: Missing) -> dict[str, Rows]:
-        """A row per position, on the native backend. Each distinct ID is searched once."""
-        backend, zeros = self._backend, missing == Missing.ZEROS
-        assert isinstance(backend, NativeBackend)
+    def lookup_bags(self, bags: Mapping[str, BatchOfBags], missing: Missing) -> dict[str, Rows]:
+        """A sum per bag, on the native backend."""
+        zeros = missing == Missing.ZEROS
         return {
-            name: backend.read_spread(self.table(name).find(batch.ids), batch.inverse, zeros)
-            for name, batch in batches.items()
+            name: read_bags(self.table(name).find(batch.ids), batch.inverse, starts, zeros)
+            for name, (batch, starts) in bags.items()
         }
 
     def read(self, reads: Mapping[str, Read], missing: Missing) -> dict[str, Found]:

@@ -95,7 +95,7 @@ class PooledRows:
 
     def initial(self, ids: Int64s) -> Floats:
         vectors = empty_rows(ids.size, self.pool.dim)
-        self._initializer.read(ids, np.full(ids.size, -1, np.int32), False, vectors, None)
+        self._initializer.read(ids, np.full(ids.size, -1, np.int32), False, vectors)
         return vectors
 
     def reserve(self, slots: int) -> None:

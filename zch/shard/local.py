@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zch import native
 from zch.arrays import Rows, on_host
-from zch.batch import Batch
+from zch.batch import BatchOfBags
 from zch.digest import digest_chunks
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
 from zch.history import author_from
@@ -47,7 +47,7 @@ from zch.shard.streams import Streams
 from zch.tables import Tables
 
 
-class Spread(NamedTuple):
+class BagSums(NamedTuple):
     version: Version
     rows: dict[str, Rows]
 
@@ -75,7 +75,7 @@ class LocalShard:
         native.configure()
         self.placement, self._max_memory = place(device, backend), max_memory
         self._embedded = embedded
-        self.can_spread = embedded and self.placement.backend == "native"
+        self.sums_bags = embedded and self.placement.backend == "native"
         self.name = f"shard {rank}"
         self.buckets = buckets_of_rank(rank, world_size)
         self.rank, self.world_size = rank, world_size
@@ -146,11 +146,12 @@ class LocalShard:
                 found = {name: Found(on_host(rows), hits) for name, (rows, hits) in found.items()}
             return Lookup(self._version, found)
 
-    def lookup_spread(
-        self, header: Header, batches: Mapping[str, Batch], missing: Missing
-    ) -> Spread:
+    def lookup_bags(
+        self, header: Header, bags: Mapping[str, BatchOfBags], missing: Missing
+    ) -> BagSums:
+        """Only if it `sums_bags`."""
         with self._reading(header) as contents, self._allocating():
-            return Spread(self._version, contents.lookup_spread(batches, missing))
+            return BagSums(self._version, contents.lookup_bags(bags, missing))
 
     def tables(self, header: Header) -> Tables:
         """The tables against which a request with this header is checked."""

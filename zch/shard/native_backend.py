@@ -38,15 +38,12 @@ class NativeBackend:
         return NativeRows(table, seed)
 
     def read(self, reads: Sequence[Read], zero_missing: bool) -> list[Rows]:
-        return [self.read_spread(read, None, zero_missing) for read in reads]
-
-    def read_spread(self, read: Read, inverse: Int32s | None, zero_missing: bool) -> Floats:
-        """Row p is that of ID `inverse[p]`."""
-        rows, ids, slots = read
-        assert isinstance(rows, NativeRows)
-        out = empty_rows((ids if inverse is None else inverse).size, rows.table.dim)
-        rows.kernels.read(ids, slots, zero_missing, out, inverse)
-        return out
+        outputs = []
+        for rows, ids, slots in reads:
+            assert isinstance(rows, NativeRows)
+            outputs.append(empty_rows(ids.size, rows.table.dim))
+            rows.kernels.read(ids, slots, zero_missing, outputs[-1])
+        return outputs
 
     def stage(self, values: Rows) -> Rows:
         return values if isinstance(values, Sums) else on_host(values)
@@ -63,6 +60,15 @@ class NativeBackend:
                 rows.kernels.apply_sums(change.ids, slots, fresh, *terms, settings)
             else:
                 rows.kernels.apply(change.ids, slots, fresh, change.values, settings)
+
+
+def read_bags(read: Read, inverse: Int32s, starts: Int32s, zero_missing: bool) -> Floats:
+    """Row b is the sum of the rows of IDs `inverse[starts[b]:starts[b + 1]]`, left to right."""
+    rows, ids, slots = read
+    assert isinstance(rows, NativeRows)
+    out = empty_rows(starts.size - 1, rows.table.dim)
+    rows.kernels.read_bags(ids, slots, inverse, starts, zero_missing, out)
+    return out
 
 
 def native_rows(table: Table, seed: int) -> core.Rows:

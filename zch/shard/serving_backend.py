@@ -49,11 +49,11 @@ class PackedRows:
         """An ID with no row reads its initial vector exactly."""
         exact = self._dtype == "float32"
         packed = empty_rows(read.ids.size, self._words)
-        self._packed.read(read.ids, read.slots, zero_missing or not exact, packed, None)
+        self._packed.read(read.ids, read.slots, zero_missing or not exact, packed)
         rows = self._unpack(packed)
         if not (exact or zero_missing) and (unknown := np.flatnonzero(read.slots < 0)).size:
             initial = empty_rows(unknown.size, self._dim)
-            self._initial.read(read.ids[unknown], read.slots[unknown], False, initial, None)
+            self._initial.read(read.ids[unknown], read.slots[unknown], False, initial)
             rows[unknown] = initial
         return rows
 

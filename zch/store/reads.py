@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from zch.arrays import Rows, join_rows, placed
-from zch.batch import Batch
+from zch.batch import Batch, BatchOfBags
 from zch.digest import store_digest
 from zch.errors import InvalidInput, Unauthorized, Unavailable
 from zch.limits import MAX_LOOKUP_BYTES
@@ -65,13 +65,27 @@ def lookup(
     fleet: Fleet, batches: Mapping[str, Batch], missing: Missing, devices: Mapping[str, Any]
 ) -> dict[str, Rows]:
     """A row per position, on its table's entry in `devices` (None for the host)."""
-    only = fleet.shards[0]
-    alone = len(fleet.shards) == 1 and not any(devices.values())
-    if alone and isinstance(only, LocalShard) and only.can_spread:
-        # With no wire or bus to spare, each row is copied once, straight to its places.
-        return fleet.read(lambda _, header: only.lookup_spread(header, batches, missing))[0].rows
+    if sums_bags(fleet) and not any(devices.values()):
+        singles = {
+            name: BatchOfBags(batch, np.arange(batch.inverse.size + 1, dtype=np.int32))
+            for name, batch in batches.items()
+        }
+        return lookup_bags(fleet, singles, missing)
     rows = lookup_distinct(fleet, batches, missing)
     return {name: b.expand(placed(rows[name], devices[name])) for name, b in batches.items()}
+
+
+def sums_bags(fleet: Fleet) -> bool:
+    """With no wire or bus to spare, a lone shard reads rows straight into their bags' sums."""
+    return len(fleet.shards) == 1 and getattr(fleet.shards[0], "sums_bags", False)
+
+
+def lookup_bags(
+    fleet: Fleet, bags: Mapping[str, BatchOfBags], missing: Missing = Missing.INITIAL
+) -> dict[str, Rows]:
+    (only,) = fleet.shards
+    assert isinstance(only, LocalShard)
+    return fleet.read(lambda _, header: only.lookup_bags(header, bags, missing))[0].rows
 
 
 def lookup_distinct(
