@@ -107,21 +107,20 @@ class Deduplication {
     const std::int32_t* positions = positions_;
     std::int32_t* ranks = ranks_;
     std::int32_t distinct = first;
-    std::fill(out.counts + first, out.counts + first + (end - begin), 0);
     // The run's IDs first, in the room for its output, so that no probe waits for one.
     Id* gathered = out.ids + first;
     for (std::int32_t e = begin; e < end; ++e) gathered[e - begin] = ids[positions[e]];
     for (std::int32_t e = begin; e < end; ++e) {
-      // Written as if it were new, so that no branch depends on whether it is.
-      const Id id = out.ids[distinct] = gathered[e - begin];
-      std::size_t at = probe(id) >> 32;
-      std::int32_t rank;
-      do {
-        rank = cells[at = (at + 1) & (cells.size() - 1)];
-        rank += (distinct - rank) & ((rank - first) >> 31);
-      } while (out.ids[rank] != id);
-      ++out.counts[ranks[e] = cells[at] = rank];
-      distinct += rank == distinct;
+      const Id id = gathered[e - begin];
+      std::size_t at = (probe(id) >> 32) & (cells.size() - 1);
+      while (cells[at] >= first && out.ids[cells[at]] != id) at = (at + 1) & (cells.size() - 1);
+      if (cells[at] < first) {
+        out.ids[distinct] = id;
+        out.counts[distinct] = 1;
+        ranks[e] = cells[at] = distinct++;
+      } else {
+        ++out.counts[ranks[e] = cells[at]];
+      }
     }
     for (std::int32_t k = first, total = begin; k < distinct; ++k) {
       out.starts[k] = total += out.counts[k];
