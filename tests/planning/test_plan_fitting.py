@@ -26,7 +26,7 @@ def test_tables_must_fit_the_default_share_and_not_just_the_memory(planned):
 
 def test_beside_a_gpu_the_index_must_fit_the_host(planned):
     assert planned(BILLION, "--device=cuda", "--memory=100GB")["recommended"] == 4
-    report = planned(BILLION, "--device=cuda", "--memory=100GB", "--host-memory=8GB")
+    report = planned(BILLION, "--device=cuda", "--memory=100GB", "--host-memory=6500MB")
     assert (report["at"][6]["obstacle"], report["recommended"]) == ("host_memory", 8)
 
 

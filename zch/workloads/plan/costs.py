@@ -27,11 +27,11 @@ _HUGE_FROM, _HALF_HUGE_PAGE = 4 * MIB, MIB
 
 # Measured: Python, NumPy and gRPC, with their threads running.
 _PROCESS_BYTES = 62 * MIB
-# gRPC, protobuf and NumPy copy a message about four times. Below the mmap threshold of
+# gRPC, protobuf and NumPy copy a message about three times. Below the mmap threshold of
 # keep_freed_memory, the event loop and each of four threads keep such copies in their own heap.
-_COPIES, _HEAPS, _MMAP_THRESHOLD = 4, 5, 32 * MIB
+_COPIES, _HEAPS, _MMAP_THRESHOLD = 3, 5, 32 * MIB
 # Measured: what the heaps keep beside larger copies, which go back to the system.
-_KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 192 * MIB, 512 * MIB
+_KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 160 * MIB, 448 * MIB
 
 # Assumed, not measured: torch with CUDA's libraries on the host, and CUDA's context on the device.
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 2048 * MIB, 1024 * MIB
@@ -120,7 +120,7 @@ def _request_buffers(part: int, trainers: int) -> int:
     if trainers == 1 and part >= _MMAP_THRESHOLD:
         return _COPIES * step + _KEPT_OF_ONE_STREAM
     # Half of the copies are of a part as it passes, and half of the whole step.
-    return min(_HEAPS * _COPIES // 2 * (part + step), _COPIES * step + _KEPT_AT_MOST)
+    return min(_HEAPS * _COPIES * (part + step) // 2, _COPIES * step + _KEPT_AT_MOST)
 
 
 def _of_table(demand: Demand, world_size: int) -> Memory:
