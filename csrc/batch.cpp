@@ -46,6 +46,7 @@ class Deduplication {
         end += std::exchange(next_[part][bucket], end);
       }
     }
+    make_cells();
     each_part(&Deduplication::sort);
     each_part(&Deduplication::collect);
     const std::int32_t distinct = close_up();
@@ -62,6 +63,22 @@ class Deduplication {
 
   std::int32_t first_position(std::size_t part) const { return ids_.size() * part / parts_; }
   std::uint32_t first_bucket(std::size_t part) const { return kBuckets * part / parts_; }
+
+  // Sparse while it fits the cache, as a collision costs a mispredicted branch.
+  static std::size_t cells_for(std::size_t entries) {
+    return std::bit_ceil(std::max(16 * std::min<std::size_t>(entries, 2 * kRun), 2 * entries));
+  }
+
+  // Here, as the threads' phases must not throw.
+  void make_cells() {
+    for (std::size_t part = 0; part < parts_; ++part) {
+      std::int32_t longest = std::min<std::size_t>(kRun, ids_.size());
+      for (std::uint32_t b = first_bucket(part), last = first_bucket(part + 1); b < last; ++b) {
+        longest = std::max(longest, first_entry_[b + 1] - first_entry_[b]);
+      }
+      cells_[part].assign(cells_for(longest), -1);
+    }
+  }
 
   void count(std::size_t part) {
     const std::int32_t begin = first_position(part), end = first_position(part + 1);
@@ -82,18 +99,14 @@ class Deduplication {
 
   // A part writes its IDs from where its entries begin, as it cannot know the earlier parts' sum.
   void collect(std::size_t part) {
-    std::vector<std::int32_t> cells;
     std::uint32_t bucket = first_bucket(part);
     std::int32_t distinct = first_entry_[bucket];
     for (const std::uint32_t last = first_bucket(part + 1); bucket < last;) {
       const std::int32_t begin = first_entry_[bucket];
       while (++bucket < last && first_entry_[bucket + 1] - begin <= kRun) {
       }
-      const std::size_t entries = first_entry_[bucket] - begin;
-      // Sparse while it fits the cache, as a collision costs a mispredicted branch.
-      const std::size_t size = std::bit_ceil((entries <= 2 * kRun ? 16 : 2) * entries);
-      if (cells.size() < size) cells.resize(size, -1);
-      distinct = collect_run(begin, first_entry_[bucket], distinct, {cells.data(), size});
+      const std::size_t size = cells_for(first_entry_[bucket] - begin);
+      distinct = collect_run(begin, first_entry_[bucket], distinct, {cells_[part].data(), size});
     }
     part_end_[part] = distinct;
   }
@@ -167,6 +180,7 @@ class Deduplication {
   const std::size_t parts_;
   PerBucket next_[kMostParts], first_entry_, gaps_;
   std::int32_t part_end_[kMostParts];
+  std::vector<std::int32_t> cells_[kMostParts];  // Open addressing, of indices into the output.
 };
 
 }  // namespace

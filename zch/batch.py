@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zch.arrays import Rows, Sums, all_finite, gather, join_rows, on_host, sum_segments
-from zch.limits import MAX_COUNT, MAX_REMEMBERED_IDS
+from zch.limits import MAX_COUNT
 from zch.native import Counts, Int32s, Int64s, core
 from zch.routing import BUCKETS
 
@@ -44,24 +44,6 @@ class BatchOfBags(NamedTuple):
 
     batch: Batch
     starts: Int32s
-
-
-class LastBatches:
-    """Each table's last lookup, as the update that follows is most often of the same IDs."""
-
-    def __init__(self) -> None:
-        self._by_table: dict[str, tuple[Int64s, Batch]] = {}
-
-    def remembered(self, table: str, ids: Int64s) -> Batch:
-        if ids.size > MAX_REMEMBERED_IDS:
-            return Batch(ids)
-        ids = ids.copy()  # The caller may fill its array anew.
-        _, batch = self._by_table[table] = ids, Batch(ids)
-        return batch
-
-    def recalled(self, table: str, ids: Int64s) -> Batch:
-        last = self._by_table.pop(table, None)
-        return last[1] if last and core.same_ids(last[0], ids) else Batch(ids)
 
 
 class Gradients(NamedTuple):

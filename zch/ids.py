@@ -24,8 +24,8 @@ def as_ids(values: Any, what: str = "IDs") -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(values, torch.Tensor):
-        if is_ready(values, torch.int64):
-            ids: Int64s = values.numpy()
+        ids: Int64s | None = ready_array(values, torch.int64)
+        if ids is not None:
             _check_count(ids.size, what)
             return ids
         values = _from_tensor(values, what)
@@ -55,18 +55,17 @@ def is_plain(tensor: "torch.Tensor") -> bool:
     return tensor.layout == torch.strided and not special
 
 
-def is_ready(values: Any, dtype: "torch.dtype") -> bool:
-    """Whether it is a tensor that the kernels can read where it lies: the usual case."""
-    torch = sys.modules["torch"]
-    return (
-        type(values) is torch.Tensor
-        and values.dtype is dtype
-        and values.is_cpu
-        and values.layout is torch.strided
-        and not (values.is_nested or values.is_neg())
-        and values.is_contiguous()
-        and values.data_ptr() % dtype.itemsize == 0
-    )
+def ready_array(values: Any, dtype: "torch.dtype") -> Any:
+    """A tensor's own memory, in the usual case that the kernels can read it there; else None."""
+    if type(values) is not sys.modules["torch"].Tensor or values.dtype is not dtype:
+        return None
+    if not values.is_cpu:
+        return None
+    try:
+        array = (values.detach() if values.requires_grad else values).numpy()
+    except (RuntimeError, TypeError):
+        return None
+    return array if array.flags.carray else None
 
 
 def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:

@@ -22,5 +22,3 @@ MAX_GATEWAY_IDS = 2**20
 MAX_GATEWAY_ROW_BYTES = 256 * 2**20
 # What streams and files move at a time.
 CHUNK_BYTES = 8 * 2**20
-# A lookup of up to so many IDs of a table leaves its work for the next update to reuse.
-MAX_REMEMBERED_IDS = 2**20

@@ -1,5 +1,7 @@
 """Prefetched rows are those of the moment of the call, embedded and served."""
 
+import multiprocessing
+import threading
 import time
 
 import pytest
@@ -98,3 +100,44 @@ def test_a_prefetched_batch_serves_once():
     assert collection(ahead)["viewer"].shape == (1, 4)
     with pytest.raises(zch.InvalidInput, match="has been used"):
         collection(ahead)
+
+
+def test_a_handler_may_write_while_its_thread_is_inside_the_future(slow_lookups):
+    store = zch.Store(TABLES, world_size=2)
+    ahead = store.prefetch({"user": [1]})
+    with ahead._condition:  # As when a signal interrupts result().
+        store.update({"user": ([1], torch.ones(1, 4))})
+    assert not torch.equal(ahead.result()["user"], store.lookup({"user": [1]})["user"])
+
+
+def test_a_child_forked_during_a_prefetch_has_its_rows_and_can_write(slow_lookups):
+    store = zch.Store(TABLES, world_size=2)
+    ahead = store.prefetch({"user": [1]})
+
+    def child():
+        ahead.result(timeout=10)
+        store.update({})
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_stuck_prefetches_hold_up_no_other_store(monkeypatch):
+    released, lookup = threading.Event(), reads.lookup_distinct
+    monkeypatch.setattr(reads, "lookup_distinct", lambda *a: released.wait(60) and lookup(*a))
+    stuck, other = zch.Store(TABLES, world_size=2), zch.Store(TABLES)
+    waiting = [stuck.prefetch({"user": [1]}) for _ in range(8)]
+    rows = other.prefetch({"user": [1]}).result(timeout=30)["user"]
+    released.set()
+    assert all(torch.equal(ahead.result()["user"], rows) for ahead in waiting)
+
+
+def test_a_failed_lookup_raises_from_the_future(start_workers):
+    workers = start_workers(1)
+    with zch.connect(workers.addresses, TABLES, timeout=1) as store:
+        workers.processes[0].kill()
+        workers.processes[0].wait()
+        with pytest.raises(zch.Unavailable):
+            store.prefetch({"user": [1]}).result()

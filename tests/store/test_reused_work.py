@@ -1,5 +1,7 @@
 """An update reuses its lookup's work, and sums gradients late. Neither may show in a result."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +83,31 @@ def test_clocks_take_memory_only_once_they_differ_from_steps():
     before = store.stats()["t"].bytes
     store.update({"t": (ids[:1], torch.zeros(1, 2))}, clock=50)
     assert store.stats()["t"].bytes - before == 8 * 10_000
+
+
+def test_what_lookups_leave_is_bounded_over_all_tables_and_freed(monkeypatch):
+    monkeypatch.setattr("zch.recent.MOST_IDS", 25_000)
+    store, ids = zch.Store([zch.Table(f"t{n}", 1) for n in range(40)]), np.arange(10_000)
+
+    def held_after_lookups():
+        for name in store.tables:
+            store.lookup({name: ids})
+        return tracemalloc.get_traced_memory()[0]
+
+    sgd_store().update({"t": ([1], [[1.0, 1]])})  # The first step imports modules.
+    tracemalloc.start()
+    try:
+        assert held_after_lookups() < 200_000
+        store.update({"t0": ([1], [[1.0]])})
+        assert 800_000 < held_after_lookups() < 1_400_000  # Two batches.
+        store.close()
+        assert tracemalloc.get_traced_memory()[0] < 200_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_tensors_that_numpy_cannot_share_take_the_slow_way():
+    store = sgd_store()
+    store.update({"t": ([1], torch._efficientzerotensor(1, 2))})
+    store.update({"t": (torch.arange(4)[1::2], torch.tensor([[1.0, 2], [3, 4]]).T)})
+    assert store.export("t")[1].tolist() == [[-1, -3], [-2, -4]]

@@ -86,7 +86,7 @@ def _output(context: click.Context, option: click.Parameter, path: Path | None) 
 @click.option("--world-size", type=int, metavar="N", help="Shards, or workers.")
 @_count("--trainers", "Processes that share each batch.", limits.MAX_TRAINERS)
 @_count("--rounds", "Timed turns of each side.", 10**4)
-@click.option("--seconds", type=click.FloatRange(0, 10**7, min_open=True), help="Of the soak.")
+@_count("--seconds", "Of the soak.", 10**7)
 @click.option(
     "--json",
     "json_file",

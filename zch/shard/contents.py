@@ -9,13 +9,14 @@ from zch.batch import BatchOfBags
 from zch.errors import InvalidInput
 from zch.history import extended
 from zch.native import Int64s, empty_rows
+from zch.recent import Recent
 from zch.records import Chunk, Size, StoreState, check_chunk
 from zch.shard.backend import Read
 from zch.shard.budget import Budget
 from zch.shard.devices import Placement
 from zch.shard.interface import Found, Kind, Missing, Step, TableStats
 from zch.shard.native_backend import read_bags
-from zch.shard.table import Footprint, ShardTable
+from zch.shard.table import Footprint, ShardTable, Sighting
 from zch.tables import Tables, by_name, differences, find_table, row_bytes
 
 
@@ -35,6 +36,7 @@ class Contents:
         self.used: dict[str, ShardTable] = {}
         self._expiring: list[ShardTable] = []
         self._first_use = threading.RLock()
+        self._seen: Recent[Sighting] = Recent()
 
     def load(self, chunk: Chunk, held_elsewhere: int = 0) -> None:
         """Fills empty contents; `trim` follows the last chunk. An error leaves them of no use."""
@@ -105,15 +107,21 @@ class Contents:
         }
 
     def lookup(self, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Found]:
-        return self.read({name: self.table(name).find(part) for name, part in ids.items()}, missing)
+        return self.read({name: self._find(name, part) for name, part in ids.items()}, missing)
 
     def lookup_bags(self, bags: Mapping[str, BatchOfBags], missing: Missing) -> dict[str, Rows]:
         """A sum per bag, on the native backend."""
         zeros = missing == Missing.ZEROS
         return {
-            name: read_bags(self.table(name).find(batch.ids), batch.inverse, starts, zeros)
+            name: read_bags(self._find(name, batch.ids), batch.inverse, starts, zeros)
             for name, (batch, starts) in bags.items()
         }
+
+    def _find(self, name: str, ids: Int64s) -> Read:
+        table = self.table(name)
+        read = table.find(ids)
+        self._seen.keep(name, ids, table.sighting(read))
+        return read
 
     def read(self, reads: Mapping[str, Read], missing: Missing) -> dict[str, Found]:
         if missing == Missing.NO_ROWS:
@@ -130,7 +138,9 @@ class Contents:
         number, state = step.version.step, self.state
         clock = next_clock(state.clock, state.own_clock, number, step.clock)
         plans = {
-            self.table(name): self.table(name).plan(step.kind, change, number, clock)
+            self.table(name): self.table(name).plan(
+                step.kind, change, number, clock, self._seen.take(name, change.ids)
+            )
             for name, change in step.changes.items()
             if change.ids.size
         }

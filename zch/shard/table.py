@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from zch.errors import InvalidInput, OutOfMemory
-from zch.limits import MAX_REMEMBERED_IDS, MAX_SLOTS
+from zch.limits import MAX_SLOTS
 from zch.native import Bools, Int32s, Int64s, core
 from zch.records import COUNT, Chunk, Size
 from zch.routing import buckets_of
@@ -34,6 +34,13 @@ class PlannedChange(NamedTuple):
     plan: core.Plan | None  # None for a removal.
 
 
+class Sighting(NamedTuple):
+    """Where a lookup found some IDs. It holds until the index next changes."""
+
+    generation: int
+    slots: Int32s
+
+
 class Watcher(Protocol):
     """Wants the records of `step` as they were, when a later step changes them."""
 
@@ -58,30 +65,24 @@ class ShardTable:
         self.rows = backend.rows_for(table, seed)
         self._most_pending = 0
         self.last_change = 0  # The last step that may have changed a counter.
-        self._last_found: tuple[int, Int64s, Int32s] | None = None
 
     def find(self, ids: Int64s) -> Read:
-        """The IDs must not change afterwards: a step on the same ones reuses the slots."""
-        slots = self.slots_of(False, ids)
-        if ids.size <= MAX_REMEMBERED_IDS:
-            self._last_found = self._index.generation(), ids, slots
-        return Read(self.rows, ids, slots)
+        return Read(self.rows, ids, self.slots_of(False, ids))
 
-    def _found_before(self, ids: Int64s) -> Int32s | None:
-        last, self._last_found = self._last_found, None
-        if last and last[0] == self._index.generation() and core.same_ids(last[1], ids):
-            return last[2]
-        return None
+    def sighting(self, read: Read) -> Sighting:
+        return Sighting(self._index.generation(), read.slots)
 
     def slots_of(self, pending: bool, ids: Int64s) -> Int32s:
         slots = np.empty(ids.size, np.int32)
         self._index.find(pending, ids, slots)
         return slots
 
-    def plan(self, kind: Kind, change: Change, step: int, clock: int) -> PlannedChange:
+    def plan(
+        self, kind: Kind, change: Change, step: int, clock: int, seen: Sighting | None
+    ) -> PlannedChange:
         if kind == Kind.REMOVE:
             return PlannedChange(kind, change, step, clock, None)
-        found = self._found_before(change.ids)
+        found = seen.slots if seen and seen.generation == self._index.generation() else None
         plan = self._index.plan(change.ids, step, clock, kind == Kind.ASSIGN, found)
         if plan.overflow is not None:
             bucket = buckets_of(np.array([plan.overflow]))[0]

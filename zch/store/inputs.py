@@ -8,11 +8,12 @@ import torch
 
 from zch import checks, limits, tensors
 from zch.arrays import Rows, gather, on_host
-from zch.batch import Batch, Gradients, LastBatches
+from zch.batch import Batch, Gradients
 from zch.checks import show
 from zch.errors import InvalidInput
-from zch.ids import as_ids, is_plain, is_ready
+from zch.ids import as_ids, is_plain, ready_array
 from zch.native import Floats, Int32s, Int64s, core
+from zch.recent import Recent
 from zch.shard.interface import Change
 from zch.shard.validation import check_state_signs
 from zch.store.fleet import Fleet
@@ -33,8 +34,8 @@ def ids_for(table: Table, values: Any) -> Int64s:
 def rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Rows:
     """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
     shape = *ids.shape, width
-    if is_ready(values, torch.float32) and values.shape == shape:
-        return values.detach().numpy().reshape(ids.size, width)
+    if (ready := ready_array(values, torch.float32)) is not None and ready.shape == shape:
+        return ready.reshape(ids.size, width)
     where = f"table {table.name!r}: {what}"
     if isinstance(values, torch.Tensor):
         if values.is_complex() or not is_plain(values):
@@ -72,7 +73,9 @@ def _as_float32(values: Any) -> Floats:
     return rows
 
 
-def summed_gradients(fleet: Fleet, gradients: Any, last: LastBatches) -> dict[str, Gradients]:
+def summed_gradients(
+    fleet: Fleet, gradients: Any, looked_up: Recent[Batch]
+) -> dict[str, Gradients]:
     summed = {}
     for name, pair in mapping("an update", gradients, '{"user": (ids, grads)}').items():
         table = fleet.table(name)
@@ -80,7 +83,8 @@ def summed_gradients(fleet: Fleet, gradients: Any, last: LastBatches) -> dict[st
             raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
         ids = ids_for(table, pair[0])
         rows = rows_for(table, "gradients", pair[1], ids, table.dim)
-        batch = last.recalled(name, ids.reshape(-1))
+        flat = ids.reshape(-1)
+        batch = looked_up.take(name, flat) or Batch(flat)
         summed[name] = Gradients.summed(batch, rows, defer=not fleet.remote)
     return summed
 

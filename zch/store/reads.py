@@ -14,6 +14,7 @@ from zch.digest import store_digest
 from zch.errors import InvalidInput, Unauthorized, Unavailable
 from zch.limits import MAX_LOOKUP_BYTES
 from zch.native import Bools, Floats, Int32s, Int64s
+from zch.recent import Recent
 from zch.records import StoreState
 from zch.routing import BUCKETS, overlap
 from zch.rpc.retry import restarting
@@ -61,10 +62,37 @@ def check_lookup_size(fleet: Fleet, rows: Mapping[str, int]) -> None:
         )
 
 
-def lookup(
+def begin_lookup(
+    fleet: Fleet,
+    ids: Mapping[str, Int64s],
+    missing: Missing,
+    devices: Mapping[str, Any],
+    recent: Recent[Batch],
+) -> Callable[[], dict[str, Rows]]:
+    """Copies the IDs, and returns the rest of the work, which gives a row per ID, in order.
+
+    The rows go to their table's entry in `devices`, where None is the host.
+    """
+    check_lookup_size(fleet, {name: part.size for name, part in ids.items()})
+    if sums_bags(fleet) and not any(devices.values()) and not recent.is_wanted:
+        # Nothing to route, and no update to share a deduplication with.
+        return functools.partial(
+            _lookup_as_given, fleet, {n: i.copy() for n, i in ids.items()}, missing
+        )
+    batches = {name: Batch(part) for name, part in ids.items()}
+    for name, batch in batches.items():
+        recent.keep(name, ids[name], batch)
+    return functools.partial(_lookup_positions, fleet, batches, missing, devices)
+
+
+def _lookup_as_given(fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Rows]:
+    (reply,) = fleet.read(lambda shard, header: shard.lookup(header, ids, missing))
+    return {name: found.rows for name, found in reply.tables.items()}
+
+
+def _lookup_positions(
     fleet: Fleet, batches: Mapping[str, Batch], missing: Missing, devices: Mapping[str, Any]
 ) -> dict[str, Rows]:
-    """A row per position, on its table's entry in `devices` (None for the host)."""
     if sums_bags(fleet) and not any(devices.values()):
         singles = {
             name: BatchOfBags(batch, np.arange(batch.inverse.size + 1, dtype=np.int32))

@@ -10,12 +10,13 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 import torch
 
 from zch import checks, tensors
-from zch.batch import Gradients, LastBatches
+from zch.batch import Batch, Gradients
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.reshard import verify
 from zch.errors import InvalidInput
+from zch.recent import Recent
 from zch.records import StoreState, check_seed
 from zch.routing import ALL_BUCKETS, BUCKETS, check_world_size
 from zch.shard.interface import Header, Kind, Missing, Seat, Selection, Shard, TableStats, Version
@@ -114,7 +115,8 @@ class Store:
         self._writer = Writer(fleet, self._team)
         self._may_diverge = may_diverge
         self._turn = threading.RLock()
-        self._last_batches, self._prefetches = LastBatches(), Prefetches()
+        self._looked_up: Recent[Batch] = Recent()
+        self._prefetches = Prefetches()
         self._restored_rates: dict[str, float] = {}
 
     @property
@@ -172,13 +174,13 @@ class Store:
             name: inputs.ids_for(self._fleet.table(name), values)
             for name, values in inputs.mapping("a lookup", ids, '{"user": ids}').items()
         }
-        reads.check_lookup_size(self._fleet, {name: array.size for name, array in arrays.items()})
-        batches = {n: self._last_batches.remembered(n, a.reshape(-1)) for n, a in arrays.items()}
+        flat = {name: array.reshape(-1) for name, array in arrays.items()}
         devices = {name: _gpu_of(ids[name]) for name in arrays}
+        read = reads.begin_lookup(self._fleet, flat, mode, devices, self._looked_up)
         shapes = {name: array.shape for name, array in arrays.items()}
         return lambda: {
             name: tensors.as_tensor(rows.reshape(*shapes[name], rows.shape[1]))
-            for name, rows in reads.lookup(self._fleet, batches, mode, devices).items()
+            for name, rows in read().items()
         }
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
@@ -205,7 +207,7 @@ class Store:
         self._update(lambda: self._summed(gradients), lr, {}, clock, allow_clock_leap)
 
     def _summed(self, gradients: Any) -> dict[str, Gradients]:
-        return inputs.summed_gradients(self._fleet, gradients, self._last_batches)
+        return inputs.summed_gradients(self._fleet, gradients, self._looked_up)
 
     def _update(
         self,
@@ -268,10 +270,12 @@ class Store:
             self._writer.step(kind, propose)
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with self._turn, contextlib.nullcontext() if self._fleet.remote else uninterrupted():
-            self._prefetches.wait()
-            yield
+    def _writing(self, changes_rows: bool = True) -> Iterator[None]:
+        with self._turn:
+            if changes_rows:
+                self._prefetches.wait()
+            with contextlib.nullcontext() if self._fleet.remote else uninterrupted():
+                yield
 
     def _check_may_write(self) -> None:
         if self._may_diverge and (trainers := distributed_seat().trainers) > 1:
@@ -323,7 +327,7 @@ class Store:
                 self._fleet, path, encoded, checks.one_of("delta", delta, (False, True))
             )
 
-        with self._writing():
+        with self._writing(changes_rows=False):
             self._fleet.check_open()
             self._writer.settle_together()
             self._team.lead("save", write)
@@ -357,6 +361,7 @@ class Store:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""
         self._prefetches.wait()
         self._fleet.close()
+        self._looked_up = Recent()
 
     def __enter__(self) -> Self:
         return self
