@@ -1,7 +1,10 @@
 """What the distribution declares, and how its modules may depend on each other."""
 
 import ast
+import os
 import re
+import shutil
+import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -113,3 +116,12 @@ def test_every_public_name_imports():
     names = {}
     exec("from zch import *", names)
     assert sorted(names.keys() - {"__builtins__"}) == sorted(zch.__all__)
+
+
+def test_a_clone_that_hides_the_installed_package_is_named(tmp_path):
+    shutil.copytree(ROOT / "zch", tmp_path / "zch", ignore=shutil.ignore_patterns("*.so"))
+    # Without the site module's hooks, through which an editable install finds its core.
+    environment = {**os.environ, "PYTHONPATH": sysconfig.get_path("purelib")}
+    command = [sys.executable, "-S", "-c", "import zch"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert f"{tmp_path / 'zch'}, which lacks its compiled core" in result.stderr

@@ -1,14 +1,22 @@
 """Loads the C++ core, and applies ZCH_SIMD and ZCH_THREADS to it."""
 
 import functools
+import importlib.util
 import os
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from zch import _native as core
 from zch import checks
+
+if importlib.util.find_spec("zch._native") is None:
+    raise ImportError(
+        f"zch was imported from {os.path.dirname(__file__)}, which lacks its compiled core. If "
+        "that is a clone, run Python in another directory, or install it with `pip install -e .`"
+    )
+
+from zch import _native as core
 
 __all__ = ["Bools", "Counts", "Floats", "Int32s", "Int64s", "configure", "core", "empty_rows"]
 
