@@ -4,6 +4,8 @@ import ast
 import os
 import re
 import shutil
+import subprocess
+import sys
 import sysconfig
 import tomllib
 from pathlib import Path
