@@ -8,6 +8,17 @@ namespace zch {
 
 inline constexpr std::size_t kLanes = 16;
 
+// Calls `kernel(dim)`. Inlined, it has a copy for each usual dim, whose loops are unrolled.
+// With fewer instructions a row, more rows' cache misses are under way at once.
+template <class Kernel>
+inline void with_dim(std::size_t dim, const Kernel& kernel) {
+  if (dim == 16) return kernel(16);
+  if (dim == 32) return kernel(32);
+  if (dim == 64) return kernel(64);
+  if (dim == 128) return kernel(128);
+  kernel(dim);
+}
+
 // Rows are too short to pay for a call to memcpy.
 inline void copy_floats(float* __restrict to, const float* __restrict from, std::size_t size) {
   std::size_t j = 0;

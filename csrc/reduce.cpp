@@ -79,29 +79,30 @@ bool all_moderate(std::span<const float> values) {
 
 void gather_rows(ConstRows rows, std::span<const std::int32_t> index, float* out) {
   check_index(index, rows.count);
-  for_rows(index.size(), rows.dim, [&](std::size_t begin, std::size_t end) {
-    for (std::size_t i = begin; i < end; ++i) {
-      if (i + kRowsAhead < end) prefetch_bytes(rows[index[i + kRowsAhead]], 4 * rows.dim);
-      copy_floats(out + i * rows.dim, rows[index[i]], rows.dim);
-    }
-  });
+  for_rows_of(rows.dim, index.size(), rows.dim,
+              [=](std::size_t begin, std::size_t end, std::size_t dim) {
+                for (std::size_t i = begin; i < end; ++i) {
+                  if (i + kRowsAhead < end)
+                    prefetch_bytes(rows.data + index[i + kRowsAhead] * dim, 4 * dim);
+                  copy_floats(out + i * dim, rows.data + index[i] * dim, dim);
+                }
+              });
 }
 
 bool sum_segments(const Segments& segments, float* out) {
   segments.check();
   std::atomic<bool> finite{true};
-  for_rows(segments.size(), segments.floats_each(), [&](std::size_t begin, std::size_t end) {
-    const Segments own = segments;
-    const std::size_t dim = own.rows.dim;
-    std::uint32_t top = 0;
-    for (std::size_t segment = begin; segment < end; ++segment) {
-      float* room = out + segment * dim;
-      const float* sum = own.sum(segment, room);
-      if (sum != room) copy_floats(room, sum, dim);
-      top = std::max(top, top_exponent(sum, dim));
-    }
-    if (top == kExponentBits) finite = false;
-  });
+  for_rows_of(segments.rows.dim, segments.size(), segments.floats_each(),
+              [=, &finite](std::size_t begin, std::size_t end, std::size_t dim) {
+                std::uint32_t top = 0;
+                for (std::size_t segment = begin; segment < end; ++segment) {
+                  float* room = out + segment * dim;
+                  const float* sum = segments.sum(segment, room, dim);
+                  if (sum != room) copy_floats(room, sum, dim);
+                  top = std::max(top, top_exponent(sum, dim));
+                }
+                if (top == kExponentBits) finite = false;
+              });
   return finite;
 }
 

@@ -35,14 +35,14 @@ struct Segments {
   }
 
   // Returns `room`, or the row itself if that is the sum. It is fastest in ascending order.
-  const float* sum(std::size_t segment, float* __restrict room) const {
-    const std::size_t first = starts[segment], last = starts[segment + 1], dim = rows.dim;
+  const float* sum(std::size_t segment, float* __restrict room, std::size_t dim) const {
+    const std::size_t first = starts[segment], last = starts[segment + 1];
     if (first == last) std::fill_n(room, dim, 0.0f);
     for (std::size_t k = first; k < last; ++k) {
       if (k + kRowsAhead < std::size_t(starts.back())) {
-        prefetch_bytes(rows[index[k + kRowsAhead]], 4 * dim);
+        prefetch_bytes(rows.data + index[k + kRowsAhead] * dim, 4 * dim);
       }
-      const float* __restrict row = rows[index[k]];
+      const float* __restrict row = rows.data + index[k] * dim;
       if (!weights && last - first == 1) return row;
       const float weight = weights ? weights[k] : 1.0f;
       if (k == first) {

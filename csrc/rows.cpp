@@ -9,6 +9,29 @@ namespace {
 
 constexpr std::size_t kMaxDim = 16384;
 
+// What a read needs of a table, by value, so that the loops keep it in registers.
+struct Source {
+  const float* weights;
+  const Initializer* initializer;
+  bool zero_missing;
+
+  void prefetch(Slot slot, std::size_t dim) const {
+    if (slot != kNoSlot) prefetch_bytes(weights + slot * dim, 4 * dim);
+  }
+
+  // The slot's row, or `room` with what stands in for it.
+  const float* row(const Id& id, Slot slot, float* room, std::size_t dim) const {
+    if (slot != kNoSlot) [[likely]]
+      return weights + slot * dim;
+    if (zero_missing) {
+      std::fill_n(room, dim, 0.0f);
+    } else {
+      initializer->fill(id, room, dim);
+    }
+    return room;
+  }
+};
+
 }  // namespace
 
 Rows::Rows(std::size_t dim, Rule rule, const Initializer& initializer)
@@ -26,25 +49,15 @@ void Rows::check_slots(std::span<const Slot> slots, Slot lowest) const {
   if (!all_within(slots, lowest, slots_)) throw std::invalid_argument("a slot is out of range");
 }
 
-const float* Rows::row_or_stand_in(const Id& id, Slot slot, bool zero_missing, float* room) const {
-  if (slot != kNoSlot) return weights_at(slot);
-  if (zero_missing) {
-    std::fill_n(room, dim_, 0.0f);
-  } else {
-    initializer_.fill(id, room, dim_);
-  }
-  return room;
-}
-
 void Rows::read(std::span<const Id> ids, std::span<const Slot> slots, bool zero_missing,
                 float* out) const {
   check_slots(slots, kNoSlot);
-  for_rows(slots.size(), dim_, [&](std::size_t begin, std::size_t end) {
-    const std::size_t dim = dim_;
+  const Source source{weights_.data(), &initializer_, zero_missing};
+  for_rows_of(dim_, slots.size(), dim_, [=](std::size_t begin, std::size_t end, std::size_t dim) {
     for (std::size_t i = begin; i < end; ++i) {
-      if (i + kRowsAhead < end) prefetch_weights(slots[i + kRowsAhead]);
+      if (i + kRowsAhead < end) source.prefetch(slots[i + kRowsAhead], dim);
       float* to = out + i * dim;
-      const float* row = row_or_stand_in(ids[i], slots[i], zero_missing, to);
+      const float* row = source.row(ids[i], slots[i], to, dim);
       if (row != to) copy_floats(to, row, dim);
     }
   });
@@ -56,25 +69,28 @@ void Rows::read_bags(std::span<const Id> ids, std::span<const Slot> slots,
   check_slots(slots, kNoSlot);
   const Segments bags{{nullptr, slots.size(), dim_}, inverse, starts, nullptr};
   bags.check();
-  for_rows(bags.size(), bags.floats_each(), [&](std::size_t begin, std::size_t end) {
-    const std::size_t dim = dim_, stop = starts[end];
-    alignas(64) float room[kMaxDim];
-    for (std::size_t bag = begin; bag < end; ++bag) {
-      float* __restrict sum = out + bag * dim;
-      const std::size_t first = starts[bag], last = starts[bag + 1];
-      if (first == last) std::fill_n(sum, dim, 0.0f);
-      for (std::size_t p = first; p < last; ++p) {
-        if (p + 3 * kRowsAhead < stop) prefetch_line(&slots[inverse[p + 3 * kRowsAhead]]);
-        if (p + kRowsAhead < stop) prefetch_weights(slots[inverse[p + kRowsAhead]]);
-        const float* row = row_or_stand_in(ids[inverse[p]], slots[inverse[p]], zero_missing, room);
-        if (p == first) {
-          copy_floats(sum, row, dim);
-        } else {
-          for (std::size_t j = 0; j < dim; ++j) sum[j] += row[j];
-        }
-      }
-    }
-  });
+  const Source source{weights_.data(), &initializer_, zero_missing};
+  for_rows_of(dim_, bags.size(), bags.floats_each(),
+              [=](std::size_t begin, std::size_t end, std::size_t dim) {
+                const std::size_t stop = starts[end];
+                alignas(64) float room[kMaxDim];
+                for (std::size_t bag = begin; bag < end; ++bag) {
+                  float* __restrict sum = out + bag * dim;
+                  const std::size_t first = starts[bag], last = starts[bag + 1];
+                  if (first == last) std::fill_n(sum, dim, 0.0f);
+                  for (std::size_t p = first; p < last; ++p) {
+                    if (p + 3 * kRowsAhead < stop)
+                      prefetch_line(&slots[inverse[p + 3 * kRowsAhead]]);
+                    if (p + kRowsAhead < stop) source.prefetch(slots[inverse[p + kRowsAhead]], dim);
+                    const float* row = source.row(ids[inverse[p]], slots[inverse[p]], room, dim);
+                    if (p == first) {
+                      copy_floats(sum, row, dim);
+                    } else {
+                      for (std::size_t j = 0; j < dim; ++j) sum[j] += row[j];
+                    }
+                  }
+                }
+              });
 }
 
 template <class GradientOf>
@@ -82,30 +98,32 @@ void Rows::apply_each(std::span<const Id> ids, std::span<const Slot> slots,
                       const std::uint8_t* fresh, std::size_t floats_each,
                       const GradientOf& gradient_of, const Hyperparameters& hyperparameters) {
   check_slots(slots, kNoSlot);
-  for_rows(slots.size(), floats_each, [&](std::size_t begin, std::size_t end) {
-    const RowUpdate update(rule_, hyperparameters);
-    const std::size_t dim = dim_;
-    alignas(64) float scratch[kMaxDim], room[kMaxDim];
-    for (std::size_t i = begin; i < end; ++i) {
-      if (i + kRowsAhead < end && slots[i + kRowsAhead] != kNoSlot) {
-        prefetch_bytes(weights_at(slots[i + kRowsAhead]), 4 * dim);
-        prefetch_bytes(state_at(slots[i + kRowsAhead]), 4 * state_dim_);
-      }
-      if (slots[i] == kNoSlot) continue;
-      float* weights = weights_at(slots[i]);
-      float* state = state_at(slots[i]);
-      if (fresh[i]) {
-        initializer_.fill(ids[i], weights, dim);
-        std::fill_n(state, state_dim_, 0.0f);
-      }
-      update(weights, state, gradient_of(i, room), scratch, dim);
-    }
-  });
+  float *const all_weights = weights_.data(), *const all_state = state_.data();
+  const std::size_t state_dim = state_dim_;
+  for_rows_of(dim_, slots.size(), floats_each,
+              [=, this](std::size_t begin, std::size_t end, std::size_t dim) {
+                const RowUpdate update(rule_, hyperparameters);
+                alignas(64) float scratch[kMaxDim], room[kMaxDim];
+                for (std::size_t i = begin; i < end; ++i) {
+                  if (i + kRowsAhead < end && slots[i + kRowsAhead] != kNoSlot) {
+                    prefetch_bytes(all_weights + slots[i + kRowsAhead] * dim, 4 * dim);
+                    prefetch_bytes(all_state + slots[i + kRowsAhead] * state_dim, 4 * state_dim);
+                  }
+                  if (slots[i] == kNoSlot) continue;
+                  float* weights = all_weights + slots[i] * dim;
+                  float* state = all_state + slots[i] * state_dim;
+                  if (fresh[i]) {
+                    initializer_.fill(ids[i], weights, dim);
+                    std::fill_n(state, state_dim, 0.0f);
+                  }
+                  update(weights, state, gradient_of(i, room, dim), scratch, dim);
+                }
+              });
 }
 
 void Rows::apply(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
                  const float* gradients, const Hyperparameters& hyperparameters) {
-  const auto row = [=, dim = dim_](std::size_t i, float*) { return gradients + i * dim; };
+  const auto row = [=](std::size_t i, float*, std::size_t dim) { return gradients + i * dim; };
   apply_each(ids, slots, fresh, dim_, row, hyperparameters);
 }
 
@@ -115,7 +133,9 @@ void Rows::apply(std::span<const Id> ids, std::span<const Slot> slots, const std
   if (gradients.size() != slots.size() || gradients.rows.dim != dim_) {
     throw std::invalid_argument("the gradients have the wrong shape");
   }
-  const auto sum = [=](std::size_t i, float* room) { return gradients.sum(i, room); };
+  const auto sum = [=](std::size_t i, float* room, std::size_t dim) {
+    return gradients.sum(i, room, dim);
+  };
   apply_each(ids, slots, fresh, gradients.floats_each(), sum, hyperparameters);
 }
 

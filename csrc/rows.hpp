@@ -44,10 +44,6 @@ class Rows {
   float* weights_at(Slot slot) const { return weights_.data() + slot * dim_; }
   float* state_at(Slot slot) const { return state_.data() + slot * state_dim_; }
   void check_slots(std::span<const Slot> slots, Slot lowest) const;
-  void prefetch_weights(Slot slot) const {
-    if (slot != kNoSlot) prefetch_bytes(weights_at(slot), 4 * dim_);
-  }
-  const float* row_or_stand_in(const Id& id, Slot slot, bool zero_missing, float* room) const;
   template <class GradientOf>
   void apply_each(std::span<const Id> ids, std::span<const Slot> slots, const std::uint8_t* fresh,
                   std::size_t floats_each, const GradientOf& gradient_of,

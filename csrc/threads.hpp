@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "float_mode.hpp"
+#include "lanes.hpp"
 #include "simd.hpp"
 
 namespace zch {
@@ -27,6 +28,14 @@ void for_rows(std::size_t rows, std::size_t width, const Kernel& kernel) {
                  IeeeFloatMode mode;
                  vectorized([&] { kernel(begin, end); });
                });
+}
+
+// The same, for a `kernel(begin, end, dim)` that gains from a constant dim.
+template <class Kernel>
+void for_rows_of(std::size_t dim, std::size_t rows, std::size_t width, const Kernel& kernel) {
+  for_rows(rows, width, [&](std::size_t begin, std::size_t end) {
+    with_dim(dim, [&](std::size_t known) { Kernel{kernel}(begin, end, known); });
+  });
 }
 
 }  // namespace zch

@@ -128,7 +128,7 @@ void refuses_bad_slots_and_dims() {
 
 void test_rows() {
   int variant = 0;
-  for (std::size_t dim : {1, 3, 16, 17, 67, 2049, 16384}) {
+  for (std::size_t dim : {1, 3, 16, 17, 32, 64, 67, 128, 2049, 16384}) {
     // Two of the dims get enough rows to be split between threads.
     const Batch batch(dim, dim == 3 || dim == 67 ? 280000 : 5000);
     for (int rule = 0; rule <= static_cast<int>(Rule::kAdamW); ++rule) {
