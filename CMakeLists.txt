@@ -6,8 +6,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Threads REQUIRED)
 
 add_library(zch_core STATIC
-  csrc/batch.cpp csrc/memory.cpp csrc/record_set.cpp csrc/reduce.cpp csrc/rows.cpp
-  csrc/simd.cpp csrc/table_index.cpp csrc/threads.cpp)
+  csrc/batch.cpp csrc/bfloat16.cpp csrc/memory.cpp csrc/record_set.cpp csrc/reduce.cpp
+  csrc/rows.cpp csrc/simd.cpp csrc/table_index.cpp csrc/threads.cpp)
 set_target_properties(zch_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(zch_core PUBLIC csrc)
 target_link_libraries(zch_core PUBLIC Threads::Threads)
