@@ -10,7 +10,7 @@ from zch import checks
 from zch.errors import InvalidInput, warn
 from zch.ids import as_ids
 from zch.native import Int64s
-from zch.nn.slot_map import SlotMap, slots_for
+from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
 from zch.routing import ALL_BUCKETS, BUCKETS
 from zch.shard.locks import ReadWriteLock
 from zch.tables import EVICTIONS, Eviction
@@ -42,8 +42,7 @@ class ManagedCollisionHash(torch.nn.Module):
         self.eviction = checks.one_of("eviction", eviction, EVICTIONS)
         self.unknown = self.rejected = 0
         self._index = self._new_index()
-        self._evicted: list[Int64s] = []
-        self._evicted_count = 0
+        self._evicted = EvictedSlots()
         self._lock = ReadWriteLock()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -66,19 +65,12 @@ class ManagedCollisionHash(torch.nn.Module):
     def evicted(self) -> torch.Tensor:
         """The slots that changed owner since the last call, ascending. Reset their rows."""
         with self._lock.writing():
-            slots, self._evicted, self._evicted_count = self._evicted_slots(), [], 0
+            slots, self._evicted = self._evicted.ascending(), EvictedSlots()
         return torch.from_numpy(slots)
-
-    def _evicted_slots(self) -> Int64s:
-        return np.unique(np.concatenate([np.empty(0, np.int64), *self._evicted]))
 
     def _admit(self, ids: Int64s, slots: Int64s) -> None:
         evicted, rejected = self._index.admit(ids, slots)
-        if evicted.size:
-            self._evicted.append(evicted)
-            self._evicted_count += evicted.size
-            if self._evicted_count > self.num_slots:  # The caller may never ask.
-                self._evicted, self._evicted_count = [self._evicted_slots()], 0
+        self._evicted.add(evicted, self.num_slots)
         if rejected:
             first, self.rejected = not self.rejected, self.rejected + rejected
             if first:
@@ -95,7 +87,7 @@ class ManagedCollisionHash(torch.nn.Module):
         with self._lock.reading():
             records = self._index.read(np.arange(self.num_slots))
             to_reset = np.zeros(self.num_slots, bool)
-            to_reset[self._evicted_slots()] = True
+            to_reset[self._evicted.ascending()] = True
         columns = (*records, to_reset)
         return dict(zip(_STATE, map(torch.from_numpy, columns), strict=True))
 
@@ -111,8 +103,8 @@ class ManagedCollisionHash(torch.nn.Module):
         index = self._new_index()
         index.load(ids, counts, steps)
         with self._lock.writing():
-            self._index = index
-            self._evicted, self._evicted_count = [np.flatnonzero(to_reset)], 0
+            self._index, self._evicted = index, EvictedSlots()
+            self._evicted.add(np.flatnonzero(to_reset), self.num_slots)
 
     # The index lives on the host whatever the module's device, and DDP must not overwrite it
     # with another rank's. So its state is no buffer, and passes through these.

@@ -24,6 +24,24 @@ class Admission(NamedTuple):
     rejected: int  # So many distinct IDs found no room, and got their bucket's last slot.
 
 
+class EvictedSlots:
+    """Those that changed owner, until someone asks. No one may, so their memory is bounded."""
+
+    def __init__(self) -> None:
+        self._parts: list[Int64s] = []
+        self._added = 0
+
+    def add(self, slots: Int64s, of_slots: int) -> None:
+        if slots.size:
+            self._parts.append(slots)
+            self._added += slots.size
+            if self._added > of_slots:
+                self._parts, self._added = [self.ascending()], 0
+
+    def ascending(self) -> Int64s:
+        return np.unique(np.concatenate([np.empty(0, np.int64), *self._parts]))
+
+
 class SlotMap:
     """Slots count from the first bucket's. The caller locks: only `find` and `read` may overlap."""
 

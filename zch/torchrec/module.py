@@ -19,7 +19,7 @@ from zch.batch import Batch
 from zch.errors import InvalidInput, warn
 from zch.ids import as_ids
 from zch.native import Int64s
-from zch.nn.slot_map import SlotMap, slots_for
+from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
 from zch.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
 from zch.tables import EVICTIONS, Eviction
 from zch.torchrec import surroundings
@@ -72,7 +72,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         self._name, self._slots_per_bucket = name, size // BUCKETS
         self._sharded = self._replicated = self._reset_by_shard = False
         self._warned: set[str] = set()
-        self._evicted: list[Int64s] = []
+        self._evicted = EvictedSlots()
         self._turn = threading.RLock()
         self._own(ALL_BUCKETS, self._device)
         self.register_load_state_dict_post_hook(_check_loaded)
@@ -149,10 +149,8 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
     def evict(self) -> torch.Tensor | None:
         """The slots of the whole table that changed owner since the last call."""
         with self._turn:
-            evicted, self._evicted = self._evicted, []
-        if not evicted:
-            return None
-        return torch.from_numpy(np.unique(np.concatenate(evicted)) + self._offset).to(self.device)
+            evicted, self._evicted = self._evicted.ascending(), EvictedSlots()
+        return torch.from_numpy(evicted + self._offset).to(self.device) if evicted.size else None
 
     def validate_state(self) -> None:
         """Rebuilds the index. Call it after a write to the buffers by `.data` or a collective."""
@@ -221,7 +219,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             )
         state = self._counting_state()
         if self._map is None or self._stamp is None or not self._stamp.fits(state):
-            self._map, self._evicted = None, []
+            self._map, self._evicted = None, EvictedSlots()
             rebuilt = SlotMap(self._own_buckets, self._slots_per_bucket, self._eviction)
             try:
                 rebuilt.load(*map(as_ids, state))
@@ -266,9 +264,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         else:  # No ID had or got a slot.
             self._trust(slot_map, self._stamp.newest if self._stamp else 0)
         if evicted.size:
-            self._evicted.append(evicted)
-            if sum(map(len, self._evicted)) > slot_map.size:  # The caller may never ask.
-                self._evicted = [np.unique(np.concatenate(self._evicted))]
+            self._evicted.add(evicted, slot_map.size)
             reset = place is not None and place.reset(torch.from_numpy(np.sort(evicted)))
             if not reset and not self._reset_by_shard:
                 self._warn_once(
