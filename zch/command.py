@@ -1,5 +1,8 @@
-"""The base of every command."""
+"""The base of every command, and how one that was launched ends with its launcher."""
 
+import os
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -21,3 +24,14 @@ class Command(click.Command):
             raise  # click ends quietly, as `| head` expects.
         except (ZchError, OSError) as error:
             raise click.ClickException(str(error)) from None
+
+
+def at_end_of_input(stop: Callable[[], object]) -> None:
+    """The launcher holds the pipe's other end, so this works even if it is killed outright."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        stop()
+
+    threading.Thread(target=watch, daemon=True).start()

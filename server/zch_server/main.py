@@ -3,14 +3,13 @@
 import os
 import signal
 import sys
-import threading
 from typing import Any
 
 import click
 
 from zch import checks
 from zch.cli.common import quiet_grpc, worker_options
-from zch.command import Command
+from zch.command import Command, at_end_of_input
 from zch.routing import BUCKETS, check_world_size
 from zch.rpc import logs
 from zch.rpc.access import Access
@@ -65,7 +64,7 @@ def main(
     # Raised while Python is exiting already, that SystemExit would be printed as a traceback.
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
     if launched:
-        threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
+        at_end_of_input(lambda: os.kill(os.getpid(), signal.SIGTERM))
     check_world_size(world_size)
     if rank is None and world_size > 1:
         raise click.UsageError(f"give this worker's --rank, from 0 to {world_size - 1}")
@@ -107,10 +106,3 @@ def main(
 def _variable(name: str, least: int, most: int) -> int:
     text = os.environ.get(name) or str(least)
     return checks.integer(name, int(text) if text.isdecimal() else text, least, most)
-
-
-def _stop_at_end_of_input() -> None:
-    """The launcher holds the pipe's other end, so this works even if it is killed outright."""
-    while os.read(0, 4096):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)

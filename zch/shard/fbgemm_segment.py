@@ -18,7 +18,7 @@ from zch.optim import SGD, Adagrad, RowwiseAdagrad
 from zch.shard.torch_segment import Rates
 from zch.tables import Table
 
-_OPTIMIZERS = {
+FUSED_OPTIMIZERS = {
     SGD: EmbOptimType.EXACT_SGD,
     Adagrad: EmbOptimType.EXACT_ADAGRAD,
     RowwiseAdagrad: EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -34,7 +34,7 @@ def obstacle(table: Table) -> str:
     if table.dim % 4 or table.dim > _MAX_DIM:
         return f"its dim of {table.dim} is no multiple of 4 up to {_MAX_DIM:,}"
     # FBGEMM's Adam counts forward passes rather than steps, and its CPU build has none.
-    if type(optimizer) not in _OPTIMIZERS:
+    if type(optimizer) not in FUSED_OPTIMIZERS:
         return f"it uses {type(optimizer).__name__}"
     # Its SGD and Adagrad would ignore these without a word.
     if optimizer.weight_decay or getattr(optimizer, "momentum", 0):
@@ -53,7 +53,7 @@ class FbgemmSegment:
         )
         self._op = SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, like.dim, *place)],
-            optimizer=_OPTIMIZERS[type(like.optimizer)],
+            optimizer=FUSED_OPTIMIZERS[type(like.optimizer)],
             eps=getattr(like.optimizer, "eps", 0.0),
             pooling_mode=POOLING_MODES[device.type],
             stochastic_rounding=False,

@@ -13,6 +13,7 @@ import threading
 from typing import Any, Self
 
 from zch import native
+from zch.command import at_end_of_input
 from zch.errors import ZchError
 
 _STOP_SECONDS = 30.0
@@ -114,14 +115,7 @@ def _serve(pipe: Any) -> None:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Let the clean-up finish.
 
 
-def _stop_at_end_of_input() -> None:
-    """The parent holds the pipe's other end, so this works even if it is killed outright."""
-    while os.read(0, 4096):
-        pass
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
+    at_end_of_input(lambda: signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM))
     _serve(socket.socket(fileno=int(sys.argv[1])).makefile("rwb"))

@@ -1,7 +1,6 @@
 """FBGEMM's table-batched op with its fused optimizer."""
 
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
     EmbeddingLocation,
@@ -13,15 +12,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
+from zch.shard.fbgemm_segment import FUSED_OPTIMIZERS
 from zch.workloads.bench.settings import Options
 from zch.workloads.bench.sides import Side
 from zch.workloads.bench.traffic import Positions, known_rows
 
-_OPTIMIZERS = {
-    "sgd": EmbOptimType.EXACT_SGD,
-    "adagrad": EmbOptimType.EXACT_ADAGRAD,
-    "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-}
 _ROWS_PER_COPY = 2**16
 
 Batch = tuple[Tensor, Tensor, Tensor]  # IDs or row numbers, table after table; offsets; gradients.
@@ -35,7 +30,7 @@ class FusedOp(Side):
         optimizer, rows = options.table().optimizer, rows_per_table or options.rows_per_table
         self._op = SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, options.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * options.tables,
-            optimizer=_OPTIMIZERS[options.optimizer],
+            optimizer=FUSED_OPTIMIZERS[type(optimizer)],
             learning_rate=optimizer.lr,
             eps=getattr(optimizer, "eps", 0.0),
             pooling_mode=PoolingMode.SUM,
