@@ -74,7 +74,8 @@ def begin_lookup(
     The rows go to their table's entry in `devices`, where None is the host.
     """
     check_lookup_size(fleet, {name: part.size for name, part in ids.items()})
-    if sums_bags(fleet) and not any(devices.values()) and not recent.is_wanted:
+    direct = sums_bags(fleet) and not any(devices.values())
+    if direct and not recent.is_wanted:
         # Nothing to route, and no update to share a deduplication with.
         return functools.partial(
             _lookup_as_given, fleet, {n: i.copy() for n, i in ids.items()}, missing
@@ -82,7 +83,9 @@ def begin_lookup(
     batches = {name: Batch(part) for name, part in ids.items()}
     for name, batch in batches.items():
         recent.keep(name, ids[name], batch)
-    return functools.partial(_lookup_positions, fleet, batches, missing, devices)
+    if direct:
+        return functools.partial(_lookup_as_bags_of_one, fleet, batches, missing)
+    return functools.partial(_lookup_and_expand, fleet, batches, missing, devices)
 
 
 def _lookup_as_given(fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Rows]:
@@ -90,15 +93,19 @@ def _lookup_as_given(fleet: Fleet, ids: Mapping[str, Int64s], missing: Missing) 
     return {name: found.rows for name, found in reply.tables.items()}
 
 
-def _lookup_positions(
+def _lookup_as_bags_of_one(
+    fleet: Fleet, batches: Mapping[str, Batch], missing: Missing
+) -> dict[str, Rows]:
+    bags = {
+        name: BatchOfBags(batch, np.arange(batch.inverse.size + 1, dtype=np.int32))
+        for name, batch in batches.items()
+    }
+    return lookup_bags(fleet, bags, missing)
+
+
+def _lookup_and_expand(
     fleet: Fleet, batches: Mapping[str, Batch], missing: Missing, devices: Mapping[str, Any]
 ) -> dict[str, Rows]:
-    if sums_bags(fleet) and not any(devices.values()):
-        singles = {
-            name: BatchOfBags(batch, np.arange(batch.inverse.size + 1, dtype=np.int32))
-            for name, batch in batches.items()
-        }
-        return lookup_bags(fleet, singles, missing)
     rows = lookup_distinct(fleet, batches, missing)
     return {name: b.expand(placed(rows[name], devices[name])) for name, b in batches.items()}
 
