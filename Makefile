@@ -9,7 +9,7 @@ BIN := .venv/bin
 PINS := requirements/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint $(PINS)
 GPU_INSTALL := .venv-gpu/bin/python -m pip install --quiet --constraint $(PINS)
-CXX_FILES := $(wildcard csrc/*.?pp tests/native/*.?pp)
+CXX_FILES := $(wildcard csrc/*/*.?pp tests/native/*.?pp)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
@@ -31,10 +31,10 @@ fuzz: install .venv/.has-test
 	bash scripts/fuzz.sh
 
 chaos: install
-	$(BIN)/python tests/chaos/run_chaos.py $(ARGS)
+	$(BIN)/python tests/support/run_chaos.py $(ARGS)
 
 demo: install .venv/.has-demo
-	$(BIN)/python -m zch.workloads.demo $(ARGS)
+	$(BIN)/python -m zch.tools.demo $(ARGS)
 
 bench: install .venv/.has-peers .venv/.has-demo
 	$(BIN)/zch bench $(ARGS)
@@ -95,7 +95,7 @@ clean:
 	$(INSTALL) --requirement $<
 	@touch $@
 
-.venv/.has-zch: .venv/.has-build pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*)
+.venv/.has-zch: .venv/.has-build pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
@@ -108,7 +108,7 @@ clean:
 	@touch $@
 
 # An environment of its own: the CPU and CUDA builds of FBGEMM own the same files.
-.venv-gpu/.has-zch: pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*) $(PINS) \
+.venv-gpu/.has-zch: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*) $(PINS) \
 		requirements/test.txt | .venv-gpu/pyvenv.cfg
 	$(GPU_INSTALL) $(TORCH)
 	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' || \

@@ -29,7 +29,7 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 
 import pytest
-from zch.native import core
+from zch.core.native import core
 
 mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
 if Path(core.__file__) != path or {m for m in mapped if Path(m).name == path.name} != {str(path)}:

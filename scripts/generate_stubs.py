@@ -1,4 +1,4 @@
-"""Writes zch/rpc/*_pb2* from proto/, or with --check fails if they are out of date.
+"""Writes zch/transport/grpc/*_pb2* from proto/, or with --check fails if they are out of date.
 
 Run it through `make stubs`, which uses the oldest generator that we support: generated code
 demands a grpcio and a protobuf at least as new as its generator.
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TARGET = ROOT / "zch" / "rpc"
+TARGET = ROOT / "zch" / "transport" / "grpc"
 # zch never calls a gateway, so it needs no client stub for one.
 OUTPUTS = {"shard": ("python", "pyi", "grpc_python"), "gateway": ("python", "pyi")}
 
@@ -21,11 +21,11 @@ def generate() -> dict[str, str]:
             outputs = [f"--{kind}_out={out}" for kind in kinds]
             protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", *outputs]
             subprocess.run([*protoc, f"zch/v1/{name}.proto"], cwd=ROOT, check=True)
-        # protoc names the module after the .proto's path, but ours lives in zch.rpc.
+        # protoc names the module after the .proto's path, but ours lives in zch.transport.grpc.
         return {
             path.name: path.read_text()
-            .replace("from zch.v1 import", "from zch.rpc import")
-            .replace(f"'zch.v1.{path.stem}'", f"'zch.rpc.{path.stem}'")
+            .replace("from zch.v1 import", "from zch.transport.grpc import")
+            .replace(f"'zch.v1.{path.stem}'", f"'zch.transport.grpc.{path.stem}'")
             for path in Path(out, "zch", "v1").iterdir()
         }
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from zch.rpc.launch import local_workers
+from zch.serving.launch import local_workers
 
 # A run in the background starts with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -19,9 +19,9 @@ import zch
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DEPENDENCIES = {r.name: r.specifier for r in map(Requirement, PROJECT["dependencies"])}
-# A layer may import those before it. "core" is the modules directly in zch/.
-LAYERS = ["core", "checkpoint", "shard", "rpc", "store", "gateway", "nn", "torchrec", "workloads"]
-LAYERS += ["cli", "zch_server"]
+# A layer may import those before it. "declarations" is what users declare, directly in zch/.
+LAYERS = ["declarations", "core", "engine", "checkpoint", "shard", "transport", "client"]
+LAYERS += ["serving", "store", "nn", "torchrec", "tools", "cli", "zch_server"]
 
 
 def requirements(path):
@@ -38,7 +38,7 @@ def layer_of(module):
     top, *rest = module.split(".")
     if top == "zch_server":
         return top
-    return rest[0] if rest and (ROOT / "zch" / rest[0]).is_dir() else "core"
+    return rest[0] if rest and rest[0] in LAYERS else "declarations"
 
 
 def own_imports(path):
@@ -61,7 +61,7 @@ def own_imports(path):
     ],
 )
 def test_floors_are_what_the_stubs_demand(name, stub, pattern):
-    (demanded,) = re.findall(pattern, (ROOT / "zch" / "rpc" / stub).read_text())
+    (demanded,) = re.findall(pattern, (ROOT / "zch" / "transport" / "grpc" / stub).read_text())
     assert floor(name) >= Version(demanded)
     assert floor(name).release[:2] == Version(demanded).release[:2]
 
@@ -89,7 +89,7 @@ def test_imports_point_to_earlier_layers():
         for path in package.rglob("*.py"):
             module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
             edges |= {(module, name) for name in own_imports(path)}
-    assert ("zch.store.store", "zch.tables.Table") in edges
+    assert ("zch.store", "zch.tables.Table") in edges
     backwards = [
         (module, name)
         for module, name in sorted(edges)
@@ -102,11 +102,13 @@ def test_imports_point_to_earlier_layers():
 
 def test_the_core_needs_no_torch_and_only_its_bindings_need_python():
     def including(pattern):
-        sources = (ROOT / "csrc").glob("*.?pp")
-        return {p.name for p in sources if re.search(rf'#include [<"]({pattern})', p.read_text())}
+        sources = (ROOT / "csrc").glob("*/*.?pp")
+        return {
+            p.parent.name for p in sources if re.search(rf'#include [<"]({pattern})', p.read_text())
+        }
 
     assert including("torch|ATen|c10") == set()
-    assert including(r"nanobind|Python\.h") == {"bindings.cpp"}
+    assert including(r"nanobind|Python\.h") == {"python"}
 
 
 @pytest.mark.parametrize("name", ["CMakeLists.txt", "pyproject.toml", "Makefile"])

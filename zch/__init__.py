@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from zch import init, optim
+from zch.core.ids import bucket_of, ids_of
 from zch.errors import (
     CheckpointError,
     InvalidInput,
@@ -13,18 +14,17 @@ from zch.errors import (
     Unavailable,
     ZchError,
 )
-from zch.ids import bucket_of, ids_of
 from zch.tables import Table
 
 if TYPE_CHECKING:
     from zch.checkpoint.extra import load_extra
+    from zch.client.connection import connect
     from zch.nn.bags import Feature
     from zch.nn.collection import EmbeddingCollection
     from zch.nn.embedding import Embedding, EmbeddingBag
     from zch.nn.managed_hash import ManagedCollisionHash
     from zch.nn.optimizer import StoreOptimizer
-    from zch.store.connection import connect
-    from zch.store.store import Store
+    from zch.store import Store
 
 __all__ = [
     "CheckpointError",
@@ -57,9 +57,9 @@ _LAZY = {
     "EmbeddingCollection": "zch.nn.collection",
     "Feature": "zch.nn.bags",
     "ManagedCollisionHash": "zch.nn.managed_hash",
-    "Store": "zch.store.store",
+    "Store": "zch.store",
     "StoreOptimizer": "zch.nn.optimizer",
-    "connect": "zch.store.connection",
+    "connect": "zch.client.connection",
     "load_extra": "zch.checkpoint.extra",
 }
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from zch.native import Int32s
+from zch.core.native import Int32s
 
 T = TypeVar("T")
 

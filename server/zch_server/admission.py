@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from zch import limits
-from zch.rpc.lane import Lane
+from zch.serving.lane import Lane
 
 
 @dataclass(frozen=True)

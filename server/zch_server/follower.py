@@ -12,13 +12,13 @@ import xxhash
 from zch.checkpoint.files import as_path
 from zch.checkpoint.manifest import MANIFEST, Manifest
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
-from zch.digest import canonical_json
+from zch.core.declarations import without_lr
+from zch.core.digest import canonical_json
+from zch.core.records import Chunk
 from zch.errors import ZchError
-from zch.records import Chunk
-from zch.rpc import logs
+from zch.serving import logs
 from zch.shard.interface import Version
 from zch.shard.replica import Replica
-from zch.tables import without_lr
 
 _POLL_SECONDS = 0.125
 # How long the other replicas have to follow suit, before lookups wait for them.

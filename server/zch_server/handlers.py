@@ -16,11 +16,11 @@ from typing import Any
 import grpc
 
 from zch.errors import OutOfMemory, Unauthorized, Unavailable, ZchError
-from zch.rpc import logs
-from zch.rpc import shard_pb2 as pb
-from zch.rpc.access import READ_METHODS, Access
-from zch.rpc.requests import parse_request, read_request
-from zch.rpc.status import Forbidden, TrainersMissing, code_of, details_of
+from zch.serving import logs
+from zch.serving.access import READ_METHODS, Access
+from zch.serving.requests import parse_request, read_request
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.status import Forbidden, TrainersMissing, code_of, details_of
 from zch_server.admission import Call
 from zch_server.service import ShardService
 

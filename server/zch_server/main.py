@@ -9,10 +9,10 @@ import click
 
 from zch import checks
 from zch.cli.common import quiet_grpc, worker_options
-from zch.command import Command, at_end_of_input
-from zch.routing import BUCKETS, check_world_size
-from zch.rpc import logs
-from zch.rpc.access import Access
+from zch.core.routing import BUCKETS, check_world_size
+from zch.serving import logs
+from zch.serving.access import Access
+from zch.tools.command import Command, at_end_of_input
 from zch_server import resources
 from zch_server.worker import Settings, run
 

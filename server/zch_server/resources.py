@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from zch.shard import devices
+from zch.engine import placement as devices
 
 # The rest is for the interpreter, requests in flight and, on a GPU, its context and batches.
 _HOST_SHARE = 0.7

@@ -8,21 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from zch import limits
+from zch.core.records import Chunk
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
-from zch.records import Chunk
-from zch.rpc import codec
-from zch.rpc import shard_pb2 as pb
-from zch.rpc.status import Forbidden
 from zch.shard.interface import Change, Header, Kind, Selection, Step, Stream, Version
 from zch.shard.merge import measure, merge_parts
 from zch.shard.replica import Replica
 from zch.shard.served import ServedShard
 from zch.shard.validation import check_lookup, check_step
+from zch.transport.grpc import codec
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.status import Forbidden
 from zch_server.admission import Bounds, Call, Lanes
 from zch_server.holds import Holds
 from zch_server.journal.journal import Journal
-from zch_server.meetings import Meetings, Met
 from zch_server.metrics import Metrics
+from zch_server.rendezvous import Met, Rendezvous
 
 T = TypeVar("T")
 # Gives the next message of a client's stream, or None after the last.
@@ -49,7 +49,7 @@ class ShardService:
         self._restore_pool = ThreadPoolExecutor(1, "zch-restore")
         self._shard, self._bounds = shard, bounds
         self._restored: Version | None = None  # Prepared, and not yet committed.
-        self._meetings = Meetings(self.metrics.waited)
+        self._meetings = Rendezvous(self.metrics.waited)
         self._holds = Holds()
         self._journal = journal
 

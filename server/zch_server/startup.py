@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from zch.checkpoint.reader import open_checkpoint
 from zch.errors import CheckpointError, InvalidInput, OutOfStep
-from zch.rpc import logs
+from zch.serving import logs
 from zch.shard.served import ServedShard
 from zch_server.journal.journal import Journal
 

@@ -13,10 +13,11 @@ from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.root import CheckpointRoot
 from zch.checkpoint.writer import write_shard
 from zch.errors import InvalidInput, Moved, NotShared
-from zch.rpc import codec, logs
-from zch.rpc import shard_pb2 as pb
+from zch.serving import logs
 from zch.shard.interface import Selection
 from zch.shard.served import ServedShard
+from zch.transport.grpc import codec
+from zch.transport.grpc import shard_pb2 as pb
 from zch_server.admission import Bounds, Call
 from zch_server.journal.journal import Journal
 from zch_server.service import ShardService

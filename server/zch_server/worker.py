@@ -12,15 +12,15 @@ from prometheus_client import start_http_server
 
 from zch.checkpoint.files import as_path
 from zch.checkpoint.root import CheckpointRoot
+from zch.core.native import core
 from zch.errors import InvalidInput
-from zch.native import core
-from zch.rpc import logs, serving
-from zch.rpc.access import Access
-from zch.rpc.addresses import join_address
-from zch.rpc.listening import check_can_bind, is_loopback
-from zch.rpc.status import WORKER_REQUEST_BYTES
+from zch.serving import grpc_server, logs
+from zch.serving.access import Access
+from zch.serving.listening import check_can_bind, is_loopback
 from zch.shard.replica import Replica
 from zch.shard.served import ServedShard
+from zch.transport.grpc.addresses import join_address
+from zch.transport.grpc.status import WORKER_REQUEST_BYTES
 from zch_server.admission import Bounds
 from zch_server.follower import Follower
 from zch_server.handlers import SERVICE, handler_of
@@ -104,16 +104,16 @@ def run(settings: Settings) -> None:
 async def _serve(
     shard: ServedShard, journal: Journal | None, root: CheckpointRoot | None, settings: Settings
 ) -> None:
-    stop = serving.stop_signal()
+    stop = grpc_server.stop_signal()
     service = WorkerService(shard, Bounds.of(settings.host_budget), journal, root)
-    options = serving.options(WORKER_REQUEST_BYTES)
+    options = grpc_server.options(WORKER_REQUEST_BYTES)
     server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=options)
-    status = serving.add_health_and_reflection(server, SERVICE.full_name)
-    await status.set(serving.LIVENESS, _Health.SERVING)
+    status = grpc_server.add_health_and_reflection(server, SERVICE.full_name)
+    await status.set(grpc_server.LIVENESS, _Health.SERVING)
     for name in _READINESS:
         await status.set(name, _Health.NOT_SERVING)
 
-    port = serving.bind(server, settings.host, settings.port, settings.access.tls)
+    port = grpc_server.bind(server, settings.host, settings.port, settings.access.tls)
     address = join_address(settings.host, port)
     await server.start()
     try:
@@ -133,7 +133,7 @@ async def _serve(
         await (_follow(follower, service, stop) if follower else stop.wait())
         logs.event(logging.INFO, "stopping")
     finally:
-        await serving.shut_down(server, status)
+        await grpc_server.shut_down(server, status)
         service.close()
 
 

@@ -3,10 +3,10 @@
 import asyncio
 
 import pytest
-from zch_server.meetings import Meetings
+from zch_server.rendezvous import Rendezvous
 
 import zch
-from zch.shard.interface import Seat
+from zch.shard.interface import TrainerRank
 
 
 async def share(notes):
@@ -16,11 +16,13 @@ async def share(notes):
 @pytest.mark.parametrize("rank_waiting", [0, 1])
 def test_a_late_copy_neither_takes_the_rank_nor_gives_its_note(rank_waiting):
     async def run():
-        meetings = Meetings()
+        meetings = Rendezvous()
 
         def attend(rank, number):
             note = f"{number} of rank {rank}"
-            return asyncio.create_task(meetings.attend("t", Seat(rank, 2), note, note, 5, share))
+            return asyncio.create_task(
+                meetings.attend("t", TrainerRank(rank, 2), note, note, 5, share)
+            )
 
         for number in range(3):
             await asyncio.gather(attend(0, number), attend(1, number))

@@ -9,10 +9,10 @@ from checkpoint_support import TABLES, delta_paths, digest_at, litter, shard_pat
 import zch
 from zch.checkpoint.commit import drafting
 from zch.checkpoint.reader import Checkpoint
+from zch.client import persistence
 from zch.errors import NotShared
-from zch.rpc.launch import local_workers
-from zch.rpc.remote import RemoteShard
-from zch.store import persistence
+from zch.serving.launch import local_workers
+from zch.transport.grpc.remote import RemoteShard
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FULL, READ = "the-full-token-0123456789", "the-read-token-0123456789"
@@ -68,7 +68,7 @@ def test_outside_the_root_the_client_streams(served, path):
 
 @pytest.mark.parametrize("way", ["root-not", "root/out", "root/../root-not", "root/loop/../out"])
 def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
-    monkeypatch.setattr("zch.rpc.remote._wire_path", str)
+    monkeypatch.setattr("zch.transport.grpc.remote._wire_path", str)
     fleet, real, named = served.store._fleet, served.home / "root-not/d", served.home / way / "d"
     with drafting(real) as draft:
         name = draft.shard_paths(1)[0].name

@@ -6,7 +6,7 @@ from random_steps import CHURNING, random_step
 
 import zch
 from zch import limits
-from zch.records import CHUNK_ARRAYS
+from zch.core.records import CHUNK_ARRAYS
 from zch.shard.interface import Selection
 
 

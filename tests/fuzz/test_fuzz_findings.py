@@ -10,7 +10,7 @@ from fuzz_support import TABLES, trained_store
 
 import zch
 from zch.checkpoint.reshard import reshard
-from zch.records import Chunk, StoreState, check_chunk
+from zch.core.records import Chunk, StoreState, check_chunk
 
 
 @pytest.mark.parametrize(

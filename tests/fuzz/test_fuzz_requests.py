@@ -22,7 +22,7 @@ from request_samples import (
 
 from zch import limits
 from zch.checkpoint.reader import open_checkpoint
-from zch.routing import buckets_of_rank
+from zch.core.routing import buckets_of_rank
 from zch.shard.interface import Header, Kind, Missing, Version
 
 # These have most of the fields, and so get more rounds.

@@ -6,9 +6,9 @@ from fuzz_support import run_rounds
 from google.protobuf.message import DecodeError
 from mutations import mutate_bytes
 
-from zch.rpc import array_codec, codec, wire
-from zch.rpc import shard_pb2 as pb
 from zch.shard.interface import Change, Found, Kind, Lookup, Step, Version
+from zch.transport.grpc import array_codec, codec, wire
+from zch.transport.grpc import shard_pb2 as pb
 
 SIZES = {"a": 9, "small": 1, "another": 12}
 ROWS = {name: np.arange(3 * n, dtype=np.float32).reshape(n, 3) for name, n in SIZES.items()}

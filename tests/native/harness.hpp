@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "hash.hpp"
+#include "common/hash.hpp"
 
 namespace zch::test {
 

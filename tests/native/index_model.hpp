@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "table_index.hpp"
+#include "host/table_index.hpp"
 
 namespace zch::test {
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "harness.hpp"
-#include "threads.hpp"
+#include "host/threads.hpp"
 
 namespace zch::test {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <map>
 
-#include "batch.hpp"
 #include "harness.hpp"
+#include "host/batch.hpp"
 
 namespace zch::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "harness.hpp"
-#include "table_index.hpp"
+#include "host/table_index.hpp"
 
 namespace zch::test {
 namespace {

@@ -3,8 +3,8 @@
 #include <set>
 
 #include "harness.hpp"
+#include "host/threads.hpp"
 #include "index_model.hpp"
-#include "threads.hpp"
 
 namespace zch::test {
 namespace {

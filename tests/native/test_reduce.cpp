@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "harness.hpp"
-#include "reduce.hpp"
+#include "host/reduce.hpp"
 
 namespace zch::test {
 namespace {

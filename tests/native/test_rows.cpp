@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "harness.hpp"
-#include "rows.hpp"
+#include "host/rows.hpp"
 
 namespace zch::test {
 namespace {

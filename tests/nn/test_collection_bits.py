@@ -5,7 +5,7 @@ import collections
 import torch
 
 import zch
-from zch.rpc.remote import RemoteShard
+from zch.transport.grpc.remote import RemoteShard
 
 TABLES = [zch.Table("item", 5, optimizer=zch.optim.Adam()), zch.Table("user", 5)]
 FEATURES = {

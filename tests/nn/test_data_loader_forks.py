@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import zch
-from zch.native import core
+from zch.core.native import core
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 
@@ -21,7 +21,7 @@ def in_children(work):
 
 @pytest.fixture
 def threads():
-    zch.native.configure()
+    zch.core.native.configure()
     before = core.thread_count()
     core.set_thread_count(4)
     yield

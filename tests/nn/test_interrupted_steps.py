@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import zch
-from zch.shard.contents import Contents
-from zch.shard.locks import ReadWriteLock
+from zch.core.locks import ReadWriteLock
+from zch.shard.contents import ShardTables
 
 TABLES = [zch.Table("t", 2, optimizer=zch.optim.SGD(lr=1.0), init=zch.init.Zeros())]
 IDS = torch.arange(20)
@@ -17,14 +17,14 @@ IDS = torch.arange(20)
 @pytest.fixture
 def signal_within_prepare(monkeypatch):
     """Sends one real signal while a shard holds its write lock."""
-    prepare, numbers = Contents.prepare, []
+    prepare, numbers = ShardTables.prepare, []
 
     def interrupted(*arguments):
         while numbers:
             signal.raise_signal(numbers.pop())
         return prepare(*arguments)
 
-    monkeypatch.setattr(Contents, "prepare", interrupted)
+    monkeypatch.setattr(ShardTables, "prepare", interrupted)
     return numbers.append
 
 

@@ -10,7 +10,7 @@ from dictionary_model import StoreModel, assert_same_bits
 
 import zch
 from zch import init, optim
-from zch.native import core
+from zch.core.native import core
 
 MIXES = [
     (0, "0000000000000000", 0),

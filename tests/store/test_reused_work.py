@@ -86,7 +86,7 @@ def test_clocks_take_memory_only_once_they_differ_from_steps():
 
 
 def test_what_lookups_leave_is_bounded_over_all_tables_and_freed(monkeypatch):
-    monkeypatch.setattr("zch.recent.MOST_IDS", 25_000)
+    monkeypatch.setattr("zch.core.recent.MOST_IDS", 25_000)
     store, ids = zch.Store([zch.Table(f"t{n}", 1) for n in range(40)]), np.arange(10_000)
 
     def held_after_lookups():

@@ -11,9 +11,9 @@ import torch
 from same_bits_run import TABLES, batches, fingerprint, train
 
 import zch
-from zch import native
 from zch.checkpoint.reshard import reshard
-from zch.native import core
+from zch.core import native
+from zch.core.native import core
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_another_process_with_settings_from_the_environment():
     [("ZCH_SIMD", "mmx"), ("ZCH_THREADS", "0"), ("ZCH_THREADS", "-2"), ("ZCH_THREADS", "many")],
 )
 def test_a_bad_setting_is_named(name, value):
-    done = python("-c", "import zch.native; zch.native.configure()", **{name: value})
+    done = python("-c", "import zch.core.native; zch.core.native.configure()", **{name: value})
     message = done.stderr.splitlines()[-1]
     assert f"InvalidInput: {name}" in message
     assert value in message

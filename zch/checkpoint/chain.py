@@ -5,10 +5,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from zch.checkpoint.shard_file import ShardFile
-from zch.digest import COUNTERS, SIZES, WHOLE
-from zch.native import Int64s
-from zch.records import COUNT, Chunk, Size, bucket_groups, columns_of, record_order, rows_per_chunk
-from zch.routing import buckets_of
+from zch.core.digest import COUNTERS, SIZES, WHOLE
+from zch.core.native import Int64s
+from zch.core.records import (
+    COUNT,
+    Chunk,
+    Size,
+    bucket_groups,
+    columns_of,
+    record_order,
+    rows_per_chunk,
+)
+from zch.core.routing import buckets_of
 from zch.tables import Table
 
 

@@ -19,8 +19,8 @@ from zch.checkpoint.files import File, PathLike
 from zch.checkpoint.manifest import damaged
 from zch.checkpoint.reader import open_checkpoint
 from zch.checks import show
+from zch.core.ids import is_plain
 from zch.errors import InvalidInput
-from zch.ids import is_plain
 
 _STRUCTURE = "structure"
 # Subclasses come before their bases.

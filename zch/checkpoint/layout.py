@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping
 
 from zch import checks
-from zch.digest import SUMMARY_WIDTH, WHOLE
-from zch.records import Size, columns_of
+from zch.core.digest import SUMMARY_WIDTH, WHOLE
+from zch.core.records import Size, columns_of
 from zch.tables import Tables
 
 SUMMARY = "buckets"

@@ -11,12 +11,13 @@ from typing import Any
 import xxhash
 
 from zch import checks
-from zch.digest import canonical_json
+from zch.core.declarations import from_json, to_json
+from zch.core.digest import canonical_json
+from zch.core.history import read_history
+from zch.core.records import StoreState
+from zch.core.routing import check_world_size
 from zch.errors import CheckpointError
-from zch.history import read_history
-from zch.records import StoreState
-from zch.routing import check_world_size
-from zch.tables import by_name, from_json, to_json
+from zch.tables import by_name
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

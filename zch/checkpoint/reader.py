@@ -10,9 +10,9 @@ from zch.checkpoint.commit import reading
 from zch.checkpoint.files import File, PathLike, as_path, check_size, naming
 from zch.checkpoint.manifest import Layer, Manifest, damaged, read_manifest
 from zch.checkpoint.shard_file import ShardFile, open_shard_file
-from zch.digest import BucketDigests, digest_chunks, store_digest
-from zch.records import Chunk, Size
-from zch.routing import ALL_BUCKETS, BUCKETS
+from zch.core.digest import BucketDigests, digest_chunks, store_digest
+from zch.core.records import Chunk, Size
+from zch.core.routing import ALL_BUCKETS, BUCKETS
 
 
 class Checkpoint:

@@ -10,8 +10,8 @@ from zch.checkpoint.files import File, PathLike, as_path
 from zch.checkpoint.manifest import FileEntry, Manifest
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.writer import write_shard
-from zch.records import Chunk, columns_of
-from zch.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
+from zch.core.records import Chunk, columns_of
+from zch.core.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
 
 # Told the bytes of records done so far, and their total.
 Progress = Callable[[int, int], None]

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Iterable
 
+from zch.core.declarations import differences, with_stored_quota, without_lr
+from zch.core.history import author_from, extended
+from zch.core.records import StoreState
 from zch.errors import InvalidInput
-from zch.history import author_from, extended
-from zch.records import StoreState
-from zch.tables import Table, by_name, differences, with_stored_quota, without_lr
+from zch.tables import Table, by_name
 
 
 def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState:

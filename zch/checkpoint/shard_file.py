@@ -11,10 +11,9 @@ from zch.checkpoint.files import ClosedFile, File
 from zch.checkpoint.layout import Layout
 from zch.checkpoint.manifest import Layer, damaged
 from zch.checkpoint.writer import read_summary
-from zch.digest import CHECKSUMS, COUNTERS, SIZES, WHOLE, Summarizer, bytes_of
-from zch.errors import InvalidInput
-from zch.native import Int64s
-from zch.records import (
+from zch.core.digest import CHECKSUMS, COUNTERS, SIZES, WHOLE, Summarizer, bytes_of
+from zch.core.native import Int64s
+from zch.core.records import (
     MAX_COUNTER,
     Chunk,
     Column,
@@ -24,7 +23,8 @@ from zch.records import (
     columns_of,
     rows_per_chunk,
 )
-from zch.routing import BUCKETS, buckets_of, buckets_of_rank
+from zch.core.routing import BUCKETS, buckets_of, buckets_of_rank
+from zch.errors import InvalidInput
 
 _MAX_HEADER_BYTES = 100_000_000  # That of the safetensors library.
 

@@ -9,10 +9,10 @@ import numpy as np
 from zch.checkpoint.files import ClosedFile, File
 from zch.checkpoint.layout import SUMMARY, Layout
 from zch.checkpoint.manifest import FileEntry
-from zch.digest import SIZES, SUMMARY_WIDTH, Summarizer, bytes_of
+from zch.core.digest import SIZES, SUMMARY_WIDTH, Summarizer, bytes_of
+from zch.core.native import Int64s
+from zch.core.records import Chunk, Size, columns_of
 from zch.errors import CheckpointError
-from zch.native import Int64s
-from zch.records import Chunk, Size, columns_of
 from zch.tables import Tables
 
 

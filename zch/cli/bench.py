@@ -11,18 +11,18 @@ import click
 from zch import limits
 from zch.checkpoint.files import naming
 from zch.cli.log_options import log_options
-from zch.command import Command
+from zch.core.routing import check_world_size
+from zch.engine.placement import BACKENDS, place
 from zch.errors import ZchError
-from zch.routing import check_world_size
-from zch.shard.devices import BACKENDS, place
-from zch.workloads.bench import chart, report
-from zch.workloads.bench.catalog import CASES
-from zch.workloads.bench.runs import Run, plan
-from zch.workloads.bench.settings import POOLINGS
-from zch.workloads.logs.events import LogSpec
-from zch.workloads.logs.reading import read_log
-from zch.workloads.options import OPTIMIZERS
-from zch.workloads.train.settings import MODELS
+from zch.tools.bench import chart, report
+from zch.tools.bench.catalog import CASES
+from zch.tools.bench.runs import Run, plan
+from zch.tools.bench.settings import POOLINGS
+from zch.tools.command import Command
+from zch.tools.logs.events import LogSpec
+from zch.tools.logs.reading import read_log
+from zch.tools.options import OPTIMIZERS
+from zch.tools.train.settings import MODELS
 
 # Of the flags for reading a log, those for other columns than its IDs.
 _NOT_FOR_IDS = ("label", "positive_from", "dense", "time", "time_format", "decimal")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from zch.rpc.credentials import Credentials
 from zch.shard.serving_backend import SERVE_DTYPES
+from zch.transport.grpc.credentials import Credentials
 
 F = TypeVar("F", bound=Callable[..., Any])
 

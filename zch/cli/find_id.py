@@ -9,10 +9,10 @@ import numpy as np
 
 from zch.checkpoint.reader import Checkpoint
 from zch.cli.survey import Survey, Worker
+from zch.core.native import Floats
+from zch.core.records import Chunk, StoreState
+from zch.core.routing import BUCKETS, buckets_of
 from zch.errors import OutOfStep, Unavailable
-from zch.native import Floats
-from zch.records import Chunk, StoreState
-from zch.routing import BUCKETS, buckets_of
 from zch.shard.interface import REPLICA, Missing, Selection
 from zch.tables import find_table
 

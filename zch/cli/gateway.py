@@ -7,14 +7,14 @@ import click
 
 from zch import checks
 from zch.cli.common import F, client_options
-from zch.command import Command
 from zch.errors import InvalidInput
-from zch.gateway.server import run
-from zch.gateway.upstream import Upstream
-from zch.rpc import logs
-from zch.rpc.access import Access
-from zch.rpc.credentials import Credentials, read_token
-from zch.rpc.listening import is_loopback
+from zch.serving import logs
+from zch.serving.access import Access
+from zch.serving.gateway.server import run
+from zch.serving.gateway.upstream import Upstream
+from zch.serving.listening import is_loopback
+from zch.tools.command import Command
+from zch.transport.grpc.credentials import Credentials, read_token
 
 
 def _option(flag: str, text: str, **settings: Any) -> Callable[[F], F]:

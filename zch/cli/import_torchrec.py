@@ -2,9 +2,9 @@
 
 import click
 
-from zch.command import Command
-from zch.progress import progress_bar
-from zch.workloads.options import OPTIMIZERS
+from zch.tools.command import Command
+from zch.tools.options import OPTIMIZERS
+from zch.tools.progress import progress_bar
 
 
 @click.command("import-torchrec", cls=Command)

@@ -14,15 +14,15 @@ from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.cli import find_id, inspect_text
 from zch.cli.common import client_options
 from zch.cli.survey import Survey, skew, survey
-from zch.command import Command
+from zch.client import reads
+from zch.client.fleet import Fleet
+from zch.core.declarations import to_json
+from zch.core.records import StoreState
 from zch.errors import ZchError
-from zch.progress import progress_bar
-from zch.records import StoreState
-from zch.rpc.addresses import is_address
-from zch.rpc.credentials import Credentials
-from zch.store import reads
-from zch.store.fleet import Fleet
-from zch.tables import to_json
+from zch.tools.command import Command
+from zch.tools.progress import progress_bar
+from zch.transport.grpc.addresses import is_address
+from zch.transport.grpc.credentials import Credentials
 
 
 @click.command("inspect", cls=Command)

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from zch.workloads.logs.events import LogSpec
-from zch.workloads.logs.names import folded, positions_of
+from zch.tools.logs.events import LogSpec
+from zch.tools.logs.names import folded, positions_of
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
 

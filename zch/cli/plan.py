@@ -13,12 +13,12 @@ from zch.checkpoint.manifest import MANIFEST
 from zch.cli.common import ByteSize
 from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
-from zch.command import Command
-from zch.progress import progress_bar
-from zch.workloads.logs.events import LogSpec
-from zch.workloads.options import OPTIMIZERS
-from zch.workloads.plan import declared, fitting, observed
-from zch.workloads.plan.demand import Demand
+from zch.tools.command import Command
+from zch.tools.logs.events import LogSpec
+from zch.tools.options import OPTIMIZERS
+from zch.tools.plan import declared, fitting, observed
+from zch.tools.plan.demand import Demand
+from zch.tools.progress import progress_bar
 
 # The other flags describe a log.
 _FOR_EVERY_SOURCE = {
@@ -98,7 +98,7 @@ def plan(
         _refuse_log_flags("a TOML file")
         demands = declared.from_toml(source, batch_size)
     else:
-        from zch.workloads.logs.reading import read_log
+        from zch.tools.logs.reading import read_log
 
         spec = log_spec(str(source))
         with progress_bar("counting") as progress:

@@ -3,9 +3,9 @@
 import click
 
 from zch.checkpoint.reshard import reshard
-from zch.command import Command
-from zch.native import core
-from zch.progress import progress_bar
+from zch.core.native import core
+from zch.tools.command import Command
+from zch.tools.progress import progress_bar
 
 
 @click.command("zch-reshard", cls=Command)

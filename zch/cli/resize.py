@@ -5,12 +5,12 @@ import contextlib
 import click
 
 from zch.cli.common import client_options
-from zch.command import Command
-from zch.native import core
-from zch.progress import progress_bar
-from zch.rpc.credentials import Credentials
-from zch.store import resize as resizing
-from zch.store.fleet import Fleet
+from zch.client import resize as resizing
+from zch.client.fleet import Fleet
+from zch.core.native import core
+from zch.tools.command import Command
+from zch.tools.progress import progress_bar
+from zch.transport.grpc.credentials import Credentials
 
 
 @click.command("resize", cls=Command)

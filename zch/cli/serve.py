@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from zch.cli.common import worker_options
-from zch.command import Command
 from zch.errors import Unavailable
-from zch.rpc.credentials import read_token
-from zch.rpc.launch import local_workers
+from zch.serving.launch import local_workers
+from zch.tools.command import Command
+from zch.transport.grpc.credentials import read_token
 
 
 @click.command("serve", cls=Command)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from zch.client.fleet import Fleet
 from zch.errors import ZchError
 from zch.shard.interface import Header, Shard, ShardInfo, Status, Version
-from zch.store.fleet import Fleet
 
 
 @dataclass

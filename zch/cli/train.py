@@ -14,11 +14,11 @@ import click
 from zch.checkpoint.files import as_path
 from zch.cli.common import client_options, with_options
 from zch.cli.log_options import log_options
-from zch.command import Command
-from zch.rpc.credentials import Credentials
-from zch.workloads.logs.events import LogSpec
-from zch.workloads.options import OPTIMIZERS, read_toml
-from zch.workloads.train.settings import DENSE_OPTIMIZERS, MODELS, Settings
+from zch.tools.command import Command
+from zch.tools.logs.events import LogSpec
+from zch.tools.options import OPTIMIZERS, read_toml
+from zch.tools.train.settings import DENSE_OPTIMIZERS, MODELS, Settings
+from zch.transport.grpc.credentials import Credentials
 
 _DESCENT = ("optimizer", "lr", "momentum", "weight_decay")
 _FROM_SAVE = "the directory of --save"
@@ -110,8 +110,8 @@ def train(
     changes = [] if config is None else [(config, read_toml(config))]
     changes.append(("the flags", _changes(flags)))
 
-    from zch.workloads.train.placement import Placement  # The other commands need no torch.
-    from zch.workloads.train.run import Job, run
+    from zch.tools.train.placement import Placement  # The other commands need no torch.
+    from zch.tools.train.run import Job, run
 
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     save_to, resume_from = (None if path is None else as_path(path) for path in (save, resume))

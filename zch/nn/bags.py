@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from zch import checks
+from zch.core.ids import as_ids
+from zch.core.native import Int64s
 from zch.errors import InvalidInput
-from zch.ids import as_ids
-from zch.native import Int64s
 from zch.tensors import upload
 
 Pooling: TypeAlias = Literal["sum", "mean", "max"] | None

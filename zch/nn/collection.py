@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from zch.arrays import Rows
 from zch.checks import show
+from zch.core.arrays import Rows
 from zch.errors import InvalidInput
 from zch.nn.bags import Bags, Feature, read_bags
 from zch.nn.module import StoreModule
 from zch.nn.pooling import Request
-from zch.store.store import Store
+from zch.store import Store
 
 
 class Prefetched:

@@ -7,7 +7,7 @@ import torch
 from zch import checks
 from zch.nn.bags import POOLINGS, Feature, read_bags
 from zch.nn.module import StoreModule
-from zch.store.store import Store
+from zch.store import Store
 
 
 class _OneFeature(StoreModule):

@@ -25,11 +25,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from zch import arrays
-from zch.batch import Gradients
 from zch.checks import show
+from zch.core import arrays
+from zch.core.batch import Gradients
 from zch.errors import InvalidInput, warn
-from zch.store.store import Store
+from zch.store import Store
 
 _PASSES_BEFORE_WARNING = 100
 _MOST_UNMERGED = 16
@@ -37,10 +37,10 @@ _WAITING = -(2.0**-70)
 # The key of all tables' settings in a StoreOptimizer's state_dict.
 SETTINGS_KEY = "zch_tables"
 
-_ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+_ledgers: "weakref.WeakSet[PendingGradients]" = weakref.WeakSet()
 
 
-class Ledger:
+class PendingGradients:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.anchors: dict[str, torch.nn.Parameter] = {}
@@ -54,16 +54,16 @@ class Ledger:
         _watch_optimizers()
 
     @staticmethod
-    def of(store: Store) -> "Ledger":
+    def of(store: Store) -> "PendingGradients":
         if not isinstance(store, Store):
             raise InvalidInput(f"the first argument must be a zch.Store, not {show(store)}")
         if "_ledger" not in vars(store):
-            vars(store)["_ledger"] = Ledger(store)
-        ledger: Ledger = vars(store)["_ledger"]
+            vars(store)["_ledger"] = PendingGradients(store)
+        ledger: PendingGradients = vars(store)["_ledger"]
         return ledger
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
-        ledger = Ledger.of(copy.deepcopy(self.store, memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PendingGradients":
+        ledger = PendingGradients.of(copy.deepcopy(self.store, memo))
         ledger.anchors = copy.deepcopy(self.anchors, memo)
         return ledger
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from zch import checks
+from zch.core.ids import as_ids
+from zch.core.locks import ReadWriteLock
+from zch.core.native import Int64s
+from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.errors import InvalidInput, warn
-from zch.ids import as_ids
-from zch.native import Int64s
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
-from zch.routing import ALL_BUCKETS, BUCKETS
-from zch.shard.locks import ReadWriteLock
 from zch.tables import EVICTIONS, Eviction
 
 _STATE = ("ids", "counts", "last_steps", "to_reset")

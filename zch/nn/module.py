@@ -7,9 +7,9 @@ import torch
 
 from zch.errors import InvalidInput
 from zch.nn.bags import Bags
-from zch.nn.ledger import Ledger
+from zch.nn.ledger import PendingGradients
 from zch.nn.pooling import Request
-from zch.store.store import Store
+from zch.store import Store
 
 
 class StoreModule(torch.nn.Module):
@@ -17,7 +17,7 @@ class StoreModule(torch.nn.Module):
 
     def __init__(self, store: Store, tables: Iterable[str]) -> None:
         super().__init__()
-        self._ledger = Ledger.of(store)
+        self._ledger = PendingGradients.of(store)
         anchors = {table: self._ledger.anchor(table) for table in tables}
         self._tables = list(anchors)
         # Numbered, as a table's name may hold a dot.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from zch import checks
+from zch.core.declarations import momentum_of
 from zch.errors import InvalidInput, OutOfMemory, warn
-from zch.nn.ledger import SETTINGS_KEY, Ledger
+from zch.nn.ledger import SETTINGS_KEY, PendingGradients
 from zch.shard.interface import Version
-from zch.store.store import Store
-from zch.tables import momentum_of
+from zch.store import Store
 
 # Too small to show in a norm, and a power of two, so that scaling it is exact.
 _PROBE_VALUE = 2.0**-40
@@ -30,7 +30,7 @@ class StoreOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, store: Store) -> None:
-        self._ledger = Ledger.of(store)
+        self._ledger = PendingGradients.of(store)
         store._check_may_write()
         groups = [
             {

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from zch.arrays import Rows, gather, join_rows, sum_segments
-from zch.batch import Batch, BatchOfBags, Gradients
+from zch.client import reads
+from zch.core.arrays import Rows, gather, join_rows, sum_segments
+from zch.core.batch import Batch, BatchOfBags, Gradients
+from zch.core.native import Int32s
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
-from zch.native import Int32s
 from zch.nn.bags import Bags
-from zch.nn.ledger import Ledger
-from zch.store import reads
+from zch.nn.ledger import PendingGradients
 from zch.tensors import as_tensor, is_host, placed, upload
 
 
@@ -67,7 +67,7 @@ class _Pool(torch.autograd.Function):
         table_input: _TableInput,
         rows: Rows,
         summed: bool,
-        ledger: Ledger,
+        ledger: PendingGradients,
     ) -> tuple[torch.Tensor, ...]:
         ctx.table_input, ctx.ledger, ctx.ticket = table_input, ledger, ledger.ticket()
         rows = placed(rows, table_input.device)
@@ -113,7 +113,7 @@ def _accumulates(ctx: Any) -> bool:
 class Request:
     """All features of a batch, checked and copied. One call per worker gets their rows."""
 
-    def __init__(self, ledger: Ledger, bags: Mapping[str, Bags]) -> None:
+    def __init__(self, ledger: PendingGradients, bags: Mapping[str, Bags]) -> None:
         self.ledger, self._bags = ledger, bags
         self._names: dict[str, list[str]] = {}
         for name, one in bags.items():

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zch import checks, limits, native
-from zch.native import Int64s, core
-from zch.routing import BUCKETS, bucket_quota
+from zch import checks, limits
+from zch.core import native
+from zch.core.native import Int64s, core
+from zch.core.routing import BUCKETS, bucket_quota
 from zch.shard.table import read_records
 from zch.tables import Eviction
 

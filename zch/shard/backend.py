@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from zch.arrays import Rows
-from zch.native import Floats, Int32s, Int64s
+from zch.core.arrays import Rows
+from zch.core.native import Floats, Int32s, Int64s
 from zch.shard.interface import Change
 from zch.tables import Table
 

@@ -4,23 +4,24 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Mapping
 
-from zch.arrays import Rows
-from zch.batch import BatchOfBags
+from zch.core.arrays import Rows
+from zch.core.batch import BatchOfBags
+from zch.core.declarations import differences, row_bytes
+from zch.core.history import extended
+from zch.core.native import Int64s, empty_rows
+from zch.core.recent import Recent
+from zch.core.records import Chunk, Size, StoreState, check_chunk
+from zch.engine.placement import Placement
 from zch.errors import InvalidInput
-from zch.history import extended
-from zch.native import Int64s, empty_rows
-from zch.recent import Recent
-from zch.records import Chunk, Size, StoreState, check_chunk
 from zch.shard.backend import Read
 from zch.shard.budget import Budget
-from zch.shard.devices import Placement
 from zch.shard.interface import Found, Kind, Missing, Step, TableStats
 from zch.shard.native_backend import read_bags
 from zch.shard.table import Footprint, ShardTable, Sighting
-from zch.tables import Tables, by_name, differences, find_table, row_bytes
+from zch.tables import Tables, by_name, find_table
 
 
-class Contents:
+class ShardTables:
     """The caller locks: reads may overlap each other, and nothing else."""
 
     def __init__(

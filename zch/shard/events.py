@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeAlias
 
-from zch.records import Chunk, StoreState
+from zch.core.records import Chunk, StoreState
 from zch.shard.interface import Step, Stream, Version
-from zch.shard.standing import Standing
+from zch.shard.ownership import Ownership
 from zch.tables import Tables
 
 
@@ -45,7 +45,7 @@ class Completed(NamedTuple):
 
 
 Event: TypeAlias = (
-    Standing | Declared | Prepared | Committed | Aborted | Expected | Received | Completed
+    Ownership | Declared | Prepared | Committed | Aborted | Expected | Received | Completed
 )
 
 
@@ -55,11 +55,11 @@ class Journal(Protocol):
 
     def wants_compaction(self, held_bytes: int) -> bool: ...
 
-    def compact(self, standing: Standing, stream: Stream[Chunk]) -> None:
+    def compact(self, standing: Ownership, stream: Stream[Chunk]) -> None:
         """Called between steps, with nothing staged. It returns at once, and closes the stream."""
 
 
-def rebuilding(standing: Standing, stream: Stream[Chunk]) -> Iterator[Event]:
+def rebuilding(standing: Ownership, stream: Stream[Chunk]) -> Iterator[Event]:
     """The events that take an empty shard to the stream's version."""
     yield standing
     yield Expected(stream.state, amends=False)

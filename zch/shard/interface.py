@@ -6,10 +6,10 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from zch.arrays import Rows
-from zch.native import Bools, Counts, Floats, Int32s, Int64s
-from zch.records import Chunk, Size, StoreState
-from zch.routing import overlap
+from zch.core.arrays import Rows
+from zch.core.native import Bools, Counts, Floats, Int32s, Int64s
+from zch.core.records import Chunk, Size, StoreState
+from zch.core.routing import overlap
 from zch.tables import Tables
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Header(NamedTuple):
     version: Version  # The latest that the caller knows to be committed somewhere.
 
 
-class Notice(NamedTuple):
+class Redirect(NamedTuple):
     """Where a resize took a store, and at which version and epoch it left."""
 
     addresses: tuple[str, ...]
@@ -54,7 +54,7 @@ class Notice(NamedTuple):
         return f"the store has moved to {','.join(self.addresses)}; connect to those workers"
 
 
-class Parcel(NamedTuple):
+class ResizeMessage(NamedTuple):
     """What a resize sends a new worker: rounds of a state and its changes, then a version."""
 
     incarnation: str
@@ -78,7 +78,7 @@ class ShardInfo:
     version: Version
     staged: Version | None
     provisional: bool = False  # The identity came from a read-only client, and may be replaced.
-    moved: Notice | None = None
+    moved: Redirect | None = None
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Change:
         )
 
 
-class Seat(NamedTuple):
+class TrainerRank(NamedTuple):
     """A trainer's place among those that take each step together."""
 
     rank: int = 0
@@ -167,7 +167,7 @@ class Step:
     version: Version
     clock: int | None
     changes: Mapping[str, Change]
-    seat: Seat = Seat()  # noqa: RUF009 - immutable
+    seat: TrainerRank = TrainerRank()  # noqa: RUF009 - immutable
     # Why this trainer's input was refused. The others then hear it rather than wait.
     refusal: str = ""
 

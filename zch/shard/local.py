@@ -7,17 +7,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from zch import native
-from zch.arrays import Rows, on_host
-from zch.batch import BatchOfBags
-from zch.digest import digest_chunks
+from zch.core import native
+from zch.core.arrays import Rows, on_host
+from zch.core.batch import BatchOfBags
+from zch.core.digest import digest_chunks
+from zch.core.history import author_from
+from zch.core.locks import ReadWriteLock
+from zch.core.native import Int64s
+from zch.core.records import Chunk, StoreState
+from zch.core.routing import buckets_of_rank
+from zch.engine.placement import place
 from zch.errors import InvalidInput, OutOfMemory, OutOfStep, Unavailable, ZchError
-from zch.history import author_from
-from zch.native import Int64s
-from zch.records import Chunk, StoreState
-from zch.routing import buckets_of_rank
-from zch.shard.contents import Contents, declared
-from zch.shard.devices import place
+from zch.shard.contents import ShardTables, declared
 from zch.shard.events import (
     Aborted,
     Committed,
@@ -41,8 +42,7 @@ from zch.shard.interface import (
     Stream,
     Version,
 )
-from zch.shard.locks import ReadWriteLock
-from zch.shard.standing import Standing
+from zch.shard.ownership import Ownership
 from zch.shard.streams import Streams
 from zch.tables import Tables
 
@@ -81,9 +81,9 @@ class LocalShard:
         self.rank, self.world_size = rank, world_size
         self.journal: Journal | None = None
         self._unrecorded: Committed | None = None
-        self.standing = Standing()
+        self.standing = Ownership()
         self._version = self._last_attempt = Version(0, 0, 0)
-        self._contents: Contents | None = None
+        self._contents: ShardTables | None = None
         self._staged: _Staged | None = None
         self._rejected: Mapping[str, int] = {}
         self._half_committed = False
@@ -127,7 +127,7 @@ class LocalShard:
         with self._lock.reading():
             return self._status(self._contents, with_tables=True) if self._contents else None
 
-    def _status(self, contents: Contents, with_tables: bool) -> Status:
+    def _status(self, contents: ShardTables, with_tables: bool) -> Status:
         return Status(
             self._version,
             contents.state.clock,
@@ -249,10 +249,10 @@ class LocalShard:
             self._record(standing)
             self.standing = standing
 
-    def _new_contents(self, state: StoreState) -> Contents:
-        return Contents(state, self.buckets, self.placement, self._max_memory)
+    def _new_contents(self, state: StoreState) -> ShardTables:
+        return ShardTables(state, self.buckets, self.placement, self._max_memory)
 
-    def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> Contents:
+    def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> ShardTables:
         with self._allocating():
             contents = self._new_contents(state)
             for chunk in chunks:
@@ -277,7 +277,7 @@ class LocalShard:
         )
 
     @contextlib.contextmanager
-    def _reading(self, header: Header) -> Iterator[Contents]:
+    def _reading(self, header: Header) -> Iterator[ShardTables]:
         if header.version > self._version:
             self.commit(header)
         with self._lock.reading():
@@ -325,7 +325,7 @@ class LocalShard:
             self.standing.writer, self.standing.epoch, self._embedded and os.getpid()
         )
 
-    def _stage_contents(self, version: Version, contents: Contents) -> None:
+    def _stage_contents(self, version: Version, contents: ShardTables) -> None:
         def commit() -> Mapping[str, int]:
             self._contents = contents
             return {}
@@ -378,7 +378,7 @@ class LocalShard:
         if self._half_committed:
             raise ZchError(f"{self.name} was interrupted within a step; load a checkpoint")
 
-    def _opened(self) -> Contents:
+    def _opened(self) -> ShardTables:
         if self._contents is None:
             raise InvalidInput("the store is closed")
         return self._contents

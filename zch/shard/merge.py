@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from zch.batch import Batch, Gradients, squares_by_bucket
+from zch.core.batch import Batch, Gradients, squares_by_bucket
+from zch.core.native import core
+from zch.core.routing import BUCKETS
 from zch.errors import InvalidInput
-from zch.native import core
-from zch.routing import BUCKETS
-from zch.shard.interface import Change, Kind, Seat, Step
+from zch.shard.interface import Change, Kind, Step, TrainerRank
 
 
 def merge_parts(parts: Sequence[Step]) -> Step:
@@ -30,7 +30,7 @@ def merge_parts(parts: Sequence[Step]) -> Step:
             changes[name] = _average(name, list(by_rank.values()), len(parts))
         else:
             changes[name] = _unite(name, list(by_rank.values()))
-    return dataclasses.replace(parts[0], changes=changes, seat=Seat())
+    return dataclasses.replace(parts[0], changes=changes, seat=TrainerRank())
 
 
 def _agree(what: str, by_rank: dict[int, object]) -> None:

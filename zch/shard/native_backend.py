@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from zch.arrays import Rows, Sums, on_host
-from zch.ids import hash_text
+from zch.core.arrays import Rows, Sums, on_host
+from zch.core.declarations import row_bytes, rule_of, state_dim
+from zch.core.ids import hash_text
+from zch.core.native import Floats, Int32s, core, empty_rows
 from zch.init import Normal, Uniform
-from zch.native import Floats, Int32s, core, empty_rows
 from zch.optim import SGD, Adam, AdamW
 from zch.shard.backend import Read, TableRows, Update
 from zch.shard.interface import Change
-from zch.tables import Optimizer, Table, row_bytes, rule_of, state_dim
+from zch.tables import Optimizer, Table
 
 
 class NativeRows:

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from zch.core.native import Int64s
+from zch.core.records import Chunk, StoreState
+from zch.engine.placement import Placement
 from zch.errors import InvalidInput, Unavailable
-from zch.native import Int64s
-from zch.records import Chunk, StoreState
-from zch.shard.contents import Contents, declared
-from zch.shard.devices import Placement
+from zch.shard.contents import ShardTables, declared
 from zch.shard.interface import (
     REPLICA,
     Header,
@@ -26,9 +26,9 @@ from zch.shard.interface import (
     Version,
     identity_of,
 )
+from zch.shard.ownership import Ownership
 from zch.shard.served import ServedShard
 from zch.shard.snapshot import Snapshot
-from zch.shard.standing import Standing
 from zch.tables import Tables, find_table
 
 _MOST_FORMER_VERSIONS = 8
@@ -40,7 +40,7 @@ _IN_USE_SECONDS = 60.0
 class _Former:
     version: Version
     snapshot: Snapshot
-    contents: Contents
+    contents: ShardTables
     until: float
     asked: float = -math.inf
 
@@ -55,7 +55,7 @@ class Replica(ServedShard):
     def __init__(self, rank: int, world_size: int, dtype: str, max_memory: int | None) -> None:
         super().__init__(rank, world_size, max_memory=max_memory)
         self.placement = Placement(serve_dtype=dtype)
-        self.standing = Standing(REPLICA, identity=identity_of([REPLICA] * world_size))
+        self.standing = Ownership(REPLICA, identity=identity_of([REPLICA] * world_size))
         self._former: list[_Former] = []
 
     def replace(
@@ -139,7 +139,7 @@ class Replica(ServedShard):
         return super().dump(header, selection)
 
     @contextlib.contextmanager
-    def _reading(self, header: Header) -> Iterator[Contents]:
+    def _reading(self, header: Header) -> Iterator[ShardTables]:
         with self._lock.reading():
             self.standing.check(header)
             if self._half_committed:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from zch.core.records import Chunk, StoreState
 from zch.errors import InvalidInput, Moved, OutOfStep, Unavailable
-from zch.records import Chunk, StoreState
-from zch.shard.contents import Contents, declared
+from zch.shard.contents import ShardTables, declared
 from zch.shard.events import (
     Aborted,
     Committed,
@@ -16,14 +16,14 @@ from zch.shard.events import (
     Received,
     rebuilding,
 )
-from zch.shard.interface import Header, Notice, Parcel, Selection, Version
+from zch.shard.interface import Header, Redirect, ResizeMessage, Selection, Version
 from zch.shard.local import LocalShard
-from zch.shard.standing import Standing
+from zch.shard.ownership import Ownership
 
 
 class ServedShard(LocalShard):
     # What is arriving, and will replace the contents.
-    _intake: Contents | None = None
+    _intake: ShardTables | None = None
     _parcels = 0  # Taken under the current ticket.
 
     def events(self) -> Iterator[Event]:
@@ -49,7 +49,7 @@ class ServedShard(LocalShard):
 
     def _replay(self, event: Event) -> None:
         match event:
-            case Standing():
+            case Ownership():
                 self._adopt(event)
             case Declared(seed, tables):
                 contents = self._contents = self._contents or self._new_contents(
@@ -78,7 +78,7 @@ class ServedShard(LocalShard):
     def _is_being_filled(self) -> bool:
         return bool(self.standing.source) and self._contents is None
 
-    def _adopt(self, standing: Standing) -> None:
+    def _adopt(self, standing: Ownership) -> None:
         if standing.source and not standing.epoch:
             self._contents = self._staged = self._intake = None  # A resize begins to fill it.
             self._version = self._last_attempt = Version(0, 0, 0)
@@ -103,7 +103,7 @@ class ServedShard(LocalShard):
             self._stand(ticket=self.standing.ticket + 1)
             return self.standing.ticket
 
-    def move(self, header: Header, notice: Notice, ticket: int, tables: int) -> bool:
+    def move(self, header: Header, notice: Redirect, ticket: int, tables: int) -> bool:
         """Rank 0 decides: it gives False if the copy is out of date. The others are only told."""
         with self._lock.writing():
             self.standing.check_identity(header.identity)
@@ -120,7 +120,7 @@ class ServedShard(LocalShard):
             self._streams.end_all(Moved(notice.message))
             return True
 
-    def receive(self, parcel: Parcel) -> None:
+    def receive(self, parcel: ResizeMessage) -> None:
         with self._lock.writing(), self._allocating():
             if self._is_repeat(parcel):
                 return
@@ -144,7 +144,7 @@ class ServedShard(LocalShard):
                 self._stage_contents(parcel.item, self._intake)
             self._parcels = parcel.number + 1
 
-    def _is_repeat(self, parcel: Parcel) -> bool:
+    def _is_repeat(self, parcel: ResizeMessage) -> bool:
         standing = self.standing
         ours = standing.source == parcel.source and self._is_being_filled
         if parcel.incarnation != standing.incarnation:
@@ -168,8 +168,8 @@ class ServedShard(LocalShard):
             raise _restarted()
         return False
 
-    def _make_ready(self, parcel: Parcel) -> None:
-        standing = Standing(
+    def _make_ready(self, parcel: ResizeMessage) -> None:
+        standing = Ownership(
             self.standing.incarnation,
             identity=parcel.identity,
             ticket=parcel.ticket,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from zch.arrays import Rows
-from zch.floats import from_bfloat16, to_bfloat16
-from zch.native import Floats, Int32s, core, empty_rows
+from zch.core.arrays import Rows
+from zch.core.floats import from_bfloat16, to_bfloat16
+from zch.core.native import Floats, Int32s, core, empty_rows
 from zch.shard.backend import Read, TableRows
 from zch.shard.native_backend import NativeBackend, initializer_of
 from zch.tables import Table

@@ -12,10 +12,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from zch.limits import MAX_CLOCK
-from zch.native import Int32s, Int64s
-from zch.optim import SGD
-from zch.records import (
+from zch.core.native import Int32s, Int64s
+from zch.core.records import (
     LAST_STEP,
     Chunk,
     Size,
@@ -24,9 +22,11 @@ from zch.records import (
     record_order,
     rows_per_chunk,
 )
-from zch.routing import buckets_of
+from zch.core.routing import buckets_of
+from zch.limits import MAX_CLOCK
+from zch.optim import SGD
 from zch.shard.backend import Read
-from zch.shard.contents import Contents
+from zch.shard.contents import ShardTables
 from zch.shard.interface import Found, Missing, Selection
 from zch.shard.native_backend import NativeBackend
 from zch.shard.table import ShardTable
@@ -40,7 +40,7 @@ class Snapshot:
     # A reader that takes nothing for so long cannot hold up a commit.
     IDLE_SECONDS = 20.0
 
-    def __init__(self, contents: Contents, selection: Selection) -> None:
+    def __init__(self, contents: ShardTables, selection: Selection) -> None:
         self.state: StoreState = contents.state
         self._lost = threading.Event()
         self._contents, self._active = contents, time.monotonic()

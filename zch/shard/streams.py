@@ -2,11 +2,11 @@
 
 from collections.abc import Generator
 
+from zch.core.locks import ReadWriteLock
+from zch.core.records import Chunk
 from zch.errors import OutOfMemory, OutOfStep, ZchError
-from zch.records import Chunk
-from zch.shard.contents import Contents
+from zch.shard.contents import ShardTables
 from zch.shard.interface import Selection, Stream, Version
-from zch.shard.locks import ReadWriteLock
 from zch.shard.snapshot import Snapshot
 
 # So that a shard at its limit still trains beside a save.
@@ -19,7 +19,7 @@ class Streams:
         self._open: set[Snapshot] = set()
         self._ending: ZchError | None = None
 
-    def open(self, contents: Contents, version: Version, selection: Selection) -> Stream[Chunk]:
+    def open(self, contents: ShardTables, version: Version, selection: Selection) -> Stream[Chunk]:
         """The caller holds the lock, and does not while it reads."""
         snapshot = Snapshot(contents, selection)
         self._open.add(snapshot)

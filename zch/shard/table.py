@@ -5,14 +5,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from zch.core.declarations import quota_of
+from zch.core.native import Bools, Int32s, Int64s, core
+from zch.core.records import COUNT, Chunk, Size
+from zch.core.routing import buckets_of
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
-from zch.native import Bools, Int32s, Int64s, core
-from zch.records import COUNT, Chunk, Size
-from zch.routing import buckets_of
 from zch.shard.backend import Backend, Read, Update
 from zch.shard.interface import Change, Kind, TableStats
-from zch.tables import Table, quota_of
+from zch.tables import Table
 
 # Above what the index takes, so that a step that is let in stays within the limit.
 _INDEX_BYTES_PER_ID = 48

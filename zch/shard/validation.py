@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from zch import checks, limits
-from zch.batch import Batch
+from zch.core.batch import Batch
+from zch.core.declarations import rule_of, state_dim
+from zch.core.native import Int64s, core
+from zch.core.routing import buckets_of
 from zch.errors import InvalidInput
-from zch.native import Int64s, core
-from zch.routing import buckets_of
 from zch.shard.interface import Change, Kind, Missing, Step
-from zch.tables import Table, Tables, find_table, rule_of, state_dim
+from zch.tables import Table, Tables, find_table
 
 
 def check_lookup(

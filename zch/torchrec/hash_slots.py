@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zch.native import Int64s
+from zch.core.native import Int64s
 
 
 def are_whole_ids(ids: Int64s, slots: Int64s, size: int, buckets: int) -> bool:

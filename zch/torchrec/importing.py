@@ -17,16 +17,17 @@ from zch.checkpoint.manifest import MANIFEST, Manifest
 from zch.checkpoint.reshard import Progress, reshard
 from zch.checkpoint.writer import write_shard
 from zch.checks import show
+from zch.core.declarations import state_dim
+from zch.core.history import extended
+from zch.core.native import Floats, Int64s
+from zch.core.records import Chunk, Size, StoreState, record_bytes, rows_per_chunk
+from zch.core.routing import ALL_BUCKETS, check_world_size
 from zch.errors import CheckpointError
-from zch.history import extended
 from zch.limits import MAX_COUNT
-from zch.native import Floats, Int64s
 from zch.optim import Adam, AdamW, RowwiseAdagrad
-from zch.records import Chunk, Size, StoreState, record_bytes, rows_per_chunk
-from zch.routing import ALL_BUCKETS, check_world_size
 from zch.shard.interface import Change
 from zch.shard.validation import check_state_signs
-from zch.tables import Optimizer, Table, by_name, state_dim
+from zch.tables import Optimizer, Table, by_name
 from zch.torchrec.saved_optimizers import SavedOptimizer, find_optimizer
 from zch.torchrec.saved_parameters import SavedParameters
 from zch.torchrec.saved_tables import SavedTable, find_tables, read_owners

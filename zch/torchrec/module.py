@@ -15,12 +15,12 @@ from torchrec.modules.mc_modules import ManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from zch import checks, limits
-from zch.batch import Batch
+from zch.core.batch import Batch
+from zch.core.ids import as_ids
+from zch.core.native import Int64s
+from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
 from zch.errors import InvalidInput, warn
-from zch.ids import as_ids
-from zch.native import Int64s
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
-from zch.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
 from zch.tables import EVICTIONS, Eviction
 from zch.torchrec import surroundings
 from zch.torchrec.mixing import mix, unmix

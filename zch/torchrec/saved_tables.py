@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from zch.checks import show
+from zch.core.native import Int64s
+from zch.core.records import record_order
+from zch.core.routing import BUCKETS
 from zch.errors import CheckpointError, InvalidInput
-from zch.native import Int64s
-from zch.records import record_order
-from zch.routing import BUCKETS
 from zch.torchrec.hash_slots import are_whole_ids, first_probed
 from zch.torchrec.sources import Source
 

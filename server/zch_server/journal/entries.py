@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from zch.arrays import on_host
-from zch.history import read_history
-from zch.records import CHUNK_ARRAYS, Chunk, StoreState
+from zch.core.arrays import on_host
+from zch.core.declarations import from_json, to_json
+from zch.core.history import read_history
+from zch.core.records import CHUNK_ARRAYS, Chunk, StoreState
 from zch.shard.events import (
     Aborted,
     Committed,
@@ -16,11 +17,11 @@ from zch.shard.events import (
     Prepared,
     Received,
 )
-from zch.shard.interface import Change, Kind, Notice, Step, Version
-from zch.shard.standing import Standing
-from zch.tables import Tables, by_name, from_json, to_json
+from zch.shard.interface import Change, Kind, Redirect, Step, Version
+from zch.shard.ownership import Ownership
+from zch.tables import Tables, by_name
 from zch_server.journal.frames import Entry
-from zch_server.meetings import Met
+from zch_server.rendezvous import Met
 
 _CHANGE_ARRAYS = ("ids", "values", "counts", "state")
 _OF_A_VERSION: dict[str, type[Committed | Aborted | Completed]] = {
@@ -32,7 +33,7 @@ _OF_A_VERSION: dict[str, type[Committed | Aborted | Completed]] = {
 
 def encode(event: Event | Met) -> Entry:
     match event:
-        case Standing():
+        case Ownership():
             return Entry({"kind": "standing", **vars(event)})
         case Declared(seed, tables):
             return Entry({"kind": "declared", "seed": seed, "tables": _forms(tables)})
@@ -55,11 +56,11 @@ def decode(entry: Entry) -> Event | Met:
     head = dict(entry.head)
     match head.pop("kind"):
         case "standing":
-            standing = Standing(**head)
+            standing = Ownership(**head)
             if standing.moved is None:
                 return standing
             addresses, identity, version, epoch = standing.moved
-            moved = Notice(tuple(addresses), identity, Version(*version), epoch)
+            moved = Redirect(tuple(addresses), identity, Version(*version), epoch)
             return dataclasses.replace(standing, moved=moved)
         case "declared":
             return Declared(head["seed"], _tables(head["tables"]))

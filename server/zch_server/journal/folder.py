@@ -11,7 +11,7 @@ from zch.errors import CheckpointError
 from zch.shard.events import Event
 from zch_server.journal import entries
 from zch_server.journal.frames import Entry, damaged, read_entries, write_entry
-from zch_server.meetings import Met
+from zch_server.rendezvous import Met
 
 FORMAT_VERSION = 1
 LOG, SNAPSHOT = "log", "snapshot"

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from zch.checkpoint.files import File
-from zch.digest import bytes_of
+from zch.core.digest import bytes_of
 from zch.errors import CheckpointError
 from zch.limits import CHUNK_BYTES
 

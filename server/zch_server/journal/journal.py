@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterable, Iterator
 
 from zch.checkpoint.files import File
+from zch.core.records import Chunk
 from zch.errors import CheckpointError, Unavailable, ZchError
-from zch.records import Chunk
-from zch.rpc import logs
+from zch.serving import logs
 from zch.shard.events import Event, Prepared, rebuilding
 from zch.shard.interface import Stream
-from zch.shard.standing import Standing
+from zch.shard.ownership import Ownership
 from zch_server.journal import entries
 from zch_server.journal.folder import LOG, SNAPSHOT, Folder
 from zch_server.journal.frames import Entry, damaged, write_entry
-from zch_server.meetings import Met
+from zch_server.rendezvous import Met
 
 # By default the log may grow to so many times the tables, or to the least.
 _LOG_FACTOR = 3
@@ -121,7 +121,7 @@ class Journal:
         self._most_backlog = self._compact_at or max(_LEAST_LOG_BYTES, _LOG_FACTOR * held_bytes)
         return self._is_long and not (self._compacting or self._torn or self._closing)
 
-    def compact(self, standing: Standing, stream: Stream[Chunk]) -> None:
+    def compact(self, standing: Ownership, stream: Stream[Chunk]) -> None:
         with self._appending:
             number, self.backlog = self._number + 1, 0
             try:
@@ -138,7 +138,7 @@ class Journal:
             self._compaction = thread, stream
             thread.start()
 
-    def _write_snapshot(self, number: int, standing: Standing, stream: Stream[Chunk]) -> None:
+    def _write_snapshot(self, number: int, standing: Ownership, stream: Stream[Chunk]) -> None:
         began = time.monotonic()
         try:
             size = self._folder.create(SNAPSHOT, number, rebuilding(standing, stream))

@@ -1,0 +1,145 @@
+// The records of a range of buckets, without their rows: one IdMap per bucket over slot arrays.
+// Const calls may overlap each other; the others need the set to themselves.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "host/group_arena.hpp"
+#include "host/memory.hpp"
+
+namespace zch {
+
+struct Record {
+  Id id;
+  std::int64_t last_step;
+  std::int64_t last_clock;
+  std::uint32_t count;  // Saturates. Zero marks a free slot.
+};
+
+inline std::uint32_t saturating_add(std::uint32_t a, std::uint32_t b) {
+  return std::min<std::uint64_t>(std::uint64_t{a} + b, UINT32_MAX);
+}
+
+// What each touch changes. The IDs lie apart, so that those that searches read fit the cache.
+#pragma pack(push, 4)
+struct Usage {
+  std::int64_t last_step;
+  std::uint32_t count;
+};
+#pragma pack(pop)
+
+class RecordSet {
+ public:
+  // With `slots_per_bucket`, each bucket has that many consecutive slots and fills the lowest
+  // free one. With 0, all buckets share one dense array that grows.
+  RecordSet(std::uint32_t first_bucket, std::uint32_t buckets, std::size_t slots_per_bucket);
+
+  // Buckets are numbered from the set's first. An ID of another shard gives buckets() or more.
+  std::uint32_t buckets() const { return buckets_; }
+  std::uint32_t local_bucket(Id id) const { return bucket_of(id) - first_bucket_; }
+
+  std::size_t size() const { return size_; }
+  std::size_t size(std::uint32_t bucket) const { return maps_[bucket].size(); }
+  // Every slot in use is below this.
+  std::size_t slot_end() const { return slot_end_; }
+  // The same, at most, after `inserts` more records.
+  std::size_t slot_end_after(std::size_t inserts) const;
+  std::size_t bytes() const;
+
+  Record operator[](Slot slot) const {
+    const std::int64_t step = usage_[slot].last_step;
+    return {ids_[slot], step, has_clocks_ ? step + clock_leads_[slot] : step, usage_[slot].count};
+  }
+
+  // Until this call, every record's last clock is its last step, and takes no memory.
+  void keep_clocks();
+  // What that call would add to bytes().
+  std::size_t clock_bytes() const { return has_clocks_ ? 0 : slot_end_ * sizeof(std::int64_t); }
+
+  // Returns the new count. A clock other than the step needs keep_clocks().
+  std::uint32_t touch(Slot slot, std::int64_t step, std::int64_t clock, std::uint32_t count) {
+    if (has_clocks_) clock_leads_[slot] = clock - step;
+    usage_[slot] = {step, saturating_add(usage_[slot].count, count)};
+    return usage_[slot].count;
+  }
+
+  Slot find(Id id) const;
+  void find(std::span<const Id> ids, Slot* slots) const;
+  // With slots per bucket, and for this shard's IDs: each one's slot, or else its bucket's last.
+  // Returns how many got that.
+  std::size_t find_aligned(std::span<const Id> ids, std::int64_t* out) const;
+
+  // After both reservations, inserts up to those sizes allocate nothing.
+  void reserve_bucket(std::uint32_t bucket, std::size_t records);
+  // Shrinks a map that is mostly empty at that size, as a scan costs what the map does.
+  void trim_bucket(std::uint32_t bucket, std::size_t records);
+  void reserve_slots(std::size_t slot_end);
+
+  // The ID is absent, and belongs to `bucket`.
+  Slot insert(std::uint32_t bucket, const Record& record);
+  void insert_at(std::uint32_t bucket, Slot slot, const Record& record);
+  void erase(std::uint32_t bucket, Slot slot);
+  void prefetch_home(std::uint32_t bucket, Id id) const {
+    prefetch_line(&maps_[bucket].home(hash_of(id)));
+  }
+
+  // Calls visit(slot, record) for a bucket's records, in no fixed order.
+  template <class Visit>
+  void scan(std::uint32_t bucket, const Visit& visit) const {
+    constexpr std::size_t kLookAhead = 32;
+    Slot waiting[kLookAhead];
+    std::size_t met = 0;
+    maps_[bucket].for_each([&](Slot slot) {
+      Slot& cell = waiting[met % kLookAhead];
+      if (met++ >= kLookAhead) visit(cell, (*this)[cell]);
+      prefetch(cell = slot);
+    });
+    for (std::size_t i = 0; i < std::min(met, kLookAhead); ++i) {
+      visit(waiting[i], (*this)[waiting[i]]);
+    }
+  }
+
+  void prefetch(Slot slot) const {
+    prefetch_line(&ids_[slot]);
+    prefetch_usage(slot);
+  }
+
+  void prefetch_usage(Slot slot) const {
+    // It may lie across two cache lines.
+    prefetch_line(&usage_[slot]);
+    prefetch_line(reinterpret_cast<const char*>(&usage_[slot] + 1) - 1);
+    if (has_clocks_) prefetch_line(&clock_leads_[slot]);
+  }
+
+  // The slots of buckets [first, last), by bucket and then by ID.
+  std::vector<Slot> sorted_slots(std::uint32_t first, std::uint32_t last) const;
+  // The same order, of the records last touched after their bucket's entry in `steps`.
+  std::vector<Slot> touched_after(std::span<const std::int64_t> steps) const;
+  void check_range(std::uint32_t first, std::uint32_t last) const;
+
+ private:
+  std::uint64_t hash_of(Id id) const { return probe_(mix_id(id)); }
+  void rebuild(std::uint32_t bucket, std::size_t records);
+  Slot take_slot(std::uint32_t bucket);
+  template <bool kVector>
+  void find_block(const Id* ids, std::size_t size, Slot* slots, std::uint32_t* buckets) const;
+  // Calls finish(offset, size, slots, buckets) for each block of IDs.
+  template <class Finish>
+  void find_blocks(std::span<const Id> ids, const Finish& finish) const;
+
+  std::uint32_t first_bucket_, buckets_;
+  std::size_t slots_per_bucket_;
+  ProbeHash probe_ = ProbeHash::of_process();
+  std::vector<IdMap> maps_;  // One more than buckets_: other shards' IDs search the last.
+  GroupArena arena_;
+  PageArray<Id> ids_;
+  PageArray<Usage> usage_;
+  PageArray<std::int64_t> clock_leads_;  // Last clock less last step, so untouched zeros are right.
+  bool has_clocks_ = false;
+  std::size_t size_ = 0, slot_end_ = 0;
+  Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.
+  std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.
+};
+
+}  // namespace zch

@@ -1,0 +1,149 @@
+// One table's IDs on one shard: who has a slot, who gets one, and who loses one.
+// Every decision looks at one bucket only, so none depends on the world size.
+// Const calls may overlap each other; the others need the index to themselves.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "host/record_set.hpp"
+#include "host/removal_log.hpp"
+#include "host/victims.hpp"
+
+namespace zch {
+
+enum class Eviction { kNone, kLru, kLfu };
+
+struct Policy {
+  std::optional<std::size_t> quota;  // Records per bucket.
+  Eviction eviction = Eviction::kNone;
+  std::optional<std::int64_t> ttl;
+  std::uint32_t min_count = 1;
+  // Gives each bucket quota + 1 consecutive slots, of which the last stays free.
+  bool aligned_slots = false;
+};
+
+// What a step did with an ID's slot.
+enum Outcome : std::uint8_t { kKept = 0, kTookFreeSlot = 1, kTookVictimSlot = 2 };
+
+// A step that is checked and has its memory. It is good until the index next changes.
+struct Plan {
+  struct Newcomer {
+    Id id;
+    std::uint32_t position;
+  };
+
+  std::span<const Newcomer> arrivals(std::uint32_t bucket) const {
+    return {newcomers.data() + starts[bucket], newcomers.data() + starts[bucket + 1]};
+  }
+
+  std::int64_t step, clock;
+  bool forced;  // For `assign`: no admission threshold and no eviction.
+  std::vector<Slot> slots;
+  std::vector<Newcomer> newcomers;    // Grouped by bucket.
+  std::vector<std::uint32_t> starts;  // Each bucket's offset in `newcomers`.
+  std::size_t slot_end = 0;           // Rows needed after the step, at most.
+  std::size_t pending_slot_end = 0;
+  std::size_t clock_bytes = 0;  // What the records of today need, as the clock leaves the step.
+  std::optional<Id> overflow;   // If forced: an ID that does not fit.
+  std::uint64_t generation;
+};
+
+// A record as it was before it changed or left, and the slot that still holds its row.
+struct Displaced {
+  Record record;
+  Slot slot;
+};
+
+class TableIndex {
+ public:
+  using Counters = std::array<std::int64_t, 3>;
+  enum Counter { kEvicted, kExpired, kRejected };
+
+  TableIndex(std::uint32_t first_bucket, std::uint32_t buckets, const Policy& policy);
+
+  const RecordSet& live() const { return live_.records; }
+  // IDs below `min_count`. They have counts but no rows.
+  const RecordSet& pending() const { return pending_.records; }
+  std::span<Counters> counters() { return counters_; }
+  std::int64_t rejected() const { return rejected_; }
+  std::size_t bytes() const;
+
+  // Changes with the records. Slots that were found at this generation are still right.
+  std::uint64_t generation() const { return generation_; }
+
+  // `step` is above every record's. `found` are the IDs' slots at this generation, or null.
+  // Neither call changes a record.
+  Plan plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
+            const Slot* found = nullptr) const;
+  void reserve(const Plan& plan);
+  // Expires, protects the step's IDs, then admits. They are distinct, and `counts` are their
+  // occurrences, at least 1. With a quota and no `min_count`, `counts` may be null, and the IDs
+  // then may repeat.
+  void commit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
+
+  // Returns the number of live records that left.
+  std::size_t expire(std::int64_t step, std::int64_t clock);
+  // Without a step, the removals go untracked.
+  void remove(std::span<const Id> ids, std::optional<std::int64_t> step);
+
+  const RemovalLog& removals() const { return removals_; }
+  // The IDs of buckets [first, last) that left after `step` and are still gone. They may repeat.
+  std::vector<Id> removed_since(std::uint32_t first, std::uint32_t last, std::int64_t step) const;
+
+  // From now on, lists each record last touched at or before `step` as it changes or leaves.
+  void watch(std::optional<std::int64_t> step) { watched_ = step.value_or(-1); }
+  std::vector<Displaced> take_displaced(bool pending);
+
+  // Adds saved records, ignoring the policy; `trim` then applies it and says how many it dropped.
+  // Throws std::invalid_argument on a repeated ID or one of another shard.
+  void load(std::span<const Record> records, bool pending, Slot* slots);
+  std::size_t trim(std::int64_t step, std::int64_t clock);
+  // For aligned slots: `records[s]` goes to slot s, unless its count is zero.
+  void load_aligned(std::span<const Record> records);
+
+ private:
+  // A RecordSet that can give up its oldest.
+  struct Aging {
+    RecordSet records;
+    std::vector<VictimQueue<Order::kByAge>> by_age = {};
+    std::vector<std::int64_t> oldest_clock = {};  // A lower bound per bucket.
+    std::vector<Displaced> displaced = {};
+
+    Slot oldest(std::uint32_t bucket, std::int64_t step);
+  };
+
+  void displace(Aging& set, Slot slot);
+  void note_removal(std::uint32_t bucket, Id id, std::int64_t step);
+  void drop(Aging& set, std::uint32_t bucket, Slot slot, std::optional<std::int64_t> step);
+  std::size_t expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
+                            std::int64_t cutoff);
+
+  bool expired(const Record& record, std::int64_t clock) const {
+    return policy_.ttl && record.last_clock < clock - *policy_.ttl;
+  }
+  std::size_t quota() const { return policy_.quota.value_or(SIZE_MAX); }
+  std::size_t pending_limit(std::uint32_t bucket) const;
+  std::uint32_t own_bucket(Id id) const;
+  void group_newcomers(std::span<const Id> ids, Plan& plan) const;
+  std::optional<Id> find_overflow(const Plan& plan) const;
+  void prefetch_bucket(const Plan& plan, std::uint32_t bucket) const;
+  void note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals);
+  void admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
+                    Slot* slots, std::uint8_t* outcomes);
+  Slot victim(std::uint32_t bucket, std::int64_t step);
+  void keep_pending(std::uint32_t bucket, std::span<const Record> waiting, std::int64_t step);
+
+  Policy policy_;
+  Aging live_, pending_;
+  std::vector<VictimQueue<Order::kByCount>> by_count_;
+  std::vector<Counters> counters_;
+  RemovalLog removals_;
+  std::int64_t watched_ = -1;
+  std::int64_t rejected_ = 0;  // Since this object was made.
+  std::uint64_t generation_ = 0;
+};
+
+}  // namespace zch

@@ -1,0 +1,60 @@
+// The Python face of the core; zch/_native.pyi documents it. The files here check sizes and release
+// the GIL. Callers lock as each class's header says.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <span>
+#include <stdexcept>
+
+#include "common/hash.hpp"
+
+namespace zch::python {
+
+namespace nb = nanobind;
+using std::int32_t, std::int64_t, std::size_t, std::uint32_t, std::uint8_t;
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Matrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Ids = const Array<const Id>&;
+using Indices = const Array<const int32_t>&;
+using Floats = const Array<float>&;
+inline constexpr auto kNoGil = nb::call_guard<nb::gil_scoped_release>();
+
+template <class T>
+std::span<T> view(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+T* sized(const Array<T>& array, size_t size) {
+  if (array.size() != size) throw std::invalid_argument("an array has the wrong size");
+  return array.data();
+}
+
+template <class T>
+T* sized(const std::optional<Array<T>>& array, size_t size) {
+  return array ? sized(*array, size) : nullptr;
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> owned(std::vector<T> values) {
+  auto* kept = new std::vector<T>(std::move(values));
+  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {kept->data(), {kept->size()}, owner};
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+void bind_table_index(nb::module_& m);
+
+}  // namespace zch::python

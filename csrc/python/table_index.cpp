@@ -1,0 +1,178 @@
+#include "host/table_index.hpp"
+
+#include <limits>
+
+#include "python/bindings.hpp"
+
+namespace zch::python {
+namespace {
+
+// `usage` has a line of (count, last step, last clock) per ID.
+std::vector<Record> records_of(Ids ids, const Array<const int64_t>& usage, int64_t least_count) {
+  const int64_t* line = sized(usage, 3 * ids.size());
+  std::vector<Record> records;
+  records.reserve(ids.size());
+  for (Id id : view(ids)) {
+    if (line[0] < least_count || line[0] > std::numeric_limits<uint32_t>::max() || line[1] < 0 ||
+        line[2] < 0) {
+      throw std::invalid_argument("a count, step or clock is out of range");
+    }
+    records.push_back({id, line[1], line[2], static_cast<uint32_t>(line[0])});
+    line += 3;
+  }
+  return records;
+}
+
+const RecordSet& set_of(const TableIndex& index, bool pending) {
+  return pending ? index.pending() : index.live();
+}
+
+void bind_steps(nb::class_<TableIndex>& index) {
+  index
+      .def(
+          "find",
+          [](const TableIndex& self, bool pending, Ids ids, const Array<Slot>& out) {
+            set_of(self, pending).find(view(ids), sized(out, ids.size()));
+          },
+          kNoGil)
+      .def(
+          "find_aligned",
+          [](const TableIndex& self, Ids ids, const Array<int64_t>& out) {
+            return self.live().find_aligned(view(ids), sized(out, ids.size()));
+          },
+          kNoGil)
+      .def(
+          "plan",
+          [](const TableIndex& self, Ids ids, int64_t step, int64_t clock, bool forced,
+             const std::optional<Array<const Slot>>& found) {
+            return self.plan(view(ids), step, clock, forced, sized(found, ids.size()));
+          },
+          kNoGil)
+      .def("generation", &TableIndex::generation)
+      .def("reserve", &TableIndex::reserve, kNoGil)
+      .def(
+          "commit",
+          [](TableIndex& self, const Plan& plan, const std::optional<Array<const uint32_t>>& counts,
+             const Array<Slot>& slots, const Array<uint8_t>& outcomes) {
+            const size_t n = plan.slots.size();
+            self.commit(plan, sized(counts, n), sized(slots, n), sized(outcomes, n));
+          },
+          kNoGil)
+      .def("expire", &TableIndex::expire, kNoGil)
+      .def(
+          "remove",
+          [](TableIndex& self, Ids ids, std::optional<int64_t> step) {
+            self.remove(view(ids), step);
+          },
+          kNoGil);
+}
+
+void bind_changes(nb::class_<TableIndex>& index) {
+  index
+      .def("touched_after",
+           [](const TableIndex& self, bool pending, const Array<const int64_t>& steps) {
+             const RecordSet& records = set_of(self, pending);
+             return owned(without_gil([&] { return records.touched_after(view(steps)); }));
+           })
+      .def("removed_since",
+           [](const TableIndex& self, uint32_t first, uint32_t last, int64_t step) {
+             return owned(without_gil([&] { return self.removed_since(first, last, step); }));
+           })
+      .def("tracks_since",
+           [](const TableIndex& self, int64_t step, const Array<bool>& out) {
+             bool* tracked = sized(out, self.live().buckets());
+             for (uint32_t b = 0; b < out.size(); ++b)
+               tracked[b] = self.removals().reaches(b, step);
+           })
+      .def("watch", &TableIndex::watch)
+      .def("take_displaced", [](TableIndex& self, bool pending) {
+        std::vector<int64_t> lines;
+        for (const auto& [record, slot] : self.take_displaced(pending)) {
+          lines.insert(lines.end(),
+                       {record.id, record.count, record.last_step, record.last_clock, slot});
+        }
+        return owned(std::move(lines));
+      });
+}
+
+void bind_records(nb::class_<TableIndex>& index) {
+  index
+      .def("size",
+           [](const TableIndex& self, bool pending) { return set_of(self, pending).size(); })
+      .def("slot_end", [](const TableIndex& self) { return self.live().slot_end(); })
+      .def("bytes", &TableIndex::bytes)
+      .def("rejected", &TableIndex::rejected)
+      .def(
+          "counters",
+          [](TableIndex& self) {
+            return nb::ndarray<nb::numpy, int64_t>(self.counters().data(),
+                                                   {self.counters().size(), 3});
+          },
+          nb::rv_policy::reference_internal)
+      .def("bucket_sizes",
+           [](const TableIndex& self, bool pending, const Array<int64_t>& out) {
+             const RecordSet& records = set_of(self, pending);
+             int64_t* sizes = sized(out, records.buckets());
+             for (uint32_t b = 0; b < records.buckets(); ++b) sizes[b] = records.size(b);
+           })
+      .def(
+          "sorted_slots",
+          [](const TableIndex& self, bool pending, uint32_t first, uint32_t last,
+             const Array<Slot>& out) {
+            const auto slots = set_of(self, pending).sorted_slots(first, last);
+            std::ranges::copy(slots, sized(out, slots.size()));
+          },
+          kNoGil)
+      .def(
+          "read",
+          [](const TableIndex& self, bool pending, Indices slots, const Array<Id>& ids,
+             const Array<int64_t>& usage) {
+            const RecordSet& records = set_of(self, pending);
+            Id* id = sized(ids, slots.size());
+            int64_t* line = sized(usage, 3 * slots.size());
+            for (Slot slot : view(slots)) {
+              if (static_cast<size_t>(slot) >= records.slot_end()) throw std::out_of_range("slot");
+              const Record record = records[slot];
+              *id++ = record.id;
+              *line++ = record.count, *line++ = record.last_step, *line++ = record.last_clock;
+            }
+          },
+          kNoGil)
+      .def(
+          "load",
+          [](TableIndex& self, bool pending, Ids ids, const Array<const int64_t>& usage,
+             const Array<Slot>& slots) {
+            self.load(records_of(ids, usage, 1), pending, sized(slots, ids.size()));
+          },
+          kNoGil)
+      .def(
+          "load_aligned",
+          [](TableIndex& self, Ids ids, const Array<const int64_t>& usage) {
+            self.load_aligned(records_of(ids, usage, 0));
+          },
+          kNoGil)
+      .def("trim", &TableIndex::trim, kNoGil);
+}
+
+}  // namespace
+
+void bind_table_index(nb::module_& m) {
+  nb::enum_<Eviction>(m, "Eviction")
+      .value("none", Eviction::kNone)
+      .value("lru", Eviction::kLru)
+      .value("lfu", Eviction::kLfu);
+  nb::class_<Policy>(m, "Policy")
+      .def(nb::init<std::optional<size_t>, Eviction, std::optional<int64_t>, uint32_t, bool>());
+  nb::class_<Plan>(m, "Plan")
+      .def_ro("slot_end", &Plan::slot_end)
+      .def_ro("pending_slot_end", &Plan::pending_slot_end)
+      .def_ro("clock_bytes", &Plan::clock_bytes)
+      .def_ro("overflow", &Plan::overflow);
+  nb::class_<TableIndex> index(m, "TableIndex");
+  index.def(nb::init<uint32_t, uint32_t, const Policy&>());
+  bind_steps(index);
+  bind_records(index);
+  bind_changes(index);
+}
+
+}  // namespace zch::python

@@ -1,0 +1,44 @@
+"""Journals of format 1 open in every release. Never write fixtures/v1 anew."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from journal_support import entries_of, journalled
+
+from zch.core.digest import digest_chunks, store_digest
+from zch.shard.events import Received
+from zch.shard.interface import Version
+
+FIXTURE = Path(__file__).parent / "fixtures" / "v1"
+# The old worker of a resize, which was restored and had two trainers; and the new one.
+EXPECTED = {
+    "old": (
+        Version(epoch=5, attempt=2, step=6),
+        ("127.0.0.1:40327",),
+        "060ed82656d3b882e1d63a6cb6e9774f697a374a27af016f5701ea70df67c6c4",
+    ),
+    "new": (
+        Version(epoch=6, attempt=3, step=7),
+        None,
+        "0aa8c4734c45b414681753748d8735bba9a4ce0094bd0664bb7a6ca69cd6e08e",
+    ),
+}
+
+
+def test_the_fixture_has_every_kind_of_entry():
+    kinds = {kind for path in FIXTURE.glob("*/*/*") for kind, _ in entries_of(path)}
+    assert kinds >= {"log", "snapshot", "end", "standing", "declared", "prepared", "committed"}
+    assert kinds >= {"aborted", "expected", "received", "completed", "met"}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_gives_the_same_store(name, tmp_path):
+    version, moved_to, digest = EXPECTED[name]
+    with journalled(shutil.copytree(FIXTURE / name, tmp_path / name)) as shard:
+        info = shard.describe()
+        assert (info.version, info.moved and info.moved.addresses) == (version, moved_to)
+        # A worker that has moved answers no header, so this goes beneath the protocol.
+        chunks = [event.chunk for event in shard.events() if isinstance(event, Received)]
+    parts = digest_chunks(chunks, info.state, shard.buckets)
+    assert store_digest(info.state, [b"".join(parts)]) == digest

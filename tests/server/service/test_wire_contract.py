@@ -1,0 +1,100 @@
+"""What a client in another language relies on, and the number of calls that ours makes."""
+
+import collections
+import json
+import threading
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from processes import PATIENCE
+from raw_client import RawClient, unpack
+from service_helpers import IDS, TABLES, count_up, tallies
+
+import zch
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.remote import RemoteShard
+
+
+def test_a_client_written_from_the_comments_reads_and_writes(start_workers, closing):
+    addresses = start_workers(2).addresses
+    raw = closing(RawClient(addresses))
+    text = json.dumps([{"name": "tally", "dim": 2, "optimizer": {"kind": "Adagrad", "lr": 0.1}}])
+    for rank in raw.ranks:
+        raw.call(rank, "Open", pb.OpenRequest(identity=raw.identity, seed=5, tables_json=text))
+    raw.claim()
+    step = raw.next_step(IDS)
+    raw.prepare(step)
+    raw.commit(step)
+
+    expected = zch.Store([zch.Table("tally", 2, optimizer=zch.optim.Adagrad(lr=1.0))], seed=5)
+    count_up(expected)
+    ids = [*IDS.tolist(), *range(1, 20)]
+    for rank in raw.ranks:
+        own, reply = raw.owned(rank, ids), raw.call(rank, "Lookup", raw.lookup_request(rank, ids))
+        assert reply.version == step[rank].version
+        assert (
+            unpack(reply.tables[0].rows).tolist()
+            == expected.lookup({"tally": own})["tally"].tolist()
+        )
+        assert unpack(reply.tables[0].found).tolist() == expected.contains("tally", own).tolist()
+        head, *chunks = raw.call(rank, "Dump", pb.DumpRequest(header=raw.header(rank)))
+        dumped = [i for reply in chunks for i in unpack(reply.chunk.ids).tolist()]
+        assert sorted(dumped) == sorted(raw.owned(rank, IDS))
+        assert head.head.sizes["tally"].rows == len(dumped)
+    assert closing(zch.connect(addresses)).digest() == expected.digest()
+
+
+def test_health_and_reflection(raw):
+    health = health_pb2_grpc.HealthStub(raw.channels[0])
+    for service in ("", "zch.v1.Shard"):
+        reply = health.Check(health_pb2.HealthCheckRequest(service=service), timeout=PATIENCE)
+        assert reply.status == health_pb2.HealthCheckResponse.SERVING
+    reflected = ProtoReflectionDescriptorDatabase(raw.channels[0])
+    assert {"zch.v1.Shard", "grpc.health.v1.Health"} <= set(reflected.get_services())
+    methods = reflected.FindFileContainingSymbol("zch.v1.Shard").service[0].method
+    assert {"Lookup", "Prepare", "Commit"} <= {method.name for method in methods}
+
+
+@pytest.mark.parametrize("method", ["prepare", "commit", "lookup"])
+def test_calls_to_workers_are_under_way_together(method, store, monkeypatch):
+    real, all_calling, places = getattr(RemoteShard, method), threading.Barrier(3), []
+
+    def meet_then_call(*arguments):
+        places.append(all_calling.wait(PATIENCE))
+        return real(*arguments)
+
+    monkeypatch.setattr(RemoteShard, method, meet_then_call)
+    count_up(store)
+    assert tallies(store) == [1]
+    assert sorted(places) == [0, 1, 2]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The method of every unary call on the channels that are made from now on."""
+    seen, real = [], grpc.insecure_channel
+
+    class Recorder(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, proceed, details, request):
+            seen.append(details.method.rpartition("/")[2])
+            return proceed(details, request)
+
+    monkeypatch.setattr(
+        grpc, "insecure_channel", lambda *given: grpc.intercept_channel(real(*given), Recorder())
+    )
+    return seen
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_start_up_makes_two_calls_per_worker(count, addresses, calls, closing):
+    tables = [zch.Table(f"table{number}", dim=4) for number in range(count)]
+    store = closing(zch.connect(addresses, tables))
+    assert collections.Counter(calls) == {"Describe": 3, "Open": 3}
+    assert len(store.tables) == len(TABLES) + count
+    calls.clear()
+    store.lookup({table.name: IDS for table in tables})
+    assert calls == ["Lookup"] * 3

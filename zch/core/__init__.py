@@ -1,0 +1,1 @@
+"""IDs, routing, batches, records and the digest."""

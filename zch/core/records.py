@@ -1,0 +1,192 @@
+"""A store's state in the form in which it moves between shards, files and the wire."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zch import checks, limits
+from zch.core.declarations import differences, state_dim
+from zch.core.history import History, passes_through
+from zch.core.native import Floats, Int64s
+from zch.core.routing import buckets_of
+from zch.errors import InvalidInput
+from zch.tables import Table, Tables
+
+
+@dataclass(frozen=True)
+class StoreState:
+    """All that a store is, apart from its records."""
+
+    seed: int
+    tables: Tables
+    step: int = 0
+    clock: int = 0
+    # Whether a trainer has set the clock. Until then it follows the step.
+    own_clock: bool = False
+    history: History = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", check_seed(self.seed))
+        checks.integer("the step", self.step, 0, limits.MAX_CLOCK - 1)
+        checks.integer("the clock", self.clock, 0, limits.MAX_CLOCK)
+        checks.one_of("own_clock", self.own_clock, (False, True))
+        # Or the next step could turn the clock back, to before the records' own.
+        if not self.own_clock and self.clock != self.step:
+            raise InvalidInput(
+                f"the clock is {self.clock} at step {self.step}, but without own_clock it must "
+                "equal the step"
+            )
+
+    def has_tables_of(self, earlier: "StoreState") -> bool:
+        return self.seed == earlier.seed and all(
+            name in self.tables and not differences(table, self.tables[name])
+            for name, table in earlier.tables.items()
+        )
+
+    def descends_from(self, earlier: "StoreState") -> bool:
+        """Whether steps alone led from there to here, so that changes since then apply to it."""
+        if not self.has_tables_of(earlier):
+            return False
+        if not earlier.history:
+            return earlier.step == 0
+        return passes_through(self.history, earlier.history[-1])
+
+
+def check_seed(seed: object) -> int:
+    return checks.integer("the seed", seed, -(2**63), 2**64 - 1) % 2**64
+
+
+class Size(NamedTuple):
+    """How many records, and how many pending counts, some buckets of a table hold."""
+
+    rows: int
+    pending: int
+
+
+class Column(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    line: tuple[int, ...]  # The shape of one record's part.
+    of_pending: bool = False
+
+    @property
+    def line_bytes(self) -> int:
+        return self.dtype.itemsize * (self.line[0] if self.line else 1)
+
+
+_INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
+# In a line of (id, count, last step, last clock).
+COUNT, LAST_STEP = 1, 2
+# Leaves room to count on, and to sum over all buckets, within int64.
+MAX_COUNTER = 2**53
+
+
+def columns_of(table: Table) -> tuple[Column, ...]:
+    """The checksummed arrays of a `Chunk`, in the order of their checksums."""
+    return (
+        Column("ids", _INT64, ()),
+        Column("usage", _INT64, (3,)),
+        Column("weights", _FLOAT32, (table.dim,)),
+        Column("state", _FLOAT32, (state_dim(table),)),
+        Column("pending", _INT64, (4,), of_pending=True),
+    )
+
+
+def record_bytes(table: Table) -> int:
+    return sum(column.line_bytes for column in columns_of(table) if not column.of_pending)
+
+
+def rows_per_chunk(table: Table) -> int:
+    return limits.CHUNK_BYTES // sum(column.line_bytes for column in columns_of(table))
+
+
+def bucket_groups(table: Table, buckets: range, sizes: Int64s) -> Iterator[range]:
+    """Splits `buckets`, of those sizes, into runs of a chunk's worth, or of one larger bucket."""
+    ends, most, start = np.cumsum(sizes), rows_per_chunk(table), 0
+    while start < len(buckets):
+        fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + most, "right"))
+        stop = max(start + 1, fitting)
+        yield buckets[start:stop]
+        start = stop
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of one table. Along a stream, its records go by bucket, then by ID.
+
+    Any part may be empty. An export leaves out `usage` and `state`. In a stream of changes, a
+    record replaces whatever its ID had, and a pending line of zeros says that the ID is gone.
+    """
+
+    table: str
+    ids: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+    # Lines of (count, last step, last clock).
+    usage: Int64s = field(default_factory=lambda: np.empty((0, 3), np.int64))
+    weights: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    state: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    # Lines of (id, count, last step, last clock), for IDs that have not reached `min_count`.
+    pending: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    # Lines of (bucket, evicted, expired, rejected).
+    counters: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    # Only in changes, and first in its table: the buckets that are emptied, and follow whole.
+    whole: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, name).nbytes for name in CHUNK_ARRAYS)
+
+    def within(self, buckets: range) -> "Chunk":
+        def part(found: Int64s) -> slice:
+            return slice(*np.searchsorted(found, (buckets.start, buckets.stop)))
+
+        rows = part(buckets_of(self.ids))
+        return Chunk(
+            self.table,
+            self.ids[rows],
+            self.usage[rows],
+            self.weights[rows],
+            self.state[rows],
+            self.pending[part(buckets_of(self.pending[:, 0]))],
+            self.counters[part(self.counters[:, 0])],
+            self.whole[part(self.whole)],
+        )
+
+
+CHUNK_ARRAYS = ("ids", "usage", "weights", "state", "pending", "counters", "whole")
+
+
+def record_order(ids: Int64s) -> Int64s:
+    """The positions by bucket, then by ID. Equal IDs keep their order."""
+    by_id = np.argsort(ids, kind="stable")
+    order: Int64s = by_id[np.argsort(buckets_of(ids)[by_id].astype(np.int16), kind="stable")]
+    return order
+
+
+def check_chunk(
+    chunk: Chunk, table: Table, state: StoreState, buckets: range, changes: bool = False
+) -> None:
+    """Refuses records that `buckets` of a store in that state could not have held."""
+    rows = len(chunk.ids)
+    for column in (*columns_of(table), Column("counters", _INT64, (4,), of_pending=True)):
+        array = getattr(chunk, column.name)
+        shape = (len(array) if column.of_pending else rows, *column.line)
+        if array.shape != shape and (array.size or 0 not in shape):
+            raise InvalidInput(f"table {table.name!r}: {column.name} must have shape {shape}")
+    if chunk.whole.size and not changes:
+        raise InvalidInput(f"table {table.name!r}: only changes can name whole buckets")
+    waiting = chunk.pending[:, 1:]
+    for usage in (chunk.usage, waiting[waiting.any(axis=1)] if changes else waiting):
+        if usage.size and (
+            usage.min() < 0
+            or usage[:, 0].min() < 1
+            or (usage.max(axis=0) > (limits.MAX_COUNT, state.step, state.clock)).any()
+        ):
+            raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
+    if ((chunk.counters < 0) | (chunk.counters > MAX_COUNTER)).any():
+        raise InvalidInput(f"table {table.name!r}: a counter is negative or too large")
+    of_records = buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0])
+    for found in (*of_records, chunk.counters[:, 0], chunk.whole):
+        if found.size and (found.min() < buckets.start or found.max() >= buckets.stop):
+            raise InvalidInput(f"table {table.name!r}: a record belongs to another bucket")

@@ -1,0 +1,1 @@
+"""One shard's index and rows, for all its tables."""

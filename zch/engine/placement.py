@@ -1,0 +1,154 @@
+"""Chooses where a shard's rows live, and says what to do when that cannot be."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from zch import checks
+from zch.errors import InvalidInput
+from zch.shard.backend import Backend
+from zch.shard.native_backend import NativeBackend
+from zch.shard.serving_backend import ServingBackend
+
+BACKENDS = ("native", "torch", "fbgemm")
+# From FBGEMM's own table. Beside another torch, its libraries may crash as they load.
+_TORCH_FOR_FBGEMM = {"1.6": "2.11", "1.7": "2.12", "1.8": "2.13"}
+_FBGEMM_PACKAGES = ("fbgemm-gpu", "fbgemm-gpu-cpu")
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str = "cpu"
+    backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
+    serve_dtype: str | None = None  # A replica's.
+
+    def new_backend(self, max_memory: int | None) -> Backend:
+        if self.serve_dtype is not None:
+            return ServingBackend(self.serve_dtype)
+        if self.backend == "native":
+            return NativeBackend()
+        from zch.engine.tensor.engine import DeviceBackend
+
+        return DeviceBackend(self.device, self.backend, max_memory)
+
+
+def place(device: object, backend: str | None) -> Placement:
+    """It never falls back to the CPU."""
+    if not (match := re.fullmatch(r"cpu(?::0)?|cuda(?::(\d{1,4}))?", str(device), re.ASCII)):
+        raise InvalidInput(f'device must be "cpu", "cuda" or "cuda:N", not {checks.show(device)}')
+    checks.one_of("backend", backend, (None, *BACKENDS))
+    cuda = match[0].startswith("cuda")
+    if backend == "native" and cuda:
+        raise InvalidInput(f"the native backend has no {device}; leave the backend out")
+    if not cuda and backend in (None, "native"):
+        return Placement()
+    _torch()
+    name = _checked_gpu(match[1]) if cuda else "cpu"
+    if backend is None:
+        backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
+    if backend != "torch":
+        _check_fbgemm(cuda)
+        _try_fbgemm(name)
+    return Placement(name, backend)
+
+
+def cuda_count() -> int:
+    """At least 1."""
+    torch = _torch()
+    if not torch.backends.cuda.is_built():
+        raise InvalidInput(
+            f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch, "
+            'or use device "cpu"'
+        )
+    if not (count := int(torch.cuda.device_count())):
+        raise InvalidInput(
+            "no GPU is visible; check the driver, CUDA_VISIBLE_DEVICES and the container's --gpus, "
+            'or use device "cpu"'
+        )
+    return count
+
+
+def cuda_memory(device: str) -> int:
+    """The GPU's total bytes."""
+    name = _checked_gpu(device.partition(":")[2] or None)
+    return int(_torch().cuda.get_device_properties(name).total_memory)
+
+
+def _checked_gpu(index: str | None) -> str:
+    count = cuda_count()
+    if not _torch().cuda.is_available():
+        raise InvalidInput("CUDA does not start; install a torch whose CUDA the driver supports")
+    number = _torch().cuda.current_device() if index is None else index
+    if not str(number).isdecimal() or int(number) >= count:
+        raise InvalidInput(f"there is no cuda:{number}; use cuda:0 to cuda:{count - 1}")
+    return f"cuda:{int(number)}"
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise InvalidInput(
+            "a GPU and the torch and fbgemm backends need torch, which is not installed; install "
+            "it, or use the CUDA image"
+        ) from None
+    return torch
+
+
+def _check_fbgemm(cuda: bool) -> None:
+    """By the packages' metadata, since to import a mismatched build may end the process."""
+    wanted, extra = ("fbgemm-gpu", "cuda") if cuda else ("fbgemm-gpu-cpu", "fbgemm-cpu")
+    torch_version = _minor(_torch().__version__)
+    matching = [f"=={f}.*" for f, t in _TORCH_FOR_FBGEMM.items() if t == torch_version]
+    fix = (
+        f"Run pip install '{wanted}{''.join(matching)}' (the extra zch[{extra}]), "
+        'or use backend "torch"'
+    )
+    if not importlib.util.find_spec("fbgemm_gpu"):
+        raise InvalidInput(f"FBGEMM is not installed. {fix}")
+    installed = _fbgemm_versions()
+    if cuda and "fbgemm-gpu-cpu" in installed:
+        raise InvalidInput(f"FBGEMM's CPU build cannot use a GPU; uninstall fbgemm-gpu-cpu. {fix}")
+    for package, version in installed.items():
+        if (
+            _TORCH_FOR_FBGEMM.get(_minor(version), "" if matching else torch_version)
+            != torch_version
+        ):
+            raise InvalidInput(
+                f"{package} {version} was not built for torch {torch_version}. {fix}"
+            )
+
+
+@functools.cache
+def _try_fbgemm(device: str) -> None:
+    """A build without kernels for this GPU would otherwise fail in the middle of a commit."""
+    try:
+        from zch.engine.tensor.engine import take_trial_step
+
+        take_trial_step(device)
+    except Exception as error:  # Whatever its libraries raise as they load or launch.
+        torch, needs = _torch(), "this torch"
+        if device != "cpu":
+            major, minor = torch.cuda.get_device_capability(device)
+            needs = f"CUDA {torch.version.cuda} and compute capability {major}.{minor}"
+        raise InvalidInput(
+            f"FBGEMM does not run on {device} ({checks.show(error)}). Install a build of it for "
+            f'{needs}, or use backend "torch"'
+        ) from None
+
+
+def _fbgemm_versions() -> dict[str, str]:
+    versions = {}
+    for package in _FBGEMM_PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])

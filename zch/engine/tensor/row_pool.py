@@ -1,0 +1,118 @@
+"""The rows of all tables with one dim and optimizer, on one device.
+
+Tables take pages from the pool as they grow. Neither a tensor nor FBGEMM's op can be resized, so
+the pool is a list of segments, of which only the last is ever replaced by a larger copy: growth
+needs room for one more segment, not for a second pool.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from zch.core.declarations import state_dim
+from zch.core.native import Int64s
+from zch.engine.tensor.torch_segment import Rates
+from zch.tables import Table
+from zch.tensors import upload
+
+PAGE_ROWS = 64
+SEGMENT_BYTES = 2**31
+_MAX_SEGMENT_ROWS = 2**25  # FBGEMM counts a call's bags in 26 bits.
+
+
+class Segment(Protocol):
+    weights: torch.Tensor
+    state: torch.Tensor
+
+    def read(self, index: torch.Tensor) -> torch.Tensor: ...
+
+    def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None: ...
+
+
+SegmentType = Callable[[Table, int, torch.device], Segment]
+
+
+class RowPool:
+    """Rows are named by their number in the pool."""
+
+    def __init__(
+        self, like: Table, device: torch.device, segment_type: SegmentType, max_memory: int | None
+    ) -> None:
+        self.dim, self.state_dim = like.dim, state_dim(like)
+        self.device = device
+        self._like, self._segment_type = like, segment_type
+        # The copy of a segment that grows is not counted against the limit, so keep it small.
+        segment_bytes = min(SEGMENT_BYTES, max_memory // 8) if max_memory else SEGMENT_BYTES
+        most = segment_bytes // (4 * (self.dim + self.state_dim))
+        self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
+        self._segments: list[Segment] = []
+        self._taken = self._capacity = 0
+
+    def take_pages(self, count: int) -> Int64s:
+        """The first row of each new page."""
+        start, end = self._taken, self._taken + count * PAGE_ROWS
+        while self._capacity < end:
+            self._grow(end)
+        self._taken = end
+        return np.arange(start, end, PAGE_ROWS)
+
+    def _grow(self, wanted: int) -> None:
+        full, held = divmod(self._capacity, self._segment_rows)
+        before = full * self._segment_rows
+        size = min(self._segment_rows, max(wanted - before, held + held // 8))
+        segment = self._segment_type(self._like, size, self.device)
+        if held:
+            old = self._segments[-1]
+            segment.weights[:held], segment.state[:held] = old.weights, old.state
+        if self.device.type == "cuda":  # Another stream may still be reading when it is freed.
+            weakref.finalize(segment, torch.cuda.synchronize, self.device).atexit = False
+        self._segments[full:] = [segment]
+        self._capacity = before + size
+
+    def read(self, rows: Int64s) -> torch.Tensor:
+        return self._collect(rows, self.dim, lambda segment, index: segment.read(index))
+
+    def copy_out(self, rows: Int64s, of_state: bool) -> torch.Tensor:
+        """Unlike `read`, whose sum of one row may lose the sign of a zero, it keeps every bit."""
+        if of_state:
+            return self._collect(rows, self.state_dim, lambda segment, index: segment.state[index])
+        return self._collect(rows, self.dim, lambda segment, index: segment.weights[index])
+
+    def copy_in(self, rows: Int64s, weights: torch.Tensor, state: torch.Tensor | None) -> None:
+        for segment, index, part in self._by_segment(rows):
+            segment.weights[index] = weights[part]
+            if self.state_dim:
+                segment.state[index] = 0.0 if state is None else state[part]
+
+    def apply(self, rows: Int64s, gradients: torch.Tensor, rates: Rates) -> None:
+        for segment, index, part in self._by_segment(rows):
+            segment.apply(index, gradients[part], rates)
+
+    def _collect(
+        self, rows: Int64s, width: int, fetch: Callable[[Segment, torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        out = torch.empty(rows.size, width, dtype=torch.float32, device=self.device)
+        for segment, index, part in self._by_segment(rows):
+            if isinstance(part, slice):
+                return fetch(segment, index)
+            out[part] = fetch(segment, index)
+        return out
+
+    def _by_segment(
+        self, rows: Int64s
+    ) -> Iterator[tuple[Segment, torch.Tensor, torch.Tensor | slice]]:
+        """Each segment that has any of the rows, their index in it, and their place in `rows`."""
+        if len(self._segments) == 1 and rows.size:
+            yield self._segments[0], upload(rows, self.device), slice(None)
+            return
+        numbers, index = np.divmod(rows, self._segment_rows)
+        for number in np.flatnonzero(np.bincount(numbers)):
+            part = np.flatnonzero(numbers == number)
+            yield (
+                self._segments[number],
+                upload(index[part], self.device),
+                upload(part, self.device),
+            )

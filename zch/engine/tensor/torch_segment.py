@@ -1,0 +1,70 @@
+"""The torch backend: rows and optimizers in plain tensor operations. The readable reference.
+
+Each operation rounds once, and none is fused (no `addcmul`, no `alpha=`). A fused one may round
+differently in a kernel's vector body than in its tail, so a row's bits would follow its place in
+the batch, and with it the world size.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from zch.core.declarations import state_dim
+from zch.optim import SGD, Adagrad, AdamW, RowwiseAdagrad
+from zch.tables import Table
+
+
+class Rates(NamedTuple):
+    """What travels with a step."""
+
+    lr: float
+    momentum: float
+    step: int
+
+
+class TorchSegment:
+    """A fixed number of rows, for tables with the dim and the optimizer of `like`."""
+
+    def __init__(self, like: Table, rows: int, device: torch.device) -> None:
+        self._optimizer = like.optimizer
+        self.weights = torch.empty(rows, like.dim, dtype=torch.float32, device=device)
+        self.state = self.weights.new_empty(rows, state_dim(like))
+
+    def read(self, index: torch.Tensor) -> torch.Tensor:
+        return self.weights[index]
+
+    def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None:
+        """`index` names each row at most once."""
+        optimizer, (lr, momentum, step) = self._optimizer, rates
+        weights, state = self.weights[index], self.state[index]
+        if isinstance(optimizer, AdamW):
+            weights = weights * (1 - lr * optimizer.weight_decay)
+        elif optimizer.weight_decay:
+            gradient = gradient + weights * optimizer.weight_decay
+
+        if isinstance(optimizer, SGD):
+            if optimizer.momentum:
+                gradient = state = state * momentum + gradient
+            move = gradient * lr
+        elif isinstance(optimizer, Adagrad | RowwiseAdagrad):
+            squares = gradient * gradient
+            state = state + (squares if isinstance(optimizer, Adagrad) else _row_means(squares))
+            move = gradient / (state.sqrt() + optimizer.eps) * lr
+        else:
+            beta1, beta2 = momentum, optimizer.betas[1]
+            mean, square = state.chunk(2, dim=1)
+            mean = mean * beta1 + gradient * (1 - beta1)
+            square = square * beta2 + gradient * gradient * (1 - beta2)
+            state = torch.cat([mean, square], dim=1)
+            root = square.sqrt() / (1 - beta2**step) ** 0.5
+            move = mean / (root + optimizer.eps) * (lr / (1 - beta1**step))
+        self.weights[index], self.state[index] = weights - move, state
+
+
+def _row_means(values: torch.Tensor) -> torch.Tensor:
+    """By folding in halves, as the order of `mean` depends on the number of rows."""
+    dim = values.shape[1]
+    sums = torch.nn.functional.pad(values, (0, (1 << (dim - 1).bit_length()) - dim))
+    while sums.shape[1] > 1:
+        sums = torch.add(*sums.chunk(2, dim=1))
+    return sums / dim

@@ -1,0 +1,1 @@
+"""What workers and gateways share as servers, and the gateway."""

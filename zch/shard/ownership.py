@@ -1,0 +1,46 @@
+"""Who a shard is, and whose calls it takes."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from zch.errors import Moved, OutOfStep
+from zch.shard.interface import Header, Redirect
+
+
+@dataclass(frozen=True)
+class Ownership:
+    incarnation: str = field(default_factory=lambda: secrets.token_hex(16))
+    origin: str = ""
+    identity: str = ""
+    provisional: bool = False
+    epoch: int = 0
+    writer: str = ""
+    ticket: int = 0  # Of the latest resize, from this shard or into it.
+    source: str = ""  # The identity of the store that a resize has moved here, or is moving.
+    moved: Redirect | None = None
+
+    def check(self, header: Header, writes: bool = False) -> None:
+        self.check_identity(header.identity)
+        self.check_not_moved()
+        if writes and header.epoch == 0:
+            raise OutOfStep("a writer must claim an epoch before its first step")
+        if header.epoch not in (0, self.epoch):
+            raise self.other_writer()
+
+    def check_identity(self, identity: str) -> None:
+        if not self.identity or identity != self.identity:
+            raise OutOfStep(
+                "it does not hold this client's store: it was restarted without its --journal, or "
+                "belongs to another. Start all workers again, from one checkpoint, and connect "
+                "again"
+            )
+
+    def check_not_moved(self) -> None:
+        if self.moved is not None:
+            raise Moved(self.moved.message)
+
+    def other_writer(self) -> OutOfStep:
+        return OutOfStep(
+            f"another writer has taken over the store (epoch {self.epoch}). Stop one of the two; "
+            "trainers of one job pass rank= and trainers=. To take over, connect again"
+        )

@@ -1,0 +1,64 @@
+"""FBGEMM's table-batched op with its fused optimizer."""
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+
+from zch.engine.tensor.fbgemm_segment import FUSED_OPTIMIZERS
+from zch.tools.bench.settings import Options
+from zch.tools.bench.sides import Side
+from zch.tools.bench.traffic import Positions, known_rows
+
+_ROWS_PER_COPY = 2**16
+
+Batch = tuple[Tensor, Tensor, Tensor]  # IDs or row numbers, table after table; offsets; gradients.
+
+
+class FusedOp(Side):
+    """On ready row numbers, as sum-pooled bags of one: its fastest mode on a CPU."""
+
+    def __init__(self, options: Options, rows_per_table: int | None = None) -> None:
+        super().__init__(options)
+        optimizer, rows = options.table().optimizer, rows_per_table or options.rows_per_table
+        self._op = SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, options.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * options.tables,
+            optimizer=FUSED_OPTIMIZERS[type(optimizer)],
+            learning_rate=optimizer.lr,
+            eps=getattr(optimizer, "eps", 0.0),
+            pooling_mode=PoolingMode.SUM,
+            stochastic_rounding=False,
+            bounds_check_mode=BoundsCheckMode.NONE,
+        )
+        self._weights: list[Tensor] = self._op.split_embedding_weights()
+        for table, stretch in enumerate(torch.arange(len(self.ids)).chunk(options.tables)):
+            for part in stretch.split(_ROWS_PER_COPY):
+                self._weights[table][self.row_numbers(table, part)] = known_rows(part, options.dim)
+
+    def row_numbers(self, table: int, positions: Tensor) -> Tensor:
+        return positions % self.options.rows_per_table
+
+    def keys(self, positions: Tensor) -> Tensor:
+        """What a batch holds for these positions."""
+        return positions % self.options.rows_per_table
+
+    def batch(self, positions: Positions) -> Batch:
+        keys = self.keys(torch.cat(positions))
+        by_table = self.gradients[: len(keys)].unflatten(0, (len(positions), -1))
+        return keys, torch.arange(len(keys) + 1), by_table.transpose(0, 1).flatten(1)
+
+    def work(self, batch: Batch) -> tuple[Tensor, ...]:
+        numbers, offsets, gradients = batch
+        rows: Tensor = self._op(numbers, offsets)
+        rows.backward(gradients)
+        return rows.detach().chunk(self.options.tables, 1)
+
+    def rows(self, positions: Positions) -> list[Tensor]:
+        return [self._weights[t][self.row_numbers(t, part)] for t, part in enumerate(positions)]

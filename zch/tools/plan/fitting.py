@@ -1,0 +1,97 @@
+"""Which world sizes fit the memory at hand, by the rules by which workers refuse a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zch import limits
+from zch.core.routing import WORLD_SIZES
+from zch.tools.plan import costs
+from zch.tools.plan.demand import Demand
+
+# A worker's defaults, which lie in a layer above this. Tests hold the two together.
+HOST_SHARE, GPU_SHARE = 0.7, 0.8
+LEAST_REPLY_BYTES, LEAST_STEP_BYTES = 2**24, 2**28
+# The keys are in the JSON, so they are public; the words may change.
+OBSTACLES = {
+    "memory": "over --memory",
+    "max_memory": "tables over --max-memory",
+    "host_memory": "over --host-memory",
+    "rows": "too many rows for a shard",
+    "step": "step too large",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    memory: int  # Of one worker, on the device that holds its rows.
+    device: str = "cpu"
+    host_memory: int | None = None  # Of one worker beside a GPU. None sets no limit.
+    trainers: int = 1
+
+    @property
+    def max_memory(self) -> int:
+        return int(self.memory * (GPU_SHARE if self.device == "cuda" else HOST_SHARE))
+
+    @property
+    def request_budget(self) -> int:
+        host = self.host_memory if self.device == "cuda" else self.memory
+        return (
+            self.max_memory if host is None else min(self.max_memory, int(host * HOST_SHARE) // 4)
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Memory is the fullest worker's; the checkpoint and the traffic are of all together."""
+
+    world_size: int
+    host: costs.Memory
+    device: costs.Memory | None
+    checkpoint: int
+    traffic: int
+    obstacle: str | None  # Why it does not fit: a key of OBSTACLES.
+
+
+def estimates(demands: Sequence[Demand], setup: Setup) -> list[Estimate]:
+    return [estimate(demands, setup, world_size) for world_size in WORLD_SIZES]
+
+
+def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estimate:
+    cuda, device = setup.device == "cuda", None
+    host = costs.host_memory(demands, world_size, setup.trainers, cuda)
+    if cuda:
+        device = costs.device_memory(demands, world_size, setup.trainers, setup.max_memory)
+    return Estimate(
+        world_size,
+        host,
+        device,
+        costs.checkpoint_bytes(demands, world_size),
+        costs.traffic_bytes(demands, world_size, setup.trainers),
+        _lack_of_memory(setup, host, device) or _passed_limit(demands, setup, world_size),
+    )
+
+
+def _lack_of_memory(setup: Setup, host: costs.Memory, device: costs.Memory | None) -> str | None:
+    home = host if device is None else device
+    if sum(home) > setup.memory:
+        return "memory"
+    if home.of_tables > setup.max_memory:
+        return "max_memory"
+    if setup.host_memory is not None and sum(host) > setup.host_memory:
+        return "host_memory"
+    return None
+
+
+def _passed_limit(demands: Sequence[Demand], setup: Setup, world_size: int) -> str | None:
+    if any(costs.fullest_size(demand, world_size).rows > limits.MAX_SLOTS for demand in demands):
+        return "rows"
+    # A lookup's reply is a little smaller than the part, and its request much smaller.
+    part, budget = costs.part_bytes(demands, world_size), setup.request_budget
+    ids = sum(costs.fullest_share(demand.ids_per_step, world_size) for demand in demands)
+    if (
+        part > min(max(budget, LEAST_REPLY_BYTES), limits.MAX_REPLY_BYTES)
+        or part * setup.trainers > max(budget, LEAST_STEP_BYTES)
+        or 8 * ids > limits.MAX_REQUEST_BYTES
+    ):
+        return "step"
+    return None

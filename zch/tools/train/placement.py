@@ -1,0 +1,67 @@
+"""Where a run's rows live: in this process, on workers that it starts, or on a running fleet."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from zch.client.connection import connect_with
+from zch.core.routing import check_world_size
+from zch.errors import InvalidInput
+from zch.serving.launch import local_workers
+from zch.shard.interface import TrainerRank
+from zch.store import DEFAULT_TIMEOUT, Store, distributed_seat
+from zch.tables import Table
+from zch.transport.grpc.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class Placement:
+    world_size: int | None = None
+    addresses: str | None = None
+    credentials: Credentials | None = None
+
+    def __post_init__(self) -> None:
+        if self.world_size is not None:
+            check_world_size(self.world_size)
+            if self.addresses is not None:
+                raise InvalidInput("--world-size starts workers and --connect uses some; give one")
+
+
+@contextlib.contextmanager
+def joined_team() -> Iterator[TrainerRank]:
+    """Under torchrun, this process's place among its trainers."""
+    if not (dist.is_available() and dist.is_torchelastic_launched()) or dist.is_initialized():
+        yield distributed_seat()
+        return
+    dist.init_process_group("gloo")
+    try:
+        yield distributed_seat()
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def opened_store(
+    placement: Placement, seat: TrainerRank, tables: Sequence[Table], seed: int
+) -> Iterator[Store]:
+    with contextlib.ExitStack() as stack:
+        addresses = [placement.addresses]
+        if placement.addresses is None and (placement.world_size or seat.trainers > 1):
+            if os.environ.get("LOCAL_WORLD_SIZE", str(seat.trainers)) != str(seat.trainers):
+                raise InvalidInput("trainers on several machines need workers; pass --connect")
+            if seat.rank == 0:
+                workers = stack.enter_context(local_workers(placement.world_size or 1))
+                addresses = [",".join(workers.addresses)]
+            if seat.trainers > 1:
+                dist.broadcast_object_list(addresses)
+        if addresses[0] is None:
+            store = Store(tables, seed=seed)
+        else:
+            credentials = placement.credentials if placement.addresses else None
+            store = connect_with(addresses[0], tables, seed, DEFAULT_TIMEOUT, seat, credentials)
+        yield stack.enter_context(store)
+        if seat.trainers > 1:
+            dist.barrier()  # The others may still be reading from rank 0's workers.
