@@ -27,12 +27,6 @@ def test_on_workers(name, start_workers):
         assert hash_of(name, store) == GOLDEN[name]
 
 
-@pytest.mark.parametrize("name", named("torch backend: "))
-def test_the_torch_backend(name):
-    store = zch.Store(TABLES, seed=11, world_size=2, backend="torch")
-    assert hash_of(name, store) == GOLDEN[f"torch backend: {name}"]
-
-
 @pytest.mark.parametrize("name", named("bfloat16 wire: "))
 def test_the_bfloat16_wire(name, start_workers):
     with zch.connect(start_workers(2).addresses, TABLES, seed=11, wire_dtype="bfloat16") as store:

@@ -269,10 +269,7 @@ def _served():
 
 def record():
     hashes = {name: hash_of(name, zch.Store(TABLES, seed=11)) for name in RUNS}
-    for name in ("steps", "assign and remove", "clipped"):
-        hashes[f"torch backend: {name}"] = hash_of(
-            name, zch.Store(TABLES, seed=11, backend="torch")
-        )
+    # The torch backend has none, as torch's square root on a CPU differs by machine.
     for name in ("steps", "clipped"):
         with _served() as address:
             store = zch.connect(address, TABLES, seed=11, wire_dtype="bfloat16")
