@@ -2,15 +2,15 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <new>
 #include <vector>
+
+#include "host/page_pool.hpp"
 
 #if defined(__GLIBC__)
 #include <malloc.h>
@@ -19,25 +19,18 @@
 namespace zch {
 namespace {
 
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
-// Below this, a partly used huge page would be a large share of the array.
-constexpr std::size_t kHugeFrom = 2 * kHugePage;
 constexpr std::size_t kCachedBytes = std::size_t{256} << 20;
 
-std::size_t round_up(std::size_t value, std::size_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
-char* map_aligned(std::size_t bytes, std::size_t alignment) {
-  void* mapped =
-      mmap(nullptr, bytes + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-  const auto address = reinterpret_cast<std::uintptr_t>(mapped);
-  const std::size_t skipped = round_up(address, alignment) - address;
-  char* start = static_cast<char*>(mapped) + skipped;
-  if (skipped > 0) munmap(mapped, skipped);
-  munmap(start + bytes, alignment - skipped);
-  return start;
+// Moves the pages themselves, where the system can. Returns whether it did.
+bool remap([[maybe_unused]] char* from, [[maybe_unused]] std::size_t size,
+           [[maybe_unused]] char* to, [[maybe_unused]] std::size_t new_size) {
+#if defined(__linux__)
+  if (mremap(from, size, new_size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED) return true;
+  munmap(to, new_size);
+  throw std::bad_alloc();
+#else
+  return false;
+#endif
 }
 
 struct BufferCache {
@@ -54,28 +47,32 @@ BufferCache* cache = [] {
 
 }  // namespace
 
-Pages::~Pages() {
-  if (data_) munmap(data_, size_);
+Pages::~Pages() { release(); }
+
+void Pages::release() {
+  if (size_ >= kOwnPagesFrom) {
+    munmap(data_, size_);
+  } else if (size_ > 0) {
+    pool_free(data_, size_);
+  }
 }
 
-void Pages::reserve(std::size_t bytes) {
-  if (bytes <= size_) return;
-  bytes = std::max(bytes, size_ + size_ / 4);
-  const std::size_t unit = bytes >= kHugeFrom ? kHugePage : sysconf(_SC_PAGESIZE);
-  bytes = round_up(bytes, unit);
-  char* grown = map_aligned(bytes, unit);
-#if defined(__linux__)
-  if (data_ && mremap(data_, size_, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, grown) == MAP_FAILED) {
-    munmap(grown, bytes);
-    throw std::bad_alloc();
+void Pages::grow(std::size_t bytes) {
+  // Spare room in the pool is resident, so arrays there grow in smaller steps.
+  const std::size_t step = size_ / (size_ >= kOwnPagesFrom ? 4 : 8);
+  bytes = round_up(std::max(bytes, size_ + step), kPoolUnit);
+  char* grown;
+  if (bytes >= kOwnPagesFrom) {
+    bytes = round_up(bytes, kHugePage);
+    grown = map_huge_pages(bytes);
+  } else {
+    grown = pool_allocate(bytes);
+    std::memset(grown + size_, 0, bytes - size_);
   }
-  if (unit == kHugePage) madvise(grown, bytes, MADV_HUGEPAGE);
-#else
-  if (data_) {
-    std::memcpy(grown, data_, size_);
-    munmap(data_, size_);
+  if (size_ < kOwnPagesFrom || !remap(data_, size_, grown, bytes)) {
+    std::copy_n(data_, size_, grown);
+    release();
   }
-#endif
   data_ = grown;
   size_ = bytes;
 }
@@ -85,7 +82,7 @@ std::unique_ptr<Pages> take_buffer(std::size_t bytes) {
     std::lock_guard lock(cache->mutex);
     auto& buffers = cache->buffers;
     for (std::size_t i = buffers.size(); i-- > 0;) {
-      if (buffers[i]->size() < bytes || buffers[i]->size() > 2 * bytes) continue;
+      if (buffers[i]->size() < bytes || buffers[i]->size() > 2 * bytes + kPoolUnit) continue;
       auto buffer = std::move(buffers[i]);
       buffers.erase(buffers.begin() + i);
       cache->bytes -= buffer->size();

@@ -1,4 +1,5 @@
-// Large arrays straight from the kernel: zeroed, on huge pages, resident only where touched.
+// Zeroed arrays on huge pages, aligned to cache lines. A large one has a mapping of its own, which
+// is resident only where touched. The others share pages: see page_pool.hpp.
 #pragma once
 
 #include <cstddef>
@@ -13,15 +14,20 @@ class Pages {
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
 
-  // Keeps the contents; the address may change. On Linux the pages move without a copy, so
+  // Keeps the contents; the address may change. On Linux a large array moves without a copy, so
   // growth never doubles resident memory. Throws std::bad_alloc and then changes nothing.
-  void reserve(std::size_t bytes);
+  void reserve(std::size_t bytes) {
+    if (bytes > size_) grow(bytes);
+  }
 
   void* data() const { return data_; }
   std::size_t size() const { return size_; }
 
  private:
-  void* data_ = nullptr;
+  void grow(std::size_t bytes);
+  void release();
+
+  char* data_ = nullptr;
   std::size_t size_ = 0;
 };
 

@@ -1,0 +1,29 @@
+// Huge pages that small and mid-sized arrays share. With a mapping each, a tiny array would take a
+// whole page, and nearly every access to one of many mid-sized arrays would miss the TLB.
+// Any thread may call these functions.
+#pragma once
+
+#include <cstddef>
+
+namespace zch {
+
+inline constexpr std::size_t kHugePage = std::size_t{2} << 20;
+// Two cache lines, as CPUs fetch them in aligned pairs.
+inline constexpr std::size_t kPoolUnit = 128;
+// From this size on, an array fills enough huge pages to have its own.
+inline constexpr std::size_t kOwnPagesFrom = 2 * kHugePage;
+
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+// A new mapping of whole huge pages, zeroed. Throws std::bad_alloc.
+char* map_huge_pages(std::size_t bytes);
+
+// `bytes` is a multiple of kPoolUnit, below kOwnPagesFrom. The memory is not zeroed.
+// Throws std::bad_alloc.
+char* pool_allocate(std::size_t bytes);
+// Each huge page that is then wholly free goes back to the system.
+void pool_free(char* start, std::size_t bytes) noexcept;
+
+}  // namespace zch
