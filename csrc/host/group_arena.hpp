@@ -1,5 +1,8 @@
-// The groups of all buckets' maps, in one array. From the heap they would lie on small pages,
-// where nearly every probe misses the TLB, and leave holes as they grow.
+// The maps of a range of buckets, with all their groups in one array. From the heap they would lie
+// on small pages, where nearly every probe misses the TLB, and leave holes as they grow.
+//
+// Group 0 stays empty. It is the home of every ID in a map with no groups, so that a search there
+// takes the same path as any other.
 #pragma once
 
 #include <algorithm>
@@ -11,50 +14,66 @@
 
 namespace zch {
 
+// A bucket's groups. It is small because a search in a table that is not in cache fetches it first.
+struct Extent {
+  std::uint32_t first, count;
+};
+
 class GroupArena {
  public:
-  // Zeroed groups. `maps` are all that are in use; they may move. Throws std::bad_alloc.
-  IdMap allocate(std::uint32_t count, std::span<IdMap> maps) {
-    if (retired_ > end_ / 8 + kLeastRetired) compact(maps);
-    if (end_ + count > groups_.capacity()) grow(end_ + count, maps);
-    Group* first = groups_.data() + end_;
-    std::fill_n(first, count, Group{});
-    end_ += count;
-    return IdMap(first, count);
+  explicit GroupArena(std::uint32_t buckets) : buckets_(buckets) {}
+
+  // Until it is open, an arena holds no memory and has no maps.
+  bool is_open() const { return end_ > 0; }
+  void open() {
+    if (is_open()) return;
+    extents_.reserve(buckets_ + 1);
+    groups_.reserve(1);
+    end_ = 1;
   }
 
-  void retire(const IdMap& map) { retired_ += map.groups().size(); }
-  std::size_t bytes() const { return end_ * sizeof(Group); }
+  // One past the last bucket is a map that stays empty. The view is good until `replace`.
+  IdMap map(std::uint32_t bucket) const { return map(extents_[bucket]); }
+  const Extent* extents() const { return extents_.data(); }
+  const Group* groups() const { return groups_.data(); }
+
+  // Gives the bucket a map of `count` groups, which fill(map) fills while the old one can still be
+  // read. Throws std::bad_alloc and then changes no map's contents.
+  template <class Fill>
+  void replace(std::uint32_t bucket, std::uint32_t count, const Fill& fill) {
+    // The second term pays for the pass over all buckets.
+    if (retired_ > end_ / 8 + buckets_ / 3) compact();
+    groups_.reserve(std::size_t{end_} + count);
+    const Extent fresh{end_, count};
+    std::fill_n(&groups_[end_], count, Group{});
+    end_ += count;
+    fill(map(fresh));
+    retired_ += extents_[bucket].count;
+    extents_[bucket] = fresh;
+  }
+
+  std::size_t group_bytes() const { return end_ * sizeof(Group); }
 
  private:
-  static constexpr std::size_t kLeastRetired = 256;
+  IdMap map(Extent extent) const { return {groups_.data() + extent.first, extent.count}; }
 
-  void grow(std::size_t count, std::span<IdMap> maps) {
-    const auto before = reinterpret_cast<std::uintptr_t>(groups_.data());
-    groups_.reserve(count);
-    for (IdMap& map : maps) {
-      if (map.groups().empty()) continue;
-      const auto offset = reinterpret_cast<std::uintptr_t>(map.groups().data()) - before;
-      map.moved_to(groups_.data() + offset / sizeof(Group));
+  void compact() {
+    std::vector<Extent*> used;
+    for (std::uint32_t b = 0; b < buckets_; ++b) {
+      if (extents_[b].count > 0) used.push_back(&extents_[b]);
+    }
+    std::ranges::sort(used, {}, &Extent::first);
+    end_ = 1, retired_ = 0;
+    for (Extent* extent : used) {
+      std::memmove(&groups_[end_], &groups_[extent->first], extent->count * sizeof(Group));
+      extent->first = end_;
+      end_ += extent->count;
     }
   }
 
-  void compact(std::span<IdMap> maps) {
-    std::vector<IdMap*> used;
-    for (IdMap& map : maps) {
-      if (!map.groups().empty()) used.push_back(&map);
-    }
-    std::ranges::sort(used, {}, [](const IdMap* map) { return map->groups().data(); });
-    end_ = retired_ = 0;
-    for (IdMap* map : used) {
-      std::memmove(groups_.data() + end_, map->groups().data(), map->groups().size_bytes());
-      map->moved_to(groups_.data() + end_);
-      end_ += map->groups().size();
-    }
-  }
-
+  PageArray<Extent> extents_;
   PageArray<Group> groups_;
-  std::size_t end_ = 0, retired_ = 0;
+  std::uint32_t buckets_, end_ = 0, retired_ = 0;
 };
 
 }  // namespace zch

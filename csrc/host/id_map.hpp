@@ -16,7 +16,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <span>
 
 #include "common/hash.hpp"
 
@@ -65,8 +64,6 @@ class IdMap {
   // Past four fifths full, probe chains grow quickly.
   static constexpr double kIdsPerGroup = 0.8 * Group::kCells;
 
-  IdMap() = default;
-  // The groups are zeroed.
   IdMap(Group* groups, std::uint32_t count) : groups_(groups), count_(count) {}
 
   static std::uint8_t tag_of(std::uint64_t hash) {
@@ -74,10 +71,7 @@ class IdMap {
     return tag + (tag == 0);
   }
 
-  std::size_t size() const { return size_; }
-  std::size_t capacity() const { return groups().size() * kIdsPerGroup; }
-  std::span<Group> groups() const { return {groups_, groups_ == &empty_ ? 0 : count_}; }
-  void moved_to(Group* groups) { groups_ = groups; }
+  std::size_t capacity() const { return count_ * kIdsPerGroup; }
   const Group& home(std::uint64_t hash) const { return groups_[home_index(hash)]; }
 
   template <bool kVector = true, class Owns>
@@ -95,14 +89,13 @@ class IdMap {
     return kNoSlot;
   }
 
-  // The ID is absent, and size() < capacity().
+  // The ID is absent, and the map holds fewer than capacity().
   void insert(std::uint64_t hash, Slot slot) {
     for (std::uint32_t at = home_index(hash);; at = next(at)) {
       Group& group = groups_[at];
       if (const unsigned free = group.match(0)) {
         group.tags[std::countr_zero(free)] = tag_of(hash);
         group.slots[std::countr_zero(free)] = slot;
-        ++size_;
         return;
       }
       ++group.passed;
@@ -117,7 +110,6 @@ class IdMap {
       for (unsigned cells = group.match(tag_of(hash)); cells; cells &= cells - 1) {
         if (group.slots[std::countr_zero(cells)] != slot) continue;
         group.tags[std::countr_zero(cells)] = 0;
-        --size_;
         return;
       }
       if (--group.passed == 0) group.filter = 0;
@@ -134,14 +126,11 @@ class IdMap {
   }
 
  private:
-  // Lets a search in an empty map take the same path as any other.
-  static inline Group empty_{};
-
   std::uint32_t home_index(std::uint64_t hash) const { return ((hash >> 32) * count_) >> 32; }
   std::uint32_t next(std::uint32_t at) const { return at + 1 == count_ ? 0 : at + 1; }
 
-  Group* groups_ = &empty_;
-  std::uint32_t count_ = 1, size_ = 0;
+  Group* groups_;
+  std::uint32_t count_;
 };
 
 }  // namespace zch

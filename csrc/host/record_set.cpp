@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "host/page_pool.hpp"
 #include "host/threads.hpp"
 
 namespace zch {
@@ -27,12 +28,15 @@ std::uint32_t groups_for(std::size_t records, std::uint32_t bucket) {
 
 RecordSet::RecordSet(std::uint32_t first_bucket, std::uint32_t buckets,
                      std::size_t slots_per_bucket)
-    : first_bucket_(first_bucket), buckets_(buckets), slots_per_bucket_(slots_per_bucket) {
+    : first_bucket_(first_bucket),
+      buckets_(buckets),
+      arena_(buckets),
+      slots_per_bucket_(slots_per_bucket) {
   if (buckets == 0 || buckets > kBuckets || first_bucket > kBuckets - buckets) {
     throw std::invalid_argument("the bucket range is out of range");
   }
-  maps_.resize(buckets + 1);
   if (slots_per_bucket == 0) return;
+  open();
   slot_end_ = buckets * slots_per_bucket;
   reserve_slots(slot_end_);
   for (std::uint32_t b = 0; b < buckets; ++b) lowest_free_.push_back(b * slots_per_bucket);
@@ -42,9 +46,32 @@ std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
   return std::max(slot_end_, size_ + inserts);
 }
 
+// Each bucket's extent and size, and what rounding adds to five arrays on average.
+std::size_t RecordSet::opening_bytes() const {
+  return buckets_ * (sizeof(Extent) + sizeof(std::uint32_t)) + 5 * kPoolUnit / 2;
+}
+
+void RecordSet::open() {
+  sizes_.reserve(buckets_);
+  arena_.open();
+}
+
 std::size_t RecordSet::bytes() const {
   const std::size_t clock = has_clocks_ ? sizeof(std::int64_t) : 0;
-  return slot_end_ * (sizeof(Id) + sizeof(Usage) + clock) + arena_.bytes();
+  return slot_end_ * (sizeof(Id) + sizeof(Usage) + clock) + arena_.group_bytes() +
+         (arena_.is_open() ? opening_bytes() : 0) + lowest_free_.size() * sizeof(Slot);
+}
+
+std::size_t RecordSet::growth_bound(std::size_t records) const {
+  if (records == 0) return 0;
+  // A slot takes 28 bytes with its clock. The rest is for maps, which grow in jumps.
+  constexpr std::size_t kPerRecord = 48;
+  // Until the buckets have a few records each, a record is likely to bring a group with it.
+  const std::size_t sparse = 2 * buckets_ - std::min<std::size_t>(2 * buckets_, size_ / 2);
+  // Even one record can make a map half as large again, beside the one that it replaces.
+  const std::size_t one_map = 2 * arena_.group_bytes() / buckets_;
+  return records * kPerRecord + std::min(records, sparse) * sizeof(Group) + one_map +
+         (arena_.is_open() ? 0 : opening_bytes() + sizeof(Group));
 }
 
 void RecordSet::keep_clocks() {
@@ -53,7 +80,8 @@ void RecordSet::keep_clocks() {
 }
 
 Slot RecordSet::find(Id id) const {
-  const IdMap& map = maps_[std::min(local_bucket(id), buckets_)];
+  if (size_ == 0) return kNoSlot;
+  const IdMap map = arena_.map(std::min(local_bucket(id), buckets_));
   return map.find(hash_of(id), [&](Slot slot) { return ids_[slot] == id; });
 }
 
@@ -67,14 +95,13 @@ void RecordSet::find_block(const Id* __restrict ids, std::size_t size, Slot* __r
   const Group* homes[kBlock];
   std::uint16_t unsettled[kBlock], passed[kBlock];
   const Id* owners = ids_.data();
-  const IdMap* maps = maps_.data();
   const ProbeHash probe = probe_;
   for (std::size_t i = 0; i < size; ++i) {
     hashes[i] = mix_id(ids[i]);
     buckets[i] = std::min(bucket_of_mixed(hashes[i]) - first_bucket_, buckets_);
   }
   const auto fetch_home = [&](std::size_t i) {
-    prefetch_line(homes[i] = &maps[buckets[i]].home(hashes[i] = probe(hashes[i])));
+    prefetch_line(homes[i] = &arena_.map(buckets[i]).home(hashes[i] = probe(hashes[i])));
   };
   const auto match = [&](std::size_t i) {
     const unsigned cells = homes[i]->match<kVector>(IdMap::tag_of(hashes[i]));
@@ -98,18 +125,18 @@ void RecordSet::find_block(const Id* __restrict ids, std::size_t size, Slot* __r
   for (std::size_t i : std::span(unsettled, kept)) prefetch_line(homes[i] + 1);
   for (std::size_t i : std::span(unsettled, kept)) {
     const auto fetch = [&](Slot slot) { return prefetch_line(owners + slot), false; };
-    maps[buckets[i]].find<kVector>(hashes[i], fetch);
+    arena_.map(buckets[i]).find<kVector>(hashes[i], fetch);
   }
   for (std::size_t i : std::span(unsettled, kept)) {
     const auto owns = [&](Slot slot) { return owners[slot] == ids[i]; };
-    slots[i] = maps[buckets[i]].find<kVector>(hashes[i], owns);
+    slots[i] = arena_.map(buckets[i]).find<kVector>(hashes[i], owns);
   }
 }
 
 template <class Finish>
 void RecordSet::find_blocks(std::span<const Id> ids, const Finish& finish) const {
   const bool portable = simd_level() == Simd::kPortable;
-  parallel_for(ids.size(), kIdsPerTask, [&](std::size_t begin, std::size_t end) {
+  const auto task = [&](std::size_t begin, std::size_t end) {
     for (std::size_t at = begin; at < end; at += kBlock) {
       const std::size_t size = std::min(kBlock, end - at);
       Slot slots[kBlock];
@@ -121,7 +148,8 @@ void RecordSet::find_blocks(std::span<const Id> ids, const Finish& finish) const
       }
       vectorized([&] { finish(at, size, slots, buckets); });
     }
-  });
+  };
+  parallel_for(ids.size(), kIdsPerTask, std::cref(task));  // A copy would go to the heap.
 }
 
 void RecordSet::find(std::span<const Id> ids, Slot* out) const {
@@ -154,19 +182,19 @@ std::size_t RecordSet::find_aligned(std::span<const Id> ids, std::int64_t* out) 
 }
 
 void RecordSet::reserve_bucket(std::uint32_t bucket, std::size_t records) {
-  if (records > maps_[bucket].capacity()) rebuild(bucket, records);
+  if (records > capacity(bucket)) rebuild(bucket, records);
 }
 
 void RecordSet::trim_bucket(std::uint32_t bucket, std::size_t records) {
   records = std::max(records, size(bucket));
-  if (maps_[bucket].capacity() > 8 * records + 64) rebuild(bucket, 2 * records);
+  if (capacity(bucket) > 8 * records + 64) rebuild(bucket, 2 * records);
 }
 
 void RecordSet::rebuild(std::uint32_t bucket, std::size_t records) {
-  IdMap rebuilt = arena_.allocate(groups_for(records, first_bucket_ + bucket), maps_);
-  scan(bucket, [&](Slot slot, const Record& record) { rebuilt.insert(hash_of(record.id), slot); });
-  arena_.retire(maps_[bucket]);
-  maps_[bucket] = rebuilt;
+  open();
+  arena_.replace(bucket, groups_for(records, first_bucket_ + bucket), [&](IdMap map) {
+    scan(bucket, [&](Slot slot, const Record& record) { map.insert(hash_of(record.id), slot); });
+  });
 }
 
 void RecordSet::reserve_slots(std::size_t slot_end) {
@@ -201,16 +229,16 @@ void RecordSet::insert_at(std::uint32_t bucket, Slot slot, const Record& record)
   if (record.last_clock != record.last_step) keep_clocks();
   ids_[slot] = record.id;
   touch(slot, record.last_step, record.last_clock, record.count);
-  maps_[bucket].insert(hash_of(record.id), slot);
-  ++size_;
+  arena_.map(bucket).insert(hash_of(record.id), slot);
+  ++size_, ++sizes_[bucket];
 }
 
 void RecordSet::erase(std::uint32_t bucket, Slot slot) {
-  maps_[bucket].erase(hash_of(ids_[slot]), slot);
+  arena_.map(bucket).erase(hash_of(ids_[slot]), slot);
   ids_[slot] = 0;
   usage_[slot] = {};
   if (has_clocks_) clock_leads_[slot] = 0;
-  --size_;
+  --size_, --sizes_[bucket];
   if (slots_per_bucket_ > 0) {
     lowest_free_[bucket] = std::min(lowest_free_[bucket], slot);
   } else {

@@ -40,12 +40,15 @@ class RecordSet {
   std::uint32_t local_bucket(Id id) const { return bucket_of(id) - first_bucket_; }
 
   std::size_t size() const { return size_; }
-  std::size_t size(std::uint32_t bucket) const { return maps_[bucket].size(); }
+  std::size_t size(std::uint32_t bucket) const { return size_ == 0 ? 0 : sizes_[bucket]; }
   // Every slot in use is below this.
   std::size_t slot_end() const { return slot_end_; }
   // The same, at most, after `inserts` more records.
   std::size_t slot_end_after(std::size_t inserts) const;
+  // Apart from the object itself, which is all that a set has until its first reservation.
   std::size_t bytes() const;
+  // An upper estimate of what so many more records add to bytes().
+  std::size_t growth_bound(std::size_t records) const;
 
   Record operator[](Slot slot) const {
     const std::int64_t step = usage_[slot].last_step;
@@ -81,16 +84,17 @@ class RecordSet {
   void insert_at(std::uint32_t bucket, Slot slot, const Record& record);
   void erase(std::uint32_t bucket, Slot slot);
   void prefetch_home(std::uint32_t bucket, Id id) const {
-    prefetch_line(&maps_[bucket].home(hash_of(id)));
+    if (size_ > 0) prefetch_line(&arena_.map(bucket).home(hash_of(id)));
   }
 
   // Calls visit(slot, record) for a bucket's records, in no fixed order.
   template <class Visit>
   void scan(std::uint32_t bucket, const Visit& visit) const {
+    if (size_ == 0) return;
     constexpr std::size_t kLookAhead = 32;
     Slot waiting[kLookAhead];
     std::size_t met = 0;
-    maps_[bucket].for_each([&](Slot slot) {
+    arena_.map(bucket).for_each([&](Slot slot) {
       Slot& cell = waiting[met % kLookAhead];
       if (met++ >= kLookAhead) visit(cell, (*this)[cell]);
       prefetch(cell = slot);
@@ -120,6 +124,11 @@ class RecordSet {
 
  private:
   std::uint64_t hash_of(Id id) const { return probe_(mix_id(id)); }
+  std::size_t capacity(std::uint32_t bucket) const {
+    return arena_.is_open() ? arena_.map(bucket).capacity() : 0;
+  }
+  std::size_t opening_bytes() const;
+  void open();
   void rebuild(std::uint32_t bucket, std::size_t records);
   Slot take_slot(std::uint32_t bucket);
   template <bool kVector>
@@ -128,16 +137,17 @@ class RecordSet {
   template <class Finish>
   void find_blocks(std::span<const Id> ids, const Finish& finish) const;
 
+  // What a step on known IDs reads comes first, in few cache lines.
+  std::size_t size_ = 0, slot_end_ = 0;
   std::uint32_t first_bucket_, buckets_;
-  std::size_t slots_per_bucket_;
+  bool has_clocks_ = false;
   ProbeHash probe_ = ProbeHash::of_process();
-  std::vector<IdMap> maps_;  // One more than buckets_: other shards' IDs search the last.
-  GroupArena arena_;
   PageArray<Id> ids_;
   PageArray<Usage> usage_;
+  GroupArena arena_;                     // Other shards' IDs search its last map, which is empty.
   PageArray<std::int64_t> clock_leads_;  // Last clock less last step, so untouched zeros are right.
-  bool has_clocks_ = false;
-  std::size_t size_ = 0, slot_end_ = 0;
+  PageArray<std::uint32_t> sizes_;       // Per bucket.
+  std::size_t slots_per_bucket_;
   Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.
   std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.
 };

@@ -7,18 +7,19 @@
 #include <vector>
 
 #include "common/hash.hpp"
+#include "host/per_bucket.hpp"
 
 namespace zch {
 
 class RemovalLog {
  public:
-  explicit RemovalLog(std::uint32_t buckets) : bucket_count_(buckets) {}
+  explicit RemovalLog(std::uint32_t buckets) : buckets_(buckets) {}
 
   // `step` never decreases. `records` is the size of the bucket, which the bound follows.
   void note(std::uint32_t bucket, Id id, std::int64_t step, std::size_t records) noexcept {
     try {
-      buckets_.resize(bucket_count_);
       auto& [entries, forgotten] = buckets_[bucket];
+      const std::size_t capacity = entries.capacity();
       if (const std::size_t most = kLeast + records / 4; entries.size() >= most) {
         const auto kept = entries.end() - most / 2;
         forgotten = (kept - 1)->step;
@@ -28,6 +29,7 @@ class RemovalLog {
         entries.reserve(std::min(most, 2 * entries.size() + 4));
       }
       entries.push_back({id, step});
+      capacity_ += entries.capacity() - capacity;
     } catch (const std::bad_alloc&) {
       all_forgotten_ = step;  // A commit must not fail.
     }
@@ -35,22 +37,20 @@ class RemovalLog {
 
   // Whether `since` would list all that left the bucket after `step`.
   bool reaches(std::uint32_t bucket, std::int64_t step) const {
-    return step >= all_forgotten_ && (buckets_.empty() || step >= buckets_[bucket].forgotten);
+    const Bucket* log = buckets_.find(bucket);
+    return step >= all_forgotten_ && (!log || step >= log->forgotten);
   }
 
   // Calls visit(id) for each removal after `step`. An ID may repeat, and may be back.
   template <class Visit>
   void since(std::uint32_t bucket, std::int64_t step, const Visit& visit) const {
-    if (buckets_.empty()) return;
-    const auto& entries = buckets_[bucket].entries;
+    const Bucket* log = buckets_.find(bucket);
+    if (!log) return;
+    const auto& entries = log->entries;
     for (auto at = entries.rbegin(); at != entries.rend() && at->step > step; ++at) visit(at->id);
   }
 
-  std::size_t bytes() const {
-    std::size_t total = 0;
-    for (const Bucket& bucket : buckets_) total += bucket.entries.capacity() * sizeof(Entry);
-    return total;
-  }
+  std::size_t bytes() const { return buckets_.bytes() + capacity_ * sizeof(Entry); }
 
  private:
   static constexpr std::size_t kLeast = 64;
@@ -64,8 +64,8 @@ class RemovalLog {
     std::int64_t forgotten = 0;  // The last step of which an entry was dropped.
   };
 
-  std::uint32_t bucket_count_;
-  std::vector<Bucket> buckets_;  // Empty until the first removal.
+  PerBucket<Bucket> buckets_;
+  std::size_t capacity_ = 0;  // Of all buckets' entries.
   std::int64_t all_forgotten_ = 0;
 };
 

@@ -1,7 +1,6 @@
 #include "host/table_index.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -16,9 +15,16 @@ constexpr std::size_t kIdsPerTask = 8192;
 
 }  // namespace
 
-Slot TableIndex::Aging::oldest(std::uint32_t bucket, std::int64_t step) {
-  by_age.resize(records.buckets());
-  return by_age[bucket].first(records, bucket, step);
+std::size_t TableIndex::Aging::bytes() const {
+  return records.bytes() + clocks.bytes() + by_age.bytes() +
+         displaced.capacity() * sizeof(Displaced);
+}
+
+// Every insert needs this, or its record may never expire. A touch does not, as it raises a clock.
+void TableIndex::note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock) {
+  if (!policy_.ttl) return;
+  set.clocks.reserve(set.records.buckets());
+  set.clocks.lower(bucket, clock);
 }
 
 void TableIndex::displace(Aging& set, Slot slot) {
@@ -56,38 +62,45 @@ std::vector<Id> TableIndex::removed_since(std::uint32_t first, std::uint32_t las
   return ids;
 }
 
-// The clock never decreases, so the oldest by step is also the oldest by clock.
-std::size_t TableIndex::expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
-                                      std::int64_t cutoff) {
-  if (set.records.size(bucket) == 0) return 0;
-  set.oldest_clock.resize(set.records.buckets());
-  std::int64_t& oldest_clock = set.oldest_clock[bucket];
-  std::size_t gone = 0;
-  while (oldest_clock < cutoff) {
-    const Slot slot = set.oldest(bucket, step);
-    if (slot == kNoSlot) break;
-    oldest_clock = set.records[slot].last_clock;
-    if (oldest_clock >= cutoff) break;
+// Returns the oldest clock that is left. The clock never decreases, so the oldest record by step
+// is also the oldest by clock.
+std::int64_t TableIndex::expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
+                                       std::int64_t cutoff) {
+  for (Slot slot; set.records.size(bucket) > 0 && (slot = set.oldest(bucket, step)) != kNoSlot;) {
+    if (set.records[slot].last_clock >= cutoff) return set.records[slot].last_clock;
+    if (&set == &live_) ++counters()[bucket][kExpired];
     drop(set, bucket, slot, step);
-    ++gone;
   }
-  return gone;
+  std::int64_t oldest = OldestClocks::kNever;  // Only records of this step can be left.
+  set.records.scan(
+      bucket, [&](Slot, const Record& record) { oldest = std::min(oldest, record.last_clock); });
+  return oldest;
 }
 
 TableIndex::TableIndex(std::uint32_t first_bucket, std::uint32_t buckets, const Policy& policy)
     : policy_(policy),
-      live_{RecordSet(first_bucket, buckets, policy.aligned_slots ? policy.quota.value() + 1 : 0)},
-      pending_{RecordSet(first_bucket, buckets, 0)},
-      by_count_(policy.quota && policy.eviction == Eviction::kLfu ? buckets : 0),
-      counters_(buckets),
+      live_(first_bucket, buckets, policy.aligned_slots ? policy.quota.value() + 1 : 0),
+      pending_(first_bucket, buckets, 0),
+      by_count_(buckets),
       removals_(buckets) {}
 
+std::span<TableIndex::Counters> TableIndex::counters() {
+  if (counters_.empty()) counters_.resize(live().buckets());
+  return counters_;
+}
+
 std::size_t TableIndex::bytes() const {
-  std::size_t total = live().bytes() + pending().bytes() + removals_.bytes();
-  for (const auto& queue : live_.by_age) total += queue.bytes();
-  for (const auto& queue : pending_.by_age) total += queue.bytes();
-  for (const auto& queue : by_count_) total += queue.bytes();
-  return total;
+  return sizeof(*this) + live_.bytes() + pending_.bytes() + by_count_.bytes() +
+         counters_.size() * sizeof(Counters) + removals_.bytes();
+}
+
+std::size_t TableIndex::growth_bound(std::size_t rows, std::size_t pending) const {
+  const auto of_set = [&](const Aging& set, std::size_t records) {
+    const bool needs_clocks = records > 0 && policy_.ttl && set.clocks.bytes() == 0;
+    return set.records.growth_bound(records) +
+           (needs_clocks ? OldestClocks::bytes_for(live().buckets()) : 0);
+  };
+  return of_set(live_, rows) + of_set(pending_, pending);
 }
 
 std::size_t TableIndex::pending_limit(std::uint32_t bucket) const {
@@ -114,7 +127,7 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
     live().find(ids, plan.slots.data());
   }
   if (clock != step) plan.clock_bytes = live().clock_bytes() + pending().clock_bytes();
-  if (policy_.ttl) {
+  if (clock >= next_expiry()) {
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (i + kLookAhead < ids.size() && plan.slots[i + kLookAhead] != kNoSlot) {
         live().prefetch_usage(plan.slots[i + kLookAhead]);
@@ -123,62 +136,63 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
       if (slot != kNoSlot && expired(live()[slot], clock)) slot = kNoSlot;
     }
   }
-  group_newcomers(ids, plan);
+  list_newcomers(ids, plan);
 
   std::size_t inserts = 0;
-  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
-    const std::size_t room = quota() - std::min(quota(), live().size(b));
-    inserts += std::min<std::size_t>(plan.starts[b + 1] - plan.starts[b], room);
+  for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
+       arrivals = plan.arrivals_after(arrivals)) {
+    const std::size_t room = quota() - std::min(quota(), live().size(arrivals[0].bucket));
+    inserts += std::min(arrivals.size(), room);
   }
+  plan.crowded = inserts < plan.newcomers.size();
   plan.slot_end = live().slot_end_after(inserts);
   const bool waits = policy_.min_count > 1 && !forced;
   plan.pending_slot_end = pending().slot_end_after(waits ? plan.newcomers.size() : 0);
-  if (forced) plan.overflow = find_overflow(plan);
+  if (forced && plan.crowded) plan.overflow = find_overflow(plan);
   return plan;
 }
 
-void TableIndex::group_newcomers(std::span<const Id> ids, Plan& plan) const {
+void TableIndex::list_newcomers(std::span<const Id> ids, Plan& plan) const {
   const auto count = std::ranges::count(plan.slots, kNoSlot);
   if (count == 0) return;
-  plan.newcomers.resize(count);
-  plan.starts.assign(live().buckets() + 1, 0);
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (plan.slots[i] == kNoSlot) ++plan.starts[own_bucket(ids[i])];
+  plan.newcomers.reserve(count);
+  for (std::uint32_t i = 0; i < ids.size(); ++i) {
+    if (plan.slots[i] == kNoSlot) plan.newcomers.push_back({ids[i], i, own_bucket(ids[i])});
   }
-  std::partial_sum(plan.starts.begin(), plan.starts.end(), plan.starts.begin());
-  for (std::uint32_t i = ids.size(); i-- > 0;) {
-    if (plan.slots[i] == kNoSlot) plan.newcomers[--plan.starts[own_bucket(ids[i])]] = {ids[i], i};
-  }
-  // Where everyone is admitted, the order shows nowhere.
-  if (!policy_.quota && policy_.min_count == 1) return;
-  for (std::uint32_t b = 0; b < live().buckets(); ++b) {
-    std::ranges::sort(plan.newcomers.begin() + plan.starts[b],
-                      plan.newcomers.begin() + plan.starts[b + 1], {}, &Plan::Newcomer::id);
-  }
+  // Where everyone is admitted, the order within a bucket shows nowhere.
+  plan.sort_newcomers(live().buckets(), policy_.quota || policy_.min_count > 1);
 }
 
 std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
-  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
-    std::size_t size = live().size(b) + (plan.starts[b + 1] - plan.starts[b]);
+  for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
+       arrivals = plan.arrivals_after(arrivals)) {
+    const std::uint32_t b = arrivals[0].bucket;
+    std::size_t size = live().size(b) + arrivals.size();
     if (size <= quota()) continue;
     live().scan(b, [&](Slot, const Record& record) { size -= expired(record, plan.clock); });
-    if (size > quota()) return plan.newcomers[plan.starts[b + 1] - 1].id;
+    if (size > quota()) return arrivals.back().id;
   }
   return std::nullopt;
 }
 
 void TableIndex::reserve(const Plan& plan) {
   if (plan.clock != plan.step) live_.records.keep_clocks(), pending_.records.keep_clocks();
+  if (plan.newcomers.empty()) return;
   live_.records.reserve_slots(plan.slot_end);
   pending_.records.reserve_slots(plan.pending_slot_end);
   const bool waits = policy_.min_count > 1 && !plan.forced;
-  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
-    const std::size_t arrivals = plan.starts[b + 1] - plan.starts[b];
-    live_.records.trim_bucket(b, live().size(b) + arrivals);
-    live_.records.reserve_bucket(b, std::min(live().size(b) + arrivals, quota()));
+  if (plan.crowded) counters();
+  if (policy_.ttl) live_.clocks.reserve(live().buckets());
+  if (policy_.ttl && waits) pending_.clocks.reserve(live().buckets());
+  for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
+       arrivals = plan.arrivals_after(arrivals)) {
+    const std::uint32_t b = arrivals[0].bucket;
+    live_.records.trim_bucket(b, live().size(b) + arrivals.size());
+    live_.records.reserve_bucket(b, std::min(live().size(b) + arrivals.size(), quota()));
     if (waits) {
-      pending_.records.trim_bucket(b, pending().size(b) + arrivals);
-      pending_.records.reserve_bucket(b, std::min(pending().size(b) + arrivals, pending_limit(b)));
+      const std::size_t records = pending().size(b) + arrivals.size();
+      pending_.records.trim_bucket(b, records);
+      pending_.records.reserve_bucket(b, std::min(records, pending_limit(b)));
     }
   }
 }
@@ -189,6 +203,7 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
   const bool may_repeat = policy_.quota && policy_.min_count == 1 && !plan.forced;
   if (!counts && !plan.slots.empty() && !may_repeat)
     throw std::invalid_argument("the counts are missing");
+  ++generation_;
   expire(plan.step, plan.clock);
 
   const std::size_t size = plan.slots.size();
@@ -201,30 +216,35 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
     if (slots[i] != kNoSlot) displace(live_, slots[i]);
   }
   // For LFU: each ID's count after the step. A newcomer's stays 0, which is a safe lower bound.
-  std::vector<std::uint32_t> totals(by_count_.empty() ? 0 : size);
-  // Two threads must not count one ID.
-  parallel_for(size, counts ? kIdsPerTask : size + 1, [&](std::size_t begin, std::size_t end) {
+  const bool notes_counts = evicts_by_count() && (plan.crowded || by_count_.bound_count() > 0);
+  std::vector<std::uint32_t> totals(notes_counts ? size : 0);
+  touch_known(plan, counts, notes_counts ? totals.data() : nullptr);
+  admit(plan, counts, slots, outcomes);
+  if (notes_counts) note_counts({slots, size}, totals);
+}
+
+void TableIndex::touch_known(const Plan& plan, const std::uint32_t* counts, std::uint32_t* totals) {
+  const auto task = [&](std::size_t begin, std::size_t end) {
+    const Slot* slots = plan.slots.data();
+    const auto fetch = [&](std::size_t i) {
+      if (i < end && slots[i] != kNoSlot) live().prefetch_usage(slots[i]);
+    };
+    for (std::size_t i = begin; i < std::min(end, begin + kLookAhead); ++i) fetch(i);
     for (std::size_t i = begin; i < end; ++i) {
-      if (i + kLookAhead < end && slots[i + kLookAhead] != kNoSlot) {
-        live().prefetch_usage(slots[i + kLookAhead]);
-      }
+      fetch(i + kLookAhead);
       if (slots[i] == kNoSlot) continue;
       const auto total =
           live_.records.touch(slots[i], plan.step, plan.clock, counts ? counts[i] : 1);
-      if (!totals.empty()) totals[i] = total;
+      if (totals) totals[i] = total;
     }
-  });
-
-  for (std::uint32_t b = 0; b + 1 < plan.starts.size(); ++b) {
-    if (b + 2 < plan.starts.size()) prefetch_bucket(plan, b + 1);
-    admit_bucket(plan, b, counts, slots, outcomes);
-  }
-  if (!by_count_.empty()) note_counts({slots, size}, totals);
+  };
+  // Without counts the IDs may repeat, and two threads must not count one.
+  const std::size_t size = plan.slots.size();
+  parallel_for(size, counts ? kIdsPerTask : size + 1, std::cref(task));
 }
 
 void TableIndex::note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals) {
-  std::uint32_t highest = 0;
-  for (const auto& queue : by_count_) highest = std::max(highest, queue.bound_count());
+  const std::uint32_t highest = by_count_.bound_count();
   std::vector<Slot> low;
   for (std::size_t i = 0; i < slots.size(); ++i) {
     if (slots[i] != kNoSlot && totals[i] < highest) low.push_back(slots[i]);
@@ -232,30 +252,46 @@ void TableIndex::note_counts(std::span<const Slot> slots, std::span<const std::u
   for (std::size_t i = 0; i < low.size(); ++i) {
     if (i + kLookAhead < low.size()) live().prefetch(low[i + kLookAhead]);
     const std::uint32_t bucket = live().local_bucket(live()[low[i]].id);
-    by_count_[bucket].note(live(), bucket, low[i]);
+    by_count_.note(live(), bucket, low[i]);
   }
 }
 
-void TableIndex::prefetch_bucket(const Plan& plan, std::uint32_t bucket) const {
-  const auto arrivals = plan.arrivals(bucket);
+void TableIndex::admit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
+                       std::uint8_t* outcomes) {
+  // A bucket may have a single newcomer, so prefetching runs ahead by newcomers, not by buckets.
+  constexpr std::ptrdiff_t kNewcomersAhead = 8;
+  auto ahead = plan.first_arrivals();
+  for (auto arrivals = ahead; !arrivals.empty(); arrivals = plan.arrivals_after(arrivals)) {
+    const Plan::Newcomer* end = arrivals.data() + arrivals.size();
+    for (; !ahead.empty() && ahead.data() - end < kNewcomersAhead;
+         ahead = plan.arrivals_after(ahead)) {
+      prefetch_bucket(ahead);
+    }
+    admit_bucket(plan, arrivals, counts, slots, outcomes);
+  }
+}
+
+void TableIndex::prefetch_bucket(Plan::Arrivals arrivals) const {
+  const std::uint32_t bucket = arrivals[0].bucket;
   for (const auto& arrival : arrivals) live().prefetch_home(bucket, arrival.id);
-  if (arrivals.empty() || live().size(bucket) + arrivals.size() <= quota()) return;
+  if (live().size(bucket) + arrivals.size() <= quota()) return;
   // Some listed victims will prove stale.
   const std::size_t count = arrivals.size() + arrivals.size() / 4 + 2;
-  if (!by_count_.empty()) {
-    by_count_[bucket].prefetch(live(), bucket, count);
-  } else if (!live_.by_age.empty()) {
-    live_.by_age[bucket].prefetch(live(), bucket, count);
+  if (evicts_by_count()) {
+    by_count_.prefetch(live(), bucket, count);
+  } else {
+    live_.by_age.prefetch(live(), bucket, count);
   }
 }
 
-void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
-                              Slot* slots, std::uint8_t* outcomes) {
+void TableIndex::admit_bucket(const Plan& plan, Plan::Arrivals arrivals,
+                              const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes) {
   std::vector<Record> waiting;
   bool victims_left = policy_.eviction != Eviction::kNone;
-  const auto arrivals = plan.arrivals(bucket);
+  const std::uint32_t bucket = arrivals[0].bucket;
   for (std::size_t i = 0; i < arrivals.size(); ++i) {
-    const auto [id, position] = arrivals[i];
+    const Id id = arrivals[i].id;
+    const std::uint32_t position = arrivals[i].position;
     if (!counts && i > 0 && id == arrivals[i - 1].id) {  // Sorted, as there is a quota.
       slots[position] = slots[arrivals[i - 1].position];
       if (slots[position] != kNoSlot)
@@ -277,7 +313,7 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
       const Slot slot = victims_left ? victim(bucket, plan.step) : kNoSlot;
       if (slot == kNoSlot) {
         victims_left = false;
-        ++counters_[bucket][kRejected], ++rejected_;
+        ++counters()[bucket][kRejected], ++rejected_;
         if (policy_.min_count > 1) {
           waiting.push_back(record);
         } else if (counted != kNoSlot) {
@@ -286,9 +322,10 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
         continue;
       }
       drop(live_, bucket, slot, plan.step);
-      ++counters_[bucket][kEvicted];
+      ++counters()[bucket][kEvicted];
       outcome = kTookVictimSlot;
     }
+    note_clock(live_, bucket, plan.clock);
     slots[position] = live_.records.insert(bucket, record);
     outcomes[position] = outcome;
   }
@@ -296,8 +333,7 @@ void TableIndex::admit_bucket(const Plan& plan, std::uint32_t bucket, const std:
 }
 
 Slot TableIndex::victim(std::uint32_t bucket, std::int64_t step) {
-  return by_count_.empty() ? live_.oldest(bucket, step)
-                           : by_count_[bucket].first(live(), bucket, step);
+  return evicts_by_count() ? by_count_.first(live(), bucket, step) : live_.oldest(bucket, step);
 }
 
 // In a full bucket the oldest count gives way. If all are of this step, the higher IDs do.
@@ -314,21 +350,27 @@ void TableIndex::keep_pending(std::uint32_t bucket, std::span<const Record> wait
       }
       drop(pending_, bucket, slot, step);
     }
+    note_clock(pending_, bucket, record.last_clock);
     pending_.records.insert(bucket, record);
   }
 }
 
+std::int64_t TableIndex::next_expiry() const {
+  if (!policy_.ttl) return INT64_MAX;
+  const std::int64_t oldest = std::min(live_.oldest_clock(), pending_.oldest_clock());
+  return oldest >= INT64_MAX - *policy_.ttl ? INT64_MAX : oldest + *policy_.ttl + 1;
+}
+
 std::size_t TableIndex::expire(std::int64_t step, std::int64_t clock) {
+  if (!policy_.ttl || clock < next_expiry()) return 0;
   ++generation_;
-  if (!policy_.ttl) return 0;
-  std::size_t total = 0;
-  for (std::uint32_t b = 0; b < live().buckets(); ++b) {
-    const std::size_t gone = expire_bucket(live_, b, step, clock - *policy_.ttl);
-    counters_[b][kExpired] += gone;
-    total += gone;
-    expire_bucket(pending_, b, step, clock - *policy_.ttl);
+  const std::size_t before = live().size();
+  const std::int64_t cutoff = clock - *policy_.ttl;
+  for (Aging* set : {&live_, &pending_}) {
+    set->clocks.raise_below(
+        cutoff, [&](std::uint32_t bucket) { return expire_bucket(*set, bucket, step, cutoff); });
   }
-  return total;
+  return before - live().size();
 }
 
 void TableIndex::remove(std::span<const Id> ids, std::optional<std::int64_t> step) {
@@ -345,25 +387,32 @@ void TableIndex::remove(std::span<const Id> ids, std::optional<std::int64_t> ste
 
 void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* slots) {
   ++generation_;
-  RecordSet& target = to_pending ? pending_.records : live_.records;
+  Aging& set = to_pending ? pending_ : live_;
+  RecordSet& target = set.records;
   target.reserve_slots(target.slot_end_after(records.size()));
   std::vector<std::size_t> arrivals(target.buckets());
   for (const Record& record : records) ++arrivals[own_bucket(record.id)];
   for (std::uint32_t b = 0; b < target.buckets(); ++b) {
+    if (arrivals[b] == 0) continue;
     target.reserve_bucket(b, target.size(b) + arrivals[b]);
+    set.by_age.forget(b), by_count_.forget(b);
   }
   for (const Record& record : records) {
     if (live().find(record.id) != kNoSlot || pending().find(record.id) != kNoSlot) {
       throw std::invalid_argument("an ID has two records");
     }
-    *slots++ = target.insert(own_bucket(record.id), record);
+    const std::uint32_t bucket = own_bucket(record.id);
+    note_clock(set, bucket, record.last_clock);
+    *slots++ = target.insert(bucket, record);
   }
 }
 
 std::size_t TableIndex::trim(std::int64_t step, std::int64_t clock) {
+  ++generation_;
   std::size_t dropped = expire(step + 1, clock);
+  if (live().size() <= quota()) return dropped;
   for (std::uint32_t b = 0; b < live().buckets(); ++b) {
-    for (; live().size(b) > quota(); ++dropped, ++counters_[b][kEvicted]) {
+    for (; live().size(b) > quota(); ++dropped, ++counters()[b][kEvicted]) {
       const Slot slot = victim(b, step + 1);
       if (slot == kNoSlot) throw std::invalid_argument("a record is newer than the store");
       drop(live_, b, slot, std::nullopt);
@@ -385,6 +434,7 @@ void TableIndex::load_aligned(std::span<const Record> records) {
       throw std::invalid_argument("an ID is in a slot that its bucket does not give out");
     }
     if (live().find(record.id) != kNoSlot) throw std::invalid_argument("an ID has two slots");
+    note_clock(live_, slot / stride, record.last_clock);
     live_.records.insert_at(slot / stride, slot, record);
   }
 }

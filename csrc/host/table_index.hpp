@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "host/oldest_clocks.hpp"
+#include "host/plan.hpp"
 #include "host/record_set.hpp"
 #include "host/removal_log.hpp"
 #include "host/victims.hpp"
@@ -28,29 +30,6 @@ struct Policy {
 // What a step did with an ID's slot.
 enum Outcome : std::uint8_t { kKept = 0, kTookFreeSlot = 1, kTookVictimSlot = 2 };
 
-// A step that is checked and has its memory. It is good until the index next changes.
-struct Plan {
-  struct Newcomer {
-    Id id;
-    std::uint32_t position;
-  };
-
-  std::span<const Newcomer> arrivals(std::uint32_t bucket) const {
-    return {newcomers.data() + starts[bucket], newcomers.data() + starts[bucket + 1]};
-  }
-
-  std::int64_t step, clock;
-  bool forced;  // For `assign`: no admission threshold and no eviction.
-  std::vector<Slot> slots;
-  std::vector<Newcomer> newcomers;    // Grouped by bucket.
-  std::vector<std::uint32_t> starts;  // Each bucket's offset in `newcomers`.
-  std::size_t slot_end = 0;           // Rows needed after the step, at most.
-  std::size_t pending_slot_end = 0;
-  std::size_t clock_bytes = 0;  // What the records of today need, as the clock leaves the step.
-  std::optional<Id> overflow;   // If forced: an ID that does not fit.
-  std::uint64_t generation;
-};
-
 // A record as it was before it changed or left, and the slot that still holds its row.
 struct Displaced {
   Record record;
@@ -67,9 +46,15 @@ class TableIndex {
   const RecordSet& live() const { return live_.records; }
   // IDs below `min_count`. They have counts but no rows.
   const RecordSet& pending() const { return pending_.records; }
-  std::span<Counters> counters() { return counters_; }
+  // One for each bucket, to write to. The first call allocates them.
+  std::span<Counters> counters();
+  // The same, to read. It is empty if none has been needed, and then all are zero.
+  std::span<const Counters> counters_if_any() const { return counters_; }
   std::int64_t rejected() const { return rejected_; }
+  // All that the index holds, in O(1). Freed slots count, and room for further slots does not.
   std::size_t bytes() const;
+  // An upper estimate of what so many more records add to bytes().
+  std::size_t growth_bound(std::size_t rows, std::size_t pending) const;
 
   // Changes with the records. Slots that were found at this generation are still right.
   std::uint64_t generation() const { return generation_; }
@@ -84,6 +69,8 @@ class TableIndex {
   // then may repeat.
   void commit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
 
+  // Before this clock, `expire` does nothing. It is INT64_MAX with no TTL or no records.
+  std::int64_t next_expiry() const;
   // Returns the number of live records that left.
   std::size_t expire(std::int64_t step, std::int64_t clock);
   // Without a step, the removals go untracked.
@@ -107,43 +94,57 @@ class TableIndex {
  private:
   // A RecordSet that can give up its oldest.
   struct Aging {
-    RecordSet records;
-    std::vector<VictimQueue<Order::kByAge>> by_age = {};
-    std::vector<std::int64_t> oldest_clock = {};  // A lower bound per bucket.
-    std::vector<Displaced> displaced = {};
+    Aging(std::uint32_t first_bucket, std::uint32_t buckets, std::size_t slots_per_bucket)
+        : records(first_bucket, buckets, slots_per_bucket), by_age(buckets) {}
 
-    Slot oldest(std::uint32_t bucket, std::int64_t step);
+    Slot oldest(std::uint32_t bucket, std::int64_t step) {
+      return by_age.first(records, bucket, step);
+    }
+    std::int64_t oldest_clock() const {
+      return records.size() == 0 ? OldestClocks::kNever : clocks.oldest();
+    }
+    std::size_t bytes() const;
+
+    RecordSet records;
+    OldestClocks clocks;  // Only with a TTL.
+    VictimQueues<Order::kByAge> by_age;
+    std::vector<Displaced> displaced;
   };
 
+  void note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock);
   void displace(Aging& set, Slot slot);
   void note_removal(std::uint32_t bucket, Id id, std::int64_t step);
   void drop(Aging& set, std::uint32_t bucket, Slot slot, std::optional<std::int64_t> step);
-  std::size_t expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
-                            std::int64_t cutoff);
+  std::int64_t expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
+                             std::int64_t cutoff);
 
   bool expired(const Record& record, std::int64_t clock) const {
     return policy_.ttl && record.last_clock < clock - *policy_.ttl;
   }
   std::size_t quota() const { return policy_.quota.value_or(SIZE_MAX); }
+  bool evicts_by_count() const { return policy_.quota && policy_.eviction == Eviction::kLfu; }
   std::size_t pending_limit(std::uint32_t bucket) const;
   std::uint32_t own_bucket(Id id) const;
-  void group_newcomers(std::span<const Id> ids, Plan& plan) const;
+  void list_newcomers(std::span<const Id> ids, Plan& plan) const;
   std::optional<Id> find_overflow(const Plan& plan) const;
-  void prefetch_bucket(const Plan& plan, std::uint32_t bucket) const;
+  void touch_known(const Plan& plan, const std::uint32_t* counts, std::uint32_t* totals);
   void note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals);
-  void admit_bucket(const Plan& plan, std::uint32_t bucket, const std::uint32_t* counts,
+  void admit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
+  void prefetch_bucket(Plan::Arrivals arrivals) const;
+  void admit_bucket(const Plan& plan, Plan::Arrivals arrivals, const std::uint32_t* counts,
                     Slot* slots, std::uint8_t* outcomes);
   Slot victim(std::uint32_t bucket, std::int64_t step);
   void keep_pending(std::uint32_t bucket, std::span<const Record> waiting, std::int64_t step);
 
-  Policy policy_;
-  Aging live_, pending_;
-  std::vector<VictimQueue<Order::kByCount>> by_count_;
-  std::vector<Counters> counters_;
-  RemovalLog removals_;
+  // What every step reads comes first, in few cache lines.
+  std::uint64_t generation_ = 0;
   std::int64_t watched_ = -1;
   std::int64_t rejected_ = 0;  // Since this object was made.
-  std::uint64_t generation_ = 0;
+  Policy policy_;
+  Aging live_, pending_;
+  VictimQueues<Order::kByCount> by_count_;
+  std::vector<Counters> counters_;
+  RemovalLog removals_;
 };
 
 }  // namespace zch

@@ -14,6 +14,7 @@
 #include <functional>
 #include <vector>
 
+#include "host/per_bucket.hpp"
 #include "host/record_set.hpp"
 
 namespace zch {
@@ -23,10 +24,9 @@ enum class Order { kByAge, kByCount };
 template <Order kOrder>
 class VictimQueue {
  public:
-  // The lowest record last touched before `step`, or kNoSlot. It stays first until it changes.
-  Slot first(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
-    for (;;) {
-      if (listed_.empty() && noted_.empty() && !refill(records, bucket, step)) return kNoSlot;
+  // The lowest listed record, or kNoSlot if the queue needs a refill.
+  Slot first(const RecordSet& records) {
+    while (!listed_.empty() || !noted_.empty()) {
       const bool from_noted =
           listed_.empty() || (!noted_.empty() && noted_.front() < listed_.back());
       const Entry& entry = from_noted ? noted_.front() : listed_.back();
@@ -41,6 +41,24 @@ class VictimQueue {
         listed_.pop_back();
       }
     }
+    return kNoSlot;
+  }
+
+  // Lists the lowest of the records last touched before `step`.
+  void refill(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
+    std::vector<Entry> all;
+    all.reserve(records.size(bucket));
+    records.scan(bucket, [&](Slot slot, const Record& record) {
+      if (record.last_step < step) all.push_back(entry_of(slot, record));
+    });
+    if (all.empty()) return;
+    // From an eighth to a quarter, by bucket, so that they run out in different steps.
+    const std::size_t share = records.size(bucket) * (32 + bucket % 32) / 256 + kLeast;
+    const auto end = all.begin() + std::min(share, all.size());
+    std::nth_element(all.begin(), end - 1, all.end());
+    listed_ = std::vector(all.begin(), end);  // Anew, as the bucket may have shrunk.
+    std::ranges::sort(listed_, std::greater{});
+    bound_ = listed_.front();
   }
 
   // Fetches what evicting `count` victims is likely to touch.
@@ -89,26 +107,69 @@ class VictimQueue {
     return {record.last_step, record.id, record.count, slot};
   }
 
-  bool refill(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
-    std::vector<Entry> all;
-    all.reserve(records.size(bucket));
-    records.scan(bucket, [&](Slot slot, const Record& record) {
-      if (record.last_step < step) all.push_back(entry_of(slot, record));
-    });
-    if (all.empty()) return false;
-    // From an eighth to a quarter, by bucket, so that they run out in different steps.
-    const std::size_t share = records.size(bucket) * (32 + bucket % 32) / 256 + kLeast;
-    const auto end = all.begin() + std::min(share, all.size());
-    std::nth_element(all.begin(), end - 1, all.end());
-    listed_ = std::vector(all.begin(), end);  // Anew, as the bucket may have shrunk.
-    std::ranges::sort(listed_, std::greater{});
-    bound_ = listed_.front();
-    return true;
-  }
-
   std::vector<Entry> listed_;  // From the last scan; the lowest is last.
   std::vector<Entry> noted_;   // A min-heap of what fell below the bound since.
   Entry bound_{};
+};
+
+// The queues of a range of buckets. A bucket has none until it needs a victim.
+template <Order kOrder>
+class VictimQueues {
+ public:
+  explicit VictimQueues(std::uint32_t buckets) : queues_(buckets) {}
+
+  // The lowest record last touched before `step`, or kNoSlot. It stays first until it changes.
+  Slot first(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
+    if (const Slot slot = queues_[bucket].first(records); slot != kNoSlot) return slot;
+    change(bucket, [&](Queue& queue) { queue.refill(records, bucket, step); });
+    if constexpr (kOrder == Order::kByCount) update_bound_count(bucket);
+    return queues_[bucket].first(records);
+  }
+
+  void prefetch(const RecordSet& records, std::uint32_t bucket, std::size_t count) const {
+    if (const Queue* queue = queues_.find(bucket)) queue->prefetch(records, bucket, count);
+  }
+
+  // At least the bound_count() of every queue.
+  std::uint32_t bound_count() const { return bound_count_; }
+
+  void note(const RecordSet& records, std::uint32_t bucket, Slot slot) {
+    change(bucket, [&](Queue& queue) { queue.note(records, bucket, slot); });
+  }
+
+  // For a bucket that gained a record which may be below its bound.
+  void forget(std::uint32_t bucket) {
+    change(bucket, [](Queue& queue) { queue = {}; });
+  }
+
+  std::size_t bytes() const { return queues_.bytes() + entry_bytes_; }
+
+ private:
+  using Queue = VictimQueue<kOrder>;
+
+  // Calls edit(queue) if the bucket has one, and keeps count of its memory.
+  template <class Edit>
+  void change(std::uint32_t bucket, const Edit& edit) {
+    if (!queues_.find(bucket)) return;
+    Queue& queue = queues_[bucket];
+    const std::size_t before = queue.bytes();
+    edit(queue);
+    entry_bytes_ += queue.bytes() - before;
+  }
+
+  // Bounds also fall. One pass over the queues for as many refills is enough to follow them.
+  void update_bound_count(std::uint32_t refilled) {
+    bound_count_ = std::max(bound_count_, queues_[refilled].bound_count());
+    if (++refills_ < queues_.values().size()) return;
+    refills_ = bound_count_ = 0;
+    for (const Queue& queue : queues_.values()) {
+      bound_count_ = std::max(bound_count_, queue.bound_count());
+    }
+  }
+
+  PerBucket<Queue> queues_;
+  std::size_t entry_bytes_ = 0;
+  std::uint32_t bound_count_ = 0, refills_ = 0;
 };
 
 }  // namespace zch

@@ -58,6 +58,7 @@ void bind_steps(nb::class_<TableIndex>& index) {
             self.commit(plan, sized(counts, n), sized(slots, n), sized(outcomes, n));
           },
           kNoGil)
+      .def("next_expiry", &TableIndex::next_expiry)
       .def("expire", &TableIndex::expire, kNoGil)
       .def(
           "remove",
@@ -101,6 +102,7 @@ void bind_records(nb::class_<TableIndex>& index) {
            [](const TableIndex& self, bool pending) { return set_of(self, pending).size(); })
       .def("slot_end", [](const TableIndex& self) { return self.live().slot_end(); })
       .def("bytes", &TableIndex::bytes)
+      .def("growth_bound", &TableIndex::growth_bound)
       .def("rejected", &TableIndex::rejected)
       .def(
           "counters",

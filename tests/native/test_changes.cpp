@@ -110,10 +110,11 @@ void log_forgets_only_what_it_admits_to() {
   RemovalLog log(2);
   CHECK(log.bytes() == 0 && log.reaches(0, 0));
   constexpr std::int64_t kPerStep = 3, kRecords = 400, kBound = 64 + kRecords / 4;
+  constexpr std::int64_t kOneBucket = 36;
   for (Id id = 0; id < 2000; ++id) {
     const std::int64_t step = 1 + id / kPerStep;
     log.note(0, id, step, kRecords);
-    CHECK(log.bytes() <= kBound * 16 && log.reaches(1, 0));
+    CHECK(log.bytes() <= kBound * 16 + kOneBucket && log.reaches(1, 0));
     CHECK(log.reaches(0, 0) == (id < kBound));
     for (std::int64_t since = 0; since <= step; ++since) {
       const std::int64_t after = std::max<std::int64_t>(0, id + 1 - since * kPerStep);

@@ -1,0 +1,49 @@
+// What TableIndex::plan found out about a step, for `reserve` and `commit`.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "common/hash.hpp"
+
+namespace zch {
+
+// A step that is checked and has its memory. It is good until the index next changes.
+struct Plan {
+  struct Newcomer {
+    Id id;
+    std::uint32_t position;
+    std::uint32_t bucket;
+  };
+  // The newcomers of one bucket.
+  using Arrivals = std::span<const Newcomer>;
+
+  Arrivals arrivals(std::uint32_t bucket) const;
+  // These walk the buckets that have newcomers, in order. Past the last they give an empty span.
+  Arrivals first_arrivals() const { return arrivals_from(newcomers.data()); }
+  Arrivals arrivals_after(Arrivals last) const { return arrivals_from(last.data() + last.size()); }
+
+  // Orders the newcomers by bucket, and with `by_id` by ID within each.
+  void sort_newcomers(std::uint32_t buckets, bool by_id);
+
+  std::int64_t step, clock;
+  bool forced;           // For `assign`: no admission threshold and no eviction.
+  bool crowded = false;  // Some bucket has more newcomers than room.
+  std::vector<Slot> slots;
+  std::vector<Newcomer> newcomers;
+  std::size_t slot_end = 0;  // Rows needed after the step, at most.
+  std::size_t pending_slot_end = 0;
+  std::size_t clock_bytes = 0;  // What the records of today need, as the clock leaves the step.
+  std::optional<Id> overflow;   // If forced: an ID that does not fit.
+  std::uint64_t generation;
+
+ private:
+  Arrivals arrivals_from(const Newcomer* first) const {
+    const Newcomer *last = first, *end = newcomers.data() + newcomers.size();
+    while (last != end && last->bucket == first->bucket) ++last;
+    return {first, last};
+  }
+};
+
+}  // namespace zch
