@@ -18,13 +18,12 @@ from zch.tables import Table
 
 if TYPE_CHECKING:
     from zch.checkpoint.extra import load_extra
-    from zch.client.connection import connect
     from zch.nn.bags import Feature
     from zch.nn.collection import EmbeddingCollection
     from zch.nn.embedding import Embedding, EmbeddingBag
     from zch.nn.managed_hash import ManagedCollisionHash
     from zch.nn.optimizer import StoreOptimizer
-    from zch.store import Store
+    from zch.store import Store, connect
 
 __all__ = [
     "CheckpointError",
@@ -59,7 +58,7 @@ _LAZY = {
     "ManagedCollisionHash": "zch.nn.managed_hash",
     "Store": "zch.store",
     "StoreOptimizer": "zch.nn.optimizer",
-    "connect": "zch.client.connection",
+    "connect": "zch.store",
     "load_extra": "zch.checkpoint.extra",
 }
 

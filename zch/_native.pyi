@@ -1,10 +1,12 @@
-"""The C++ core. Arrays are C-contiguous; the caller allocates outputs at their exact size.
+"""The C++ core. Arrays are C-contiguous, and one that is written to has its exact size.
 
 A wrong size or index raises ValueError, and a failed allocation MemoryError. Calls on batches
-release the GIL. csrc/*.hpp say what each does, and which calls may overlap.
+release the GIL. csrc/host/*.hpp say what each does, and which calls may overlap.
 """
 
 import enum
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,8 @@ _Int32s = NDArray[np.int32]
 _Counts = NDArray[np.uint32]
 _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
+_Doubles = NDArray[np.float64]
+_Numbers = NDArray[np.uint64]
 
 def simd_name() -> str: ...
 def simd_names() -> list[str]: ...
@@ -24,29 +28,10 @@ def keep_freed_memory() -> None: ...
 def recycled_floats(rows: int, dim: int, /) -> _Floats: ...
 def mix(value: int, /) -> int: ...
 def buckets_of(ids: _Int64s, out: _Int64s, /) -> None: ...
-def deduplicate(
-    ids: _Int64s,
-    distinct: _Int64s,
-    counts: _Counts,
-    inverse: _Int32s,
-    positions: _Int32s,
-    starts: _Int32s,
-    bucket_starts: _Int32s,
-    /,
-) -> int: ...
-def same_ids(a: _Int64s, b: _Int64s, /) -> bool: ...
 def to_bfloat16(values: _Floats, out: NDArray[np.uint16], /) -> None: ...
 def from_bfloat16(halves: NDArray[np.uint16], out: _Floats, /) -> None: ...
-def all_moderate(values: _Floats, /) -> bool: ...
 def all_finite(values: _Floats, /) -> bool: ...
 def divide(values: _Floats, divisor: float, /) -> None: ...
-def gather_rows(rows: _Floats, index: _Int32s, out: _Floats, /) -> None: ...
-def sum_segments(
-    rows: _Floats, index: _Int32s, starts: _Int32s, weights: _Floats | None, out: _Floats, /
-) -> bool: ...
-def sum_squares(
-    rows: _Floats, index: _Int32s, starts: _Int32s, out: NDArray[np.float64], /
-) -> None: ...
 def state_width(rule: Rule, dim: int, /) -> int: ...
 
 class Distribution(enum.Enum):
@@ -72,42 +57,167 @@ class Initializer:
         self, distribution: Distribution, key: int, shift: float, scale: float, /
     ) -> None: ...
 
-class Hyperparameters:
+class RowFormat(enum.Enum):
+    training = 0
+    float32 = 1
+    float16 = 2
+    bfloat16 = 3
+    int8 = 4
+
+class _Flat(Protocol):
+    def flat(self) -> _Floats: ...
+
+class Share:
+    """One shard's IDs of several tables. `slots` are those that the last read or find gave."""
+
     def __init__(
-        self, lr: float, weight_decay: float, eps: float, beta1: float, beta2: float, step: int, /
+        self, tables: _Numbers, dims: _Int32s, sizes: _Int64s, ids: _Int64s, /
+    ) -> None: ...
+    tables: _Numbers
+    dims: _Int32s
+    sizes: _Int64s
+    ids: _Int64s
+    slots: _Int32s
+    size: int
+    floats: int
+    def same_as(self, other: Share, /) -> bool: ...
+    def find_stray(self, first: int, last: int, /) -> int | None: ...
+    def find_repeat(self) -> int | None: ...
+    def squares(self, values: _Floats, order: _Int32s, first: int, last: int, /) -> _Doubles: ...
+
+class Batch:
+    def __init__(
+        self,
+        tables: _Numbers,
+        dims: _Int32s,
+        table_of_feature: _Int64s,
+        world_size: int,
+        ids: _Int64s,
+        starts: _Int64s,
+        stops: _Int64s,
+        pooled: _Int64s | None,
+        offsets: _Int64s | None,
+        first_offsets: _Int64s | None,
+        stop_offsets: _Int64s | None,
+        /,
+    ) -> None: ...
+    ids: _Int64s
+    counts: _Counts
+    inverse: _Int32s
+    positions: _Int32s
+    starts: _Int32s
+    sizes: _Int64s
+    sources: _Int32s
+    bag_starts: _Int32s
+    feature_order: _Int32s
+    floats: int
+    bag_floats: int
+    max_floats: int
+    def shares(self) -> list[Share]: ...
+    def outputs(self) -> _Int64s:
+        """Flat lines of (first float, bags, dim), by the caller's features."""
+    def total_counts(self, counts: _Counts, /) -> _Counts: ...
+    def pool(self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /) -> _Floats: ...
+
+class GradientSums:
+    def __init__(
+        self,
+        batch: Batch,
+        arrays: Sequence[_Floats],
+        where: _Int64s | None,
+        weights: _Floats | None,
+        winners: _Int32s,
+        copy: bool,
+        /,
+    ) -> None: ...
+    def are_moderate(self) -> bool: ...
+    def add_up(self) -> tuple[_Floats, bool]: ...
+    def part(self, rank: int, /) -> _Flat: ...
+
+class TableSpec:
+    def __init__(
+        self,
+        number: int,
+        dim: int,
+        policy: Policy,
+        initializer: Initializer,
+        rule: Rule,
+        weight_decay: float,
+        eps: float,
+        beta2: float,
+        /,
     ) -> None: ...
 
+class Schema:
+    def __init__(self, specs: Sequence[TableSpec], /) -> None: ...
+    def find_unknown(self, share: Share, /) -> int | None: ...
+
+class Footprint:
+    def __init__(self, index: int, rows: int, /) -> None: ...
+    index: int
+    rows: int
+
 class Rows:
-    def __init__(self, dim: int, rule: Rule, initializer: Initializer, /) -> None: ...
+    state_dim: int
     def reserve(self, slots: int, /) -> None: ...
-    def read(self, ids: _Int64s, slots: _Int32s, zero_missing: bool, out: _Floats, /) -> None: ...
-    def read_bags(
-        self,
-        ids: _Int64s,
-        slots: _Int32s,
-        inverse: _Int32s,
-        starts: _Int32s,
-        zero_missing: bool,
-        out: _Floats,
-        /,
-    ) -> None: ...
-    def apply(
-        self, ids: _Int64s, slots: _Int32s, fresh: _Bytes, grads: _Floats, h: Hyperparameters, /
-    ) -> None: ...
-    def apply_sums(
-        self,
-        ids: _Int64s,
-        slots: _Int32s,
-        fresh: _Bytes,
-        terms: _Floats,
-        index: _Int32s,
-        starts: _Int32s,
-        weights: _Floats | None,
-        h: Hyperparameters,
-        /,
-    ) -> None: ...
     def copy_out(self, slots: _Int32s, weights: _Floats, state: _Floats | None, /) -> None: ...
     def copy_in(self, slots: _Int32s, weights: _Floats, state: _Floats | None, /) -> None: ...
+
+class OpenTable:
+    number: int
+    ordinal: int
+    last_change: int
+    index: TableIndex
+    rows: Rows
+    def footprint(self) -> Footprint: ...
+    def growth(self, rows: int, pending: int, /) -> Footprint: ...
+
+class StepPlan:
+    growth: Footprint
+    overflow: int | None
+    too_large: int | None
+    changed: list[int]
+    slots: _Int32s
+    outcomes: _Bytes
+    def slot_ends(self) -> _Int64s: ...
+    def rejected(self) -> list[tuple[int, int]]:
+        """(table number, new IDs that found no room), for the tables that had any."""
+
+class ShardIndex:
+    def __init__(self, first_bucket: int, buckets: int, format: RowFormat, /) -> None: ...
+    footprint: Footprint
+    open_count: int
+    def declare(self, schema: Schema, /) -> None: ...
+    def at(self, ordinal: int, /) -> OpenTable: ...
+    def open(self, number: int, /) -> OpenTable: ...
+    def recount(self, table: OpenTable, /) -> None: ...
+    def ordinals(self, share: Share, /) -> _Int64s:
+        """Of the share's tables; -1 for one that is not open."""
+    def find(self, share: Share, /) -> None: ...
+    def initial_vectors(self, share: Share, positions: _Int32s, /) -> _Floats: ...
+    def plan(self, share: Share, kind: int, step: int, clock: int, /) -> StepPlan: ...
+    def reserve(self, plan: StepPlan, /) -> None: ...
+    def commit(self, plan: StepPlan, counts: _Counts | None, watched: int | None, /) -> None: ...
+
+class HostEngine:
+    def __init__(self, first_bucket: int, buckets: int, format: RowFormat, /) -> None: ...
+    index: ShardIndex
+    def read(self, share: Share, zero_missing: bool, /) -> _Flat: ...
+    def reserve(self, plan: StepPlan, /) -> None: ...
+    def commit(
+        self,
+        plan: StepPlan,
+        values: _Flat | None,
+        counts: _Counts | None,
+        lr: _Doubles | None,
+        momentum: _Doubles | None,
+        state: _Floats | None,
+        state_dims: _Int32s | None,
+        watched: int | None,
+        before_rows: Callable[[StepPlan], object],
+        /,
+    ) -> None:
+        """`before_rows` is called only if a step is `watched`."""
 
 class Policy:
     def __init__(
@@ -157,7 +267,9 @@ class TableIndex:
         """An upper estimate of what so many more records add to `bytes`."""
     def rejected(self) -> int: ...
     def counters(self) -> _Int64s:
-        """A writable view: (evicted, expired, rejected) per bucket."""
+        """Flat lines of (evicted, expired, rejected) per bucket. It is empty if all are zero."""
+    def set_counters(self, lines: _Int64s, /) -> None:
+        """From lines of (bucket, evicted, expired, rejected)."""
     def bucket_sizes(self, pending: bool, out: _Int64s, /) -> None: ...
     def sorted_slots(self, pending: bool, first: int, last: int, out: _Int32s, /) -> None: ...
     def read(self, pending: bool, slots: _Int32s, ids: _Int64s, usage: _Int64s, /) -> None: ...

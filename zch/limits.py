@@ -9,6 +9,7 @@ MAX_CLOCK = 2**63 - 1
 MAX_TRAINERS = 4_096
 # Positions in a batch and slots in a shard are int32.
 MAX_IDS_PER_CALL = 2**28
+MAX_BATCH_IDS = 2**31 - 2  # Over all tables of a call.
 MAX_SLOTS = 2**31 - 1
 # The rows that one lookup returns, and the part of them that one worker sends.
 MAX_LOOKUP_BYTES = 16 * 2**30

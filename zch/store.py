@@ -1,46 +1,41 @@
-"""`Store`: the public face, in tensors. Embedded and connected stores share all of it."""
+"""`Store` and `connect`: the tensor face of a client."""
 
-import contextlib
-import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
+import numpy as np
 import torch
 
-from zch import checks, tensors
+from zch import checks, limits, tensors
 from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
-from zch.checkpoint.reader import Checkpoint, open_checkpoint
-from zch.checkpoint.reshard import verify
-from zch.client import inputs, persistence, reads
-from zch.client.fleet import Fleet
-from zch.client.prefetching import Prefetches
-from zch.client.signals import uninterrupted
-from zch.client.team import Team
-from zch.client.writer import Proposal, Writer
-from zch.core.batch import Batch, Gradients
-from zch.core.recent import Recent
+from zch.checkpoint.reader import open_checkpoint
+from zch.client import reads, saving
+from zch.client.client import Client, check_lookup_size
+from zch.client.writer import StepOptions
+from zch.core import native
+from zch.core.batch import Bags, Batch
+from zch.core.declarations import state_dim
+from zch.core.gradients import Gradients
 from zch.core.records import StoreState, check_seed
-from zch.core.routing import ALL_BUCKETS, BUCKETS, check_world_size
+from zch.core.routing import ALL_BUCKETS, BUCKETS
+from zch.core.rows import Missing
+from zch.engine.placement import place
+from zch.engine.records import TableStats
+from zch.engine.tensor.streams import StreamFuture
 from zch.errors import InvalidInput
-from zch.shard.interface import (
-    Header,
-    Kind,
-    Missing,
-    Selection,
-    Shard,
-    TableStats,
-    TrainerRank,
-    Version,
-)
-from zch.shard.local import LocalShard
+from zch.shard.interface import TrainerRank
 from zch.tables import Table, by_name
-
-T = TypeVar("T")
+from zch.transport.grpc.array_codec import WIRE_DTYPES
+from zch.transport.grpc.credentials import Credentials, FilePath
+from zch.transport.grpc.transport import GrpcTransport
+from zch.transport.local import LocalTransport
 
 DEFAULT_TIMEOUT = 60.0
+_MAX_TIMEOUT = 10**6
+_MOST_IDS_KEPT = 2**21
 
 
 class Store:
@@ -68,8 +63,8 @@ class Store:
         trainers: int | None = None,
     ) -> None:
         state = StoreState(check_seed(seed), by_name(tables))
-        self._embed(_local_shards(world_size, device, backend), state, trainers)
-        self._check_may_write()
+        self._embed(LocalTransport(world_size, place(device, backend)), state, trainers)
+        self._client.check_may_write()
 
     @classmethod
     def load(
@@ -93,52 +88,46 @@ class Store:
         """
         with open_checkpoint(path) as checkpoint:
             manifest = checkpoint.manifest
-            state = persistence.state_to_load(checkpoint, tables)
+            state = saving.state_to_load(checkpoint, tables)
             if seed is not None and check_seed(seed) != state.seed:
                 raise InvalidInput(f"{path} has seed {state.seed}, not {seed}; leave seed out")
             size = manifest.world_size if world_size is None else world_size
-            shards, origin = _local_shards(size, device, backend), manifest.checksum
-            for shard in shards:
-                shard.start_from(origin, state, checkpoint.chunks(shard.buckets), allow_drop)
+            transport = LocalTransport(size, place(device, backend))
+            for shard in transport.local_shards:
+                shard.start_from(
+                    manifest.checksum, state, checkpoint.chunks(shard.buckets), allow_drop
+                )
         store = cls.__new__(cls)
-        store._embed(shards, state, trainers)
+        store._embed(transport, state, trainers)
         return store
 
-    def _embed(self, shards: list[LocalShard], state: StoreState, trainers: int | None) -> None:
+    def _embed(self, transport: LocalTransport, state: StoreState, trainers: int | None) -> None:
         if trainers not in (None, 1):
             raise InvalidInput(
                 f"an embedded store has one trainer, not {trainers}; use zch.connect"
             )
-        fleet = Fleet(shards, DEFAULT_TIMEOUT)
-        fleet.open(state.tables, state.seed)
-        placement = shards[0].placement
-        self._placement = (
-            placement.device,
-            None if placement.backend == "auto" else placement.backend,
-        )
-        self._attach(fleet, TrainerRank(), may_diverge=trainers is None)
+        client = Client(transport)
+        client.session.open(state.tables, state.seed)
+        if trainers is None:
+            client.check_may_write = _refuse_to_diverge
+        self._attach(client)
 
-    def _attach(self, fleet: Fleet, seat: TrainerRank, may_diverge: bool = False) -> None:
-        self._fleet = fleet
-        self._team = Team(fleet, seat)
-        self._writer = Writer(fleet, self._team)
-        self._may_diverge = may_diverge
-        self._turn = threading.RLock()
-        self._looked_up: Recent[Batch] = Recent()
-        self._prefetches = Prefetches()
-        self._restored_rates: dict[str, float] = {}
+    def _attach(self, client: Client) -> None:
+        self._client = client
+        # `update` has no handle to its lookup, and is most often of the last one's IDs.
+        self._last_batch: Batch | None = None
 
     @property
     def tables(self) -> Mapping[str, Table]:
-        return types.MappingProxyType(self._fleet.tables)
+        return types.MappingProxyType(self._client.tables)
 
     @property
     def world_size(self) -> int:
-        return len(self._fleet.shards)
+        return self._client.world_size
 
     @property
     def seed(self) -> int:
-        return self._fleet.seed
+        return self._client.session.schema.seed
 
     @property
     def step(self) -> int:
@@ -146,11 +135,7 @@ class Store:
 
         With several trainers, that is settled only by their next step or `save`.
         """
-        with self._turn:
-            self._writer.settle()
-            if not self._fleet.epoch and self._fleet.remote:
-                return reads.settled_step(self._fleet)
-            return self._fleet.version.step
+        return self._client.current_step()
 
     def lookup(
         self, ids: Mapping[str, Any], *, missing: Literal["initial", "zeros"] = "initial"
@@ -170,33 +155,36 @@ class Store:
         for it. So rows that are prefetched before a step, and used after it, are one step stale.
         """
         read = self._looking_up(ids, missing)
-        return self._in_background(read, filter(None, map(_gpu_of, ids.values())))
-
-    def _in_background(self, read: Callable[[], T], devices: Iterable[torch.device]) -> "Future[T]":
-        with self._turn:
-            return self._prefetches.start(tensors.on_these_streams(read, devices))
+        future: StreamFuture[dict[str, torch.Tensor]]
+        future = StreamFuture(map(tensors.device_of, ids.values()))
+        self._client.in_background(lambda: future.run(read, dict.values), future)
+        return future
 
     def _looking_up(self, ids: Any, missing: Any) -> Callable[[], dict[str, torch.Tensor]]:
         """Checks and copies the arguments, and returns the rest of the work."""
         mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
-        arrays = {
-            name: inputs.ids_for(self._fleet.table(name), values)
-            for name, values in inputs.mapping("a lookup", ids, '{"user": ids}').items()
-        }
-        flat = {name: array.reshape(-1) for name, array in arrays.items()}
-        devices = {name: _gpu_of(ids[name]) for name in arrays}
-        read = reads.begin_lookup(self._fleet, flat, mode, devices, self._looked_up)
-        shapes = {name: array.shape for name, array in arrays.items()}
-        return lambda: {
-            name: tensors.as_tensor(rows.reshape(*shapes[name], rows.shape[1]))
-            for name, rows in read().items()
-        }
+        names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
+        tables, given = self._client.session.select(names), list(ids.values())
+        arrays, devices = tensors.ids_for(names, given), list(map(tensors.device_of, given))
+        check_lookup_size(int(tables.dims[tables.of_feature] @ np.array([a.size for a in arrays])))
+        batch = Batch(tables, Bags.unpooled(arrays), self.world_size)
+        shapes, device = [array.shape for array in arrays], tensors.working_device(devices)
+
+        def read() -> dict[str, torch.Tensor]:
+            with self._client.lookup(batch, mode) as found:
+                rows, _ = tensors.pool(found, None, shapes, device)
+            self._last_batch = found.batch if batch.bags.ids.size <= _MOST_IDS_KEPT else None
+            if len(set(devices)) > 1:
+                rows = list(map(torch.Tensor.to, rows, devices))
+            return dict(zip(names, rows, strict=True))
+
+        return read
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
         """Whether each ID has a row."""
-        array = inputs.ids_for(self._fleet.table(table), ids)
-        found = reads.contains(self._fleet, table, array.reshape(-1))
-        return torch.from_numpy(found.reshape(array.shape)).to(_gpu_of(ids) or "cpu")
+        (array,) = tensors.ids_for([self._client.session.table(table).name], [ids])
+        found = self._client.contains(table, array)
+        return torch.from_numpy(found.reshape(array.shape)).to(tensors.device_of(ids))
 
     def update(
         self,
@@ -213,35 +201,25 @@ class Store:
             clock: The time that `ttl` is measured in. It never decreases.
             allow_clock_leap: Accepts a clock that grows a hundredfold and expires a whole table.
         """
-        self._update(lambda: self._summed(gradients), lr, {}, clock, allow_clock_leap)
+        with self._client.checking_input():
+            summed = self._summed(gradients)
+        self._client.update(summed, StepOptions(lr, {}, clock, allow_clock_leap))
 
-    def _summed(self, gradients: Any) -> dict[str, Gradients]:
-        return inputs.summed_gradients(self._fleet, gradients, self._looked_up)
-
-    def _update(
-        self,
-        gradients: Callable[[], Mapping[str, Gradients]],
-        lr: Any,
-        momentum: Mapping[str, Any],
-        clock: int | None,
-        allow_clock_leap: bool,
-    ) -> None:
-        def propose() -> Proposal:
-            summed = gradients()
-            if not self._team.alone and isinstance(lr, Mapping):
-                # So that the workers compare a learning rate that this trainer does not use.
-                unused = {name: ((), ()) for name in lr if name not in summed}
-                summed = {**summed, **self._summed(unused)}
-            changes = inputs.update_changes(self._fleet, summed, lr, momentum)
-            return inputs.proposal(changes, clock, allow_clock_leap)
-
-        self._take_step(Kind.UPDATE, propose)
-
-    def _gradient_norm(self, gradients: Mapping[str, Gradients]) -> float:
-        with self._turn:
-            return self._writer.gradient_norm(
-                lambda: Proposal(inputs.update_changes(self._fleet, gradients, 0, {}))
-            )
+    def _summed(self, gradients: Any) -> Gradients:
+        names = tuple(tensors.mapping("an update", gradients, '{"user": (ids, grads)}'))
+        tables, pairs = self._client.session.select(names), list(gradients.values())
+        for name, pair in zip(names, pairs, strict=True):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
+        arrays = tensors.ids_for(names, [ids for ids, _ in pairs])
+        rows = [
+            tensors.rows_for(table, "gradients", values, ids, table.dim)
+            for table, (_, values), ids in zip(tables.by_feature, pairs, arrays, strict=True)
+        ]
+        bags, batch = Bags.unpooled(arrays), self._last_batch
+        if batch is None or not batch.is_of(tables, bags):
+            batch = Batch(tables, bags, self.world_size)
+        return Gradients(batch, batch.native.counts, tensors.summed(batch, rows))
 
     def assign(
         self,
@@ -257,48 +235,30 @@ class Store:
 
         It bypasses `min_count`, and refuses duplicates and more IDs than there is room for.
         """
-
-        def propose() -> Proposal:
-            change = inputs.assign_change(self._fleet.table(table), ids, weights, state)
-            return inputs.proposal({table: change}, clock, allow_clock_leap)
-
-        self._take_step(Kind.ASSIGN, propose)
+        with self._client.checking_input():
+            declared = self._client.session.table(table)
+            (array,) = tensors.ids_for([table], [ids])
+            weights = tensors.host_rows_for(declared, "weights", weights, array, declared.dim)
+            if state is not None:
+                width = state_dim(declared)
+                if width == 1 and tuple(getattr(state, "shape", ())) == array.shape:
+                    state = state[..., None]
+                state = tensors.host_rows_for(declared, "state", state, array, width)
+        options = StepOptions(clock=clock, allow_clock_leap=allow_clock_leap)
+        self._client.assign(declared, array, weights, state, options)
 
     def remove(self, table: str, ids: Any) -> None:
         """Forgets IDs, in one step. Unknown ones are passed over."""
-
-        def propose() -> Proposal:
-            change = inputs.remove_change(self._fleet.table(table), ids)
-            return Proposal({table: change})
-
-        self._take_step(Kind.REMOVE, propose)
-
-    def _take_step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
-        self._check_may_write()
-        with self._writing():
-            self._writer.step(kind, propose)
-
-    @contextlib.contextmanager
-    def _writing(self, changes_rows: bool = True) -> Iterator[None]:
-        with self._turn:
-            if changes_rows:
-                self._prefetches.wait()
-            with contextlib.nullcontext() if self._fleet.remote else uninterrupted():
-                yield
-
-    def _check_may_write(self) -> None:
-        if self._may_diverge and (trainers := distributed_seat().trainers) > 1:
-            raise InvalidInput(
-                f"each of the {trainers} ranks of torch.distributed would train its own copy of an "
-                "embedded store, and they would diverge. Start workers with `zch serve` and use "
-                "zch.connect; or pass trainers=1 if this store is meant for this rank alone"
-            )
+        with self._client.checking_input():
+            declared = self._client.session.table(table)
+            (array,) = tensors.ids_for([table], [ids])
+        self._client.remove(declared, array)
 
     def export(
         self, table: str, *, buckets: range | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """A table's IDs in ascending order, and their weights; all, or those of some buckets."""
-        self._fleet.table(table)
+        self._client.session.table(table)
         buckets = ALL_BUCKETS if buckets is None else buckets
         if not (
             isinstance(buckets, range)
@@ -308,18 +268,16 @@ class Store:
             raise InvalidInput(
                 f"buckets must be a range(start, stop) within {BUCKETS}, not {checks.show(buckets)}"
             )
-        with self._turn:
-            ids, weights = reads.export(self._fleet, table, buckets)
+        ids, weights = self._client.export(table, buckets)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
     def stats(self) -> dict[str, TableStats]:
         """Per table: rows, max_rows, bytes, pending, evicted, expired, rejected and backend."""
-        return reads.stats(self._fleet)
+        return reads.stats(self._client.session)
 
     def digest(self) -> str:
         """A hash of the step, the tables and all records. The world size plays no part."""
-        with self._turn:
-            return reads.digest(self._fleet)[1]
+        return self._client.digest()
 
     def save(self, path: PathLike, *, extra: Any = None, delta: bool = False) -> None:
         """Writes a checkpoint, in one atomic commit, on this machine (that of trainer 0).
@@ -329,48 +287,18 @@ class Store:
             delta: Adds only what has changed since the checkpoint at `path` was saved, and keeps
                 its `extra` unless one is given. With nothing to add to, it saves in full.
         """
-
-        def write() -> None:
-            encoded = None if extra is None else encode_extra(extra)
-            persistence.save(
-                self._fleet, path, encoded, checks.one_of("delta", delta, (False, True))
-            )
-
-        with self._writing(changes_rows=False):
-            self._fleet.check_open()
-            self._writer.settle_together()
-            self._team.lead("save", write)
+        self._client.save(path, lambda: None if extra is None else encode_extra(extra), delta)
 
     def restore(
         self, path: PathLike, *, tables: Iterable[Table] | None = None, allow_drop: bool = False
     ) -> None:
         """Replaces all that the store holds with a checkpoint. See `load` for the options."""
-        try:
-            ours, refusal = by_name(() if tables is None else tables), None
-        except InvalidInput as error:
-            ours, refusal = {}, error
-        opened: list[tuple[Checkpoint, StoreState]] = []
-        with self._writing(), contextlib.ExitStack() as stack:
-
-            def read_manifest() -> int:
-                checkpoint = stack.enter_context(open_checkpoint(path))
-                opened.append((checkpoint, persistence.state_to_load(checkpoint, ours.values())))
-                if self._writer.would_depose():  # Only a sound checkpoint is worth that.
-                    verify(checkpoint)
-                return checkpoint.state.step
-
-            def prepare(shard: Shard, header: Header, version: Version) -> None:
-                persistence.prepare_restore(shard, header, version, *opened[0], allow_drop)
-
-            self._fleet.check_open()
-            self._writer.replace(self._team.lead("open", read_manifest, refusal), prepare)
-            self._restored_rates = {name: table.optimizer.lr for name, table in ours.items()}
+        self._client.restore(path, tables, allow_drop)
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""
-        self._prefetches.wait()
-        self._fleet.close()
-        self._looked_up = Recent()
+        self._client.close()
+        self._last_batch = None
 
     def __enter__(self) -> Self:
         return self
@@ -379,20 +307,9 @@ class Store:
         self.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        if self._fleet.remote:
-            raise InvalidInput(
-                "a connected store cannot be copied, as the copy's rows would go on changing; "
-                "save it and use Store.load, or share the model rather than copy it"
-            )
-        shards = _local_shards(self.world_size, *self._placement)
-        dump = reads.streams(self._fleet, lambda shard, header: shard.dump(header, Selection()))
-        with self._turn, dump as opened:
-            state = reads.state_of(self._fleet, opened)
-            for shard, stream in zip(shards, opened, strict=True):
-                shard.start_from("", state, stream.items)
-        copy = type(self).__new__(type(self))
-        copy._embed(shards, state, None if self._may_diverge else 1)
-        return copy
+        client = self._client.copied()
+        client.check_may_write = self._client.check_may_write
+        return store_over(client, type(self))
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(
@@ -401,21 +318,108 @@ class Store:
         )
 
     def __repr__(self) -> str:
-        where = "connected" if self._fleet.remote else "embedded"
-        names = checks.show(list(self._fleet.tables))
+        where, names = self._client.transport.kind, checks.show(list(self._client.tables))
         return f"<zch.Store, {where}, world size {self.world_size}, tables {names}>"
 
 
-def distributed_seat() -> TrainerRank:
+S = TypeVar("S", bound=Store)
+
+
+def store_over(client: Client, kind: type[S]) -> S:
+    """The tensor face of a client that is open."""
+    store = kind.__new__(kind)
+    store._attach(client)
+    return store
+
+
+def client_of(store: Store) -> Client:
+    """For the modules. It is no attribute, as all of `Store`'s are public for good."""
+    if not isinstance(store, Store):
+        raise InvalidInput(f"the first argument must be a zch.Store, not {checks.show(store)}")
+    return store._client
+
+
+def connect(
+    addresses: str | Iterable[str],
+    tables: Iterable[Table] | None = None,
+    *,
+    seed: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    rank: int | None = None,
+    trainers: int | None = None,
+    wire_dtype: Literal["float32", "bfloat16"] = "float32",
+    token: str | None = None,
+    token_file: FilePath | None = None,
+    tls_ca: FilePath | bool | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
+) -> Store:
+    """The store that some workers hold.
+
+    Args:
+        addresses: `host:port` of every worker, in any order, as a list or with commas.
+        tables: Created where the workers lack them, and checked otherwise. The store also has
+            the workers' other tables.
+        seed: By default the workers', or 0 for empty ones.
+        timeout: The seconds for which a call waits for a worker or for other trainers.
+        rank, trainers: This trainer's place among those that take each step together. They
+            default to those of `torch.distributed`, and else to a lone trainer.
+        wire_dtype: "bfloat16" halves the traffic, by rounding the rows of a lookup and each ID's
+            summed gradient. Stored rows stay float32, as do `assign`, `export` and `save`.
+        token, token_file: The workers' bearer token. By default `ZCH_TOKEN`; empty means none.
+        tls_ca: Turns TLS on. The PEM file of the CA that signed the workers' certificates, or
+            True for the system's roots.
+        tls_cert, tls_key: This client's PEM files, for workers that require mutual TLS.
+    """
+    trainer = _trainer_rank(rank, trainers)
+    timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
+    checks.one_of("wire_dtype", wire_dtype, tuple(WIRE_DTYPES))
+    credentials = Credentials.load(token, token_file, tls_ca, tls_cert, tls_key)
+    return connect_with(addresses, tables, seed, timeout, trainer, credentials, wire_dtype)
+
+
+def connect_with(
+    addresses: str | Iterable[str],
+    tables: Iterable[Table] | None,
+    seed: int | None,
+    timeout: float,
+    trainer: TrainerRank,
+    credentials: Credentials | None,
+    wire_dtype: str = "float32",
+) -> Store:
+    native.configure()
+    native.core.keep_freed_memory()
+    declared = by_name(() if tables is None else tables)
+    client = Client(GrpcTransport(addresses, timeout, credentials, wire_dtype), trainer)
+    try:
+        client.session.open(declared, None if seed is None else check_seed(seed))
+    except BaseException:
+        client.close()
+        raise
+    return store_over(client, Store)
+
+
+def _trainer_rank(rank: int | None, trainers: int | None) -> TrainerRank:
+    default = distributed_rank()
+    count = default.trainers if trainers is None else trainers
+    count = checks.integer("trainers", count, 1, limits.MAX_TRAINERS)
+    if rank is None and count not in (1, default.trainers):
+        raise InvalidInput(f"with trainers={count}, also pass this trainer's rank=")
+    if rank is None:
+        rank = default.rank if count > 1 else 0
+    return TrainerRank(checks.integer(f"with trainers={count}, rank", rank, 0, count - 1), count)
+
+
+def distributed_rank() -> TrainerRank:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return TrainerRank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return TrainerRank()
 
 
-def _local_shards(world_size: int, device: object, backend: str | None) -> list[LocalShard]:
-    size = check_world_size(world_size)
-    return [LocalShard(rank, size, str(device), backend, embedded=True) for rank in range(size)]
-
-
-def _gpu_of(ids: Any) -> torch.device | None:
-    return ids.device if isinstance(ids, torch.Tensor) and not tensors.is_host(ids.device) else None
+def _refuse_to_diverge() -> None:
+    if (trainers := distributed_rank().trainers) > 1:
+        raise InvalidInput(
+            f"each of the {trainers} ranks of torch.distributed would train its own copy of an "
+            "embedded store, and they would diverge. Start workers with `zch serve` and use "
+            "zch.connect; or pass trainers=1 if this store is meant for this rank alone"
+        )

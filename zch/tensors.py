@@ -1,18 +1,25 @@
-"""`arrays`' operations for rows on a GPU, and the copies between it and the host."""
+"""Between users' tensors and the client's arrays, on the host or on a GPU."""
 
-import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from zch.core.native import Int32s
+from zch.core import pooling
+from zch.core.batch import Batch
+from zch.core.ids import as_ids, is_plain, ready_array
+from zch.core.native import Floats, Int32s, Int64s
+from zch.core.pooling import DeferredSums, Sums
+from zch.engine.tensor import pooling as device_pooling
+from zch.engine.tensor.copies import download, upload
+from zch.errors import InvalidInput
+from zch.limits import MAX_IDS_PER_CALL
+from zch.tables import Table
+from zch.transport.transport import Lookup
 
-T = TypeVar("T")
-
-# torch keeps every pinned buffer for reuse, so bulk copies go without one.
-_MOST_PINNED_BYTES = 64 * 2**20
+CPU = torch.device("cpu")
+Shape = tuple[int, ...]
 
 
 def is_host(device: torch.device) -> bool:
@@ -20,67 +27,164 @@ def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def upload(array: Any, device: torch.device) -> torch.Tensor:
-    """It may share the array's memory. To a GPU it goes through a pinned buffer, without a wait."""
-    if isinstance(array, torch.Tensor):
-        return array.to(device)
-    if device.type != "cuda" or array.nbytes > _MOST_PINNED_BYTES:
-        return torch.from_numpy(np.require(array, requirements=("C", "W"))).to(device)
-    # torch recycles pinned buffers, each once the copy from it has finished.
-    dtype = getattr(torch, array.dtype.name)
-    staging = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
-    staging.numpy()[...] = array
-    return staging.to(device, non_blocking=True)
+def device_of(values: Any) -> torch.device:
+    return values.device if isinstance(values, torch.Tensor) else CPU
 
 
-def download(tensor: torch.Tensor) -> Any:
-    if tensor.device.type != "cuda" or tensor.nbytes > _MOST_PINNED_BYTES:
-        return tensor.contiguous().numpy(force=True)
-    staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    staging.copy_(tensor.detach(), non_blocking=True)
-    torch.cuda.current_stream(tensor.device).synchronize()
-    return staging.numpy()
+def working_device(devices: Sequence[torch.device]) -> torch.device:
+    """Where a call pools and sums: only distinct IDs' rows travel there and back."""
+    return next((device for device in dict.fromkeys(devices) if not is_host(device)), CPU)
 
 
-def placed(rows: Any, device: torch.device) -> Any:
-    """Rows in the form in which `arrays` works on them at that device."""
-    if not is_host(device):
-        return upload(rows, device).detach().contiguous()
+def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"{what} must be a dict such as {example}, not a {type(value).__name__}")
+    return value
+
+
+def on_host_together(values: Sequence[Any]) -> Sequence[Any]:
+    """The integer tensors of a GPU come in one copy, as each would make the host wait."""
+    if not torch.cuda.is_initialized():
+        return values
+    by_device: dict[torch.device, list[int]] = {}
+    for at, value in enumerate(values):
+        on_gpu = type(value) is torch.Tensor and value.is_cuda and is_plain(value)
+        if (
+            on_gpu
+            and value.dtype in (torch.int64, torch.int32)
+            and value.numel() <= MAX_IDS_PER_CALL
+        ):
+            by_device.setdefault(value.device, []).append(at)
+    moved = list(values)
+    for places in by_device.values():
+        flat = torch.from_numpy(download(torch.cat([values[at].reshape(-1) for at in places])))
+        for at, part in zip(places, flat.split([values[at].numel() for at in places]), strict=True):
+            moved[at] = part.view(values[at].shape)
+    return moved
+
+
+def ids_for(names: Sequence[str], values: Sequence[Any]) -> list[Int64s]:
+    """Each table's, in the shape that they were given in."""
+    pairs = zip(names, on_host_together(values), strict=True)
+    return [as_ids(ids, f"the IDs for table {name!r}") for name, ids in pairs]
+
+
+def rows_for(
+    table: Table, what: str, values: Any, ids: Int64s, width: int
+) -> Floats | torch.Tensor:
+    """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
+    shape = *ids.shape, width
+    ready: Floats | None = ready_array(values, torch.float32)
+    if ready is not None and ready.shape == shape:
+        return ready.reshape(ids.size, width)
+    where = f"table {table.name!r}: {what}"
+    if isinstance(values, torch.Tensor):
+        if values.is_complex() or not is_plain(values):
+            raise InvalidInput(f"{where} must be a dense tensor of real numbers")
+    elif np.ma.is_masked(values):
+        raise InvalidInput(f"{where} must have no masked entries; fill them")
+    else:
+        try:
+            values = np.asarray(values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InvalidInput(f"{where} must be a tensor of shape {shape}: {error}") from None
+    if tuple(values.shape) != shape and (ids.size or 0 not in values.shape):
+        raise InvalidInput(
+            f"{where} must have shape {shape}, one row per ID, not {tuple(values.shape)}"
+        )
+    if isinstance(values, torch.Tensor) and not is_host(values.device):
+        return values.detach().to(torch.float32).reshape(ids.size, width)
+    if isinstance(values, torch.Tensor):
+        dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+        values = values.detach().to(dtype).numpy(force=True)
+    elif values.dtype.kind not in "fiu":
+        raise InvalidInput(f"{where} must be real numbers, not {values.dtype}")
+    return _as_float32(values).reshape(ids.size, width)
+
+
+def _as_float32(values: Any) -> Floats:
+    """Rounds to nearest, whatever `torch.set_flush_denormal` has done to this thread."""
+    with np.errstate(over="ignore", under="ignore"):  # The infinities are refused later.
+        rows: Floats = np.require(values, np.float32, ("C", "A", "E"))
+        if values.dtype.kind == "f" and values.itemsize > 4 and np.float32(2.0**-140) == 0:
+            # A denormal's bits are its multiple of 2^-149, and the flushed zero kept its sign.
+            tiny = np.abs(values) < 2.0**-126
+            multiples = np.rint(np.abs(values[tiny]) * 2.0**149).astype(np.uint32)
+            rows.view(np.uint32)[tiny] |= multiples
+    return rows
+
+
+def host_rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Floats:
+    rows = rows_for(table, what, values, ids, width)
     return download(rows) if isinstance(rows, torch.Tensor) else rows
 
 
-def as_tensor(rows: Any) -> torch.Tensor:
-    return rows if isinstance(rows, torch.Tensor) else torch.from_numpy(rows)
+def summed(batch: Batch, gradients: Sequence[Floats | torch.Tensor]) -> Sums:
+    """Of what `rows_for` gave for each feature. The arrays must not change until the step."""
+    on_host = [rows for rows in gradients if isinstance(rows, np.ndarray)]
+    if len(on_host) == len(gradients):
+        return DeferredSums(batch, on_host)
+    device = next(rows.device for rows in gradients if isinstance(rows, torch.Tensor))
+    moved = [upload(rows, device) for rows in gradients]
+    return device_pooling.sum_gradients(batch, moved, None, {}, device)
 
 
-def gather(rows: torch.Tensor, index: Int32s) -> torch.Tensor:
-    return rows.index_select(0, upload(index, rows.device))
+class Pooled(Protocol):
+    """What a lookup's pooling leaves for its gradients."""
+
+    def kept(self) -> list[torch.Tensor]:
+        """Those of its tensors that may be on a GPU."""
+
+    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
+        """From a float32 tensor per feature, on the working device. The sums outlast them."""
 
 
-def sum_segments(rows: torch.Tensor, index: Int32s, starts: Int32s, weights: Any) -> torch.Tensor:
-    """`embedding_bag` adds a bag's rows in order; `index_add_` on a GPU would not."""
-    if not index.size:
-        return rows.new_zeros(starts.size - 1, rows.shape[1])
-    if weights is not None:  # Apart from the sum, or the two might be fused.
-        rows = gather(rows, index) * upload(weights, rows.device)[:, None]
-        index = np.arange(index.size, dtype=np.int32)
-    positions, offsets = upload(index, rows.device), upload(starts[:-1], rows.device)
-    return torch.nn.functional.embedding_bag(positions, rows, offsets, mode="sum")
+def pool(
+    lookup: Lookup, weights: torch.Tensor | None, shapes: Sequence[Shape], device: torch.device
+) -> tuple[list[torch.Tensor], Pooled]:
+    """A tensor per feature, of its shape and then its dim.
+
+    To torch they are separate tensors, not views, so users may change them in place.
+    """
+    batch = lookup.batch
+    lines = zip(batch.outputs(), shapes, strict=True)
+    if is_host(device):
+        array = None if weights is None else weights.numpy()
+        floats, winners = pooling.pool(batch, lookup.rows(), array)
+        parts = [floats[at : at + n * dim].reshape(*shape, dim) for (at, n, dim), shape in lines]
+        return list(map(torch.from_numpy, parts)), _PooledOnHost(batch, array, winners)
+    flat, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)
+    outputs = [flat[at : at + n * dim].view(*shape, dim).data for (at, n, dim), shape in lines]
+    return outputs, _PooledOnDevice(batch, weights, by_dim, device)
 
 
-def join(parts: Any) -> torch.Tensor:
-    device = next(part.device for part in parts if isinstance(part, torch.Tensor))
-    return torch.cat([upload(part, device) for part in parts])
+class _PooledOnHost(NamedTuple):
+    batch: Batch
+    weights: Floats | None
+    winners: Int32s
+
+    def kept(self) -> list[torch.Tensor]:
+        return []
+
+    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
+        # A slice of a wider gradient, as `cat` gives, is read where it is.
+        arrays = [
+            (g if g.dim() == 2 and g.stride(1) == 1 else g.contiguous()).numpy(force=True)
+            for g in gradients
+        ]
+        return pooling.lasting_sums(self.batch, arrays, self.weights, self.winners)
 
 
-def on_these_streams(work: Callable[[], T], devices: Iterable[torch.device]) -> Callable[[], T]:
-    """For another thread, which would else use the default streams, out of order with ours."""
-    streams = [torch.cuda.current_stream(d) for d in set(devices) if d.type == "cuda"]
+class _PooledOnDevice(NamedTuple):
+    batch: Batch
+    weights: torch.Tensor | None
+    winners: dict[int, torch.Tensor]
+    device: torch.device
 
-    def run() -> T:
-        with contextlib.ExitStack() as stack:
-            for stream in streams:
-                stack.enter_context(torch.cuda.stream(stream))
-            return work()
+    def kept(self) -> list[torch.Tensor]:
+        return [*self.winners.values(), *([] if self.weights is None else [self.weights])]
 
-    return run
+    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
+        return device_pooling.sum_gradients(
+            self.batch, gradients, self.weights, self.winners, self.device
+        )

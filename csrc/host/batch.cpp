@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <utility>
-#include <vector>
+#include <stdexcept>
 
 #include "host/threads.hpp"
 
@@ -12,190 +11,255 @@ namespace zch {
 namespace {
 
 constexpr std::size_t kIdsPerPart = 8192, kMostParts = 8;
-// A run of so many entries has a hash table that fits the first-level cache.
-constexpr std::int32_t kRun = 256;
+// A run of about so many entries has a hash table that fits the first-level cache.
+constexpr std::int32_t kRun = 192;
 
-using PerBucket = std::array<std::int32_t, kBuckets + 1>;
-
-// An entry is a position's place in the order by bucket, then position.
-struct Scratch {
-  std::vector<std::uint16_t> buckets;   // Per position.
-  std::vector<std::int32_t> positions;  // Per entry.
-  std::vector<std::int32_t> ranks;  // Per entry: where its ID is in the output, before `close_up`.
-};
-
-// Sorts by bucket first, so that the hash tables stay small. Each phase has a part per thread: a
-// range of positions or of buckets. No result depends on their number.
+// Sorts the positions by shard, table and bucket first, so that the hash tables stay small. An
+// *entry* is a place in that order. Each phase has a part per thread: a range of positions or of
+// entries. No result depends on their number.
 class Deduplication {
  public:
-  Deduplication(std::span<const Id> ids, const Distinct& out, Scratch& scratch)
-      : ids_(ids),
-        out_(out),
-        buckets_(scratch.buckets.data()),
-        positions_(scratch.positions.data()),
-        ranks_(scratch.ranks.data()),
-        parts_(std::clamp<std::size_t>(ids.size() / kIdsPerPart, 1,
-                                       std::min<std::size_t>(thread_count(), kMostParts))) {}
+  Deduplication(Batch& batch, std::size_t world_size)
+      : out_(batch),
+        ids_(batch.bags.ids.data()),
+        size_(batch.bags.positions()),
+        tables_(batch.bags.table_starts.size() - 1),
+        world_size_(world_size),
+        parts_(std::clamp<std::size_t>(size_ / kIdsPerPart, 1,
+                                       std::min<std::size_t>(thread_count(), kMostParts))),
+        buckets_(size_),
+        sorted_(size_),
+        ranks_(size_) {}
 
-  std::size_t run() {
+  // Returns the number of distinct IDs in each segment.
+  std::vector<std::size_t> run() {
+    cut_pieces();
     each_part(&Deduplication::count);
-    std::int32_t end = 0;
-    for (std::uint32_t bucket = 0; bucket <= kBuckets; ++bucket) {
-      first_entry_[bucket] = end;
-      for (std::size_t part = 0; part < parts_; ++part) {
-        end += std::exchange(next_[part][bucket], end);
-      }
-    }
-    make_cells();
+    place_entries();
     each_part(&Deduplication::sort);
     each_part(&Deduplication::collect);
-    const std::int32_t distinct = close_up();
+    close_up();
     each_part(&Deduplication::invert);
-    return distinct;
+    std::vector<std::size_t> sizes(world_size_ * tables_);
+    for (const Run& run : runs_) sizes[run.segment] += run.distinct;
+    return sizes;
   }
 
  private:
+  // The positions of one table in one part.
+  struct Piece {
+    std::size_t table, begin, end;
+  };
+  // The entries of some whole buckets of one segment.
+  struct Run {
+    std::int32_t begin, end;
+    std::size_t segment;
+    std::int32_t distinct = 0;
+  };
+  using PerBucket = std::array<std::int32_t, kBuckets>;
+
   void each_part(void (Deduplication::*phase)(std::size_t)) {
     parallel_for(parts_, 1, [&](std::size_t begin, std::size_t end) {
       while (begin < end) (this->*phase)(begin++);
     });
   }
 
-  std::int32_t first_position(std::size_t part) const { return ids_.size() * part / parts_; }
-  std::uint32_t first_bucket(std::size_t part) const { return kBuckets * part / parts_; }
+  std::int32_t first_of(std::size_t part) const { return size_ * part / parts_; }
 
-  // Sparse while it fits the cache, as a collision costs a mispredicted branch.
-  static std::size_t cells_for(std::size_t entries) {
-    return std::bit_ceil(std::max(16 * std::min<std::size_t>(entries, 2 * kRun), 2 * entries));
-  }
-
-  // Here, as the threads' phases must not throw.
-  void make_cells() {
+  void cut_pieces() {
     for (std::size_t part = 0; part < parts_; ++part) {
-      std::int32_t longest = std::min<std::size_t>(kRun, ids_.size());
-      for (std::uint32_t b = first_bucket(part), last = first_bucket(part + 1); b < last; ++b) {
-        longest = std::max(longest, first_entry_[b + 1] - first_entry_[b]);
-      }
-      cells_[part].assign(cells_for(longest), -1);
+      for_segments(out_.bags.table_starts, first_of(part), first_of(part + 1),
+                   [&](auto... piece) { pieces_.push_back({piece...}); });
+      first_piece_[part + 1] = pieces_.size();
     }
+    next_ = Buffer<PerBucket>(pieces_.size());
   }
 
   void count(std::size_t part) {
-    const std::int32_t begin = first_position(part), end = first_position(part + 1);
-    const Id* ids = ids_.data();
-    std::uint16_t* buckets = buckets_;
-    PerBucket& counts = next_[part] = {};
-    for (std::int32_t i = begin; i < end; ++i) ++counts[buckets[i] = mix_id(ids[i]) % kBuckets];
+    const Id* __restrict ids = ids_;
+    std::uint16_t* __restrict buckets = buckets_.data();
+    vectorized([=, begin = first_of(part), end = first_of(part + 1)] {
+      for (std::int32_t i = begin; i < end; ++i) buckets[i] = bucket_of(ids[i]);
+    });
+    for (std::size_t p = first_piece_[part]; p < first_piece_[part + 1]; ++p) {
+      PerBucket& counts = next_[p] = {};
+      for (std::size_t i = pieces_[p].begin; i < pieces_[p].end; ++i) ++counts[buckets[i]];
+    }
+  }
+
+  // Turns each piece's counts into its first entries, and cuts the entries into runs.
+  void place_entries() {
+    const std::size_t share = kBuckets / world_size_;
+    std::int32_t end = 0;
+    for (std::size_t rank = 0; rank < world_size_; ++rank) {
+      for (std::size_t first = 0, last = 0; first < pieces_.size(); first = last) {
+        while (last < pieces_.size() && pieces_[last].table == pieces_[first].table) ++last;
+        const std::size_t segment = rank * tables_ + pieces_[first].table;
+        end =
+            place_segment(next_.span(first, last), rank * share, (rank + 1) * share, segment, end);
+      }
+    }
+  }
+
+  std::int32_t place_segment(std::span<PerBucket> pieces, std::size_t bucket, std::size_t stop,
+                             std::size_t segment, std::int32_t end) {
+    while (bucket < stop) {
+      const std::int32_t begin = end;
+      for (; bucket < stop && end - begin < kRun; ++bucket) {
+        end += std::exchange(pieces[0][bucket], end);
+        for (PerBucket& next : pieces.subspan(1)) end += std::exchange(next[bucket], end);
+      }
+      if (end > begin) runs_.push_back({begin, end, segment});
+    }
+    return end;
   }
 
   // Until `invert`, the inverse says where each position's entry is.
   void sort(std::size_t part) {
-    const std::uint16_t* buckets = buckets_;
-    std::int32_t *positions = positions_, *entries = out_.inverse;
-    for (std::int32_t i = first_position(part), end = first_position(part + 1); i < end; ++i) {
-      positions[entries[i] = next_[part][buckets[i]]++] = i;
+    const std::uint16_t* buckets = buckets_.data();
+    std::int32_t *sorted = sorted_.data(), *entries = out_.inverse.data();
+    for (std::size_t p = first_piece_[part]; p < first_piece_[part + 1]; ++p) {
+      PerBucket& next = next_[p];
+      for (std::size_t i = pieces_[p].begin, end = pieces_[p].end; i < end; ++i) {
+        sorted[entries[i] = next[buckets[i]]++] = i;
+      }
     }
+  }
+
+  std::span<Run> runs_of(std::size_t part) {
+    const auto from = [&](std::size_t p) {
+      return std::ranges::lower_bound(runs_, first_of(p), {}, &Run::begin);
+    };
+    return {from(part), from(part + 1)};
+  }
+
+  // Sparse while it fits the cache, as a collision costs a mispredicted branch.
+  static std::size_t cells_for(const Run& run) {
+    const std::size_t entries = run.end - run.begin;
+    return std::bit_ceil(std::max(12 * std::min<std::size_t>(entries, 3 * kRun), 2 * entries));
   }
 
   // A part writes its IDs from where its entries begin, as it cannot know the earlier parts' sum.
   void collect(std::size_t part) {
-    std::uint32_t bucket = first_bucket(part);
-    std::int32_t distinct = first_entry_[bucket];
-    for (const std::uint32_t last = first_bucket(part + 1); bucket < last;) {
-      const std::int32_t begin = first_entry_[bucket];
-      while (++bucket < last && first_entry_[bucket + 1] - begin <= kRun) {
-      }
-      const std::size_t size = cells_for(first_entry_[bucket] - begin);
-      distinct = collect_run(begin, first_entry_[bucket], distinct, {cells_[part].data(), size});
+    const auto runs = runs_of(part);
+    if (runs.empty()) return;
+    std::size_t most = 0;
+    for (const Run& run : runs) most = std::max(most, cells_for(run));
+    std::vector<std::int32_t> cells(most, -1);  // Open addressing, of indices into the output.
+    std::int32_t first = runs.front().begin;
+    for (Run& run : runs) {
+      first += run.distinct = collect_run(run, first, std::span(cells).first(cells_for(run)));
     }
-    part_end_[part] = distinct;
   }
 
   // What earlier runs left in the cells is below `first`, and counts as free.
-  std::int32_t collect_run(std::int32_t begin, std::int32_t end, std::int32_t first,
-                           std::span<std::int32_t> cells) const {
-    const Distinct out = out_;
+  std::int32_t collect_run(const Run& run, std::int32_t first, std::span<std::int32_t> cells) {
     const ProbeHash probe = ProbeHash::of_process();
-    const Id* ids = ids_.data();
-    const std::int32_t* positions = positions_;
-    std::int32_t* ranks = ranks_;
-    std::int32_t distinct = first;
+    const std::int32_t begin = run.begin, end = run.end, *sorted = sorted_.data();
+    std::int32_t *ranks = ranks_.data(), *starts = out_.starts.data();
+    std::uint32_t* counts = out_.counts.data();
+    Id* distinct = out_.ids.data();
+    std::int32_t next = first;
     // The run's IDs first, in the room for its output, so that no probe waits for one.
-    Id* gathered = out.ids + first;
-    for (std::int32_t e = begin; e < end; ++e) gathered[e - begin] = ids[positions[e]];
+    Id* gathered = distinct + first;
+    for (std::int32_t e = begin; e < end; ++e) gathered[e - begin] = ids_[sorted[e]];
     for (std::int32_t e = begin; e < end; ++e) {
       const Id id = gathered[e - begin];
       std::size_t at = (probe(id) >> 32) & (cells.size() - 1);
-      while (cells[at] >= first && out.ids[cells[at]] != id) at = (at + 1) & (cells.size() - 1);
+      while (cells[at] >= first && distinct[cells[at]] != id) at = (at + 1) & (cells.size() - 1);
       if (cells[at] < first) {
-        out.ids[distinct] = id;
-        out.counts[distinct] = 1;
-        ranks[e] = cells[at] = distinct++;
+        distinct[next] = id;
+        counts[next] = 1;
+        ranks[e] = cells[at] = next++;
       } else {
-        ++out.counts[ranks[e] = cells[at]];
+        ++counts[ranks[e] = cells[at]];
       }
     }
-    for (std::int32_t k = first, total = begin; k < distinct; ++k) {
-      out.starts[k] = total += out.counts[k];
-    }
-    for (std::int32_t e = end; e-- > begin;) {
-      out.positions[--out.starts[ranks[e]]] = positions[e];
-    }
-    return distinct;
+    for (std::int32_t k = first, total = begin; k < next; ++k) starts[k] = total += counts[k];
+    std::int32_t* positions = out_.positions.data();
+    for (std::int32_t e = end; e-- > begin;) positions[--starts[ranks[e]]] = sorted[e];
+    return next - first;
   }
 
-  std::int32_t close_up() {
+  void close_up() {
     std::int32_t distinct = 0;
     for (std::size_t part = 0; part < parts_; ++part) {
-      const std::uint32_t first = first_bucket(part), last = first_bucket(part + 1);
-      const std::int32_t begin = first_entry_[first], end = part_end_[part], gap = begin - distinct;
-      for (std::uint32_t bucket = first; bucket < last; ++bucket) {
-        const std::int32_t entry = first_entry_[bucket];
-        out_.bucket_starts[bucket] = (entry < first_entry_[last] ? ranks_[entry] : end) - gap;
-        gaps_[bucket] = gap;
-      }
+      const auto runs = runs_of(part);
+      if (runs.empty()) continue;
+      const std::int32_t begin = runs.front().begin, gap = begin - distinct;
+      std::int32_t end = begin;
+      for (const Run& run : runs) end += run.distinct;
       if (gap > 0) {
-        std::copy(out_.ids + begin, out_.ids + end, out_.ids + distinct);
-        std::copy(out_.counts + begin, out_.counts + end, out_.counts + distinct);
-        std::copy(out_.starts + begin, out_.starts + end, out_.starts + distinct);
+        const auto move = [&](auto* array) {
+          std::copy(array + begin, array + end, array + distinct);
+        };
+        move(out_.ids.data()), move(out_.counts.data()), move(out_.starts.data());
+        for (std::int32_t& rank : ranks_.span(begin, runs.back().end)) rank -= gap;
       }
       distinct += end - begin;
     }
-    out_.starts[distinct] = ids_.size();
-    return out_.bucket_starts[kBuckets] = distinct;
+    out_.starts[distinct] = size_;
+    out_.ids.shorten(distinct), out_.counts.shorten(distinct), out_.starts.shorten(distinct + 1);
   }
 
   void invert(std::size_t part) {
-    std::int32_t* inverse = out_.inverse;
-    for (std::int32_t i = first_position(part), end = first_position(part + 1); i < end; ++i) {
-      inverse[i] = ranks_[inverse[i]] - gaps_[buckets_[i]];
+    const std::int32_t* ranks = ranks_.data();
+    for (std::int32_t& entry : out_.inverse.span(first_of(part), first_of(part + 1))) {
+      entry = ranks[entry];
     }
   }
 
-  const std::span<const Id> ids_;
-  const Distinct out_;
-  std::uint16_t* const buckets_;
-  std::int32_t* const positions_;
-  std::int32_t* const ranks_;
-  const std::size_t parts_;
-  PerBucket next_[kMostParts], first_entry_, gaps_;
-  std::int32_t part_end_[kMostParts];
-  std::vector<std::int32_t> cells_[kMostParts];  // Open addressing, of indices into the output.
+  Batch& out_;
+  const Id* const ids_;
+  const std::size_t size_, tables_, world_size_, parts_;
+  Buffer<std::uint16_t> buckets_;  // Per position.
+  Buffer<std::int32_t> sorted_;    // Per entry: its position.
+  Buffer<std::int32_t> ranks_;     // Per entry: where its ID is in the output.
+  std::vector<Piece> pieces_;
+  std::size_t first_piece_[kMostParts + 1] = {};
+  Buffer<PerBucket> next_;  // Per piece: first its counts, then the next entry of each bucket.
+  std::vector<Run> runs_;
 };
 
 }  // namespace
 
-std::size_t deduplicate(std::span<const Id> ids, const Distinct& out) {
-  constexpr std::size_t kMostKeptIds = 1 << 21;
-  thread_local Scratch kept;
-  Scratch temporary;
-  Scratch& scratch = ids.size() <= kMostKeptIds ? kept : temporary;
-  if (scratch.ranks.size() < ids.size()) {
-    scratch.buckets.resize(ids.size());
-    scratch.positions.resize(ids.size());
-    scratch.ranks.resize(ids.size());
+Batch::Batch(std::span<const TableNumber> tables, std::span<const std::int32_t> dims,
+             std::span<const FeatureInput> features, std::span<const Id> given,
+             std::span<const std::int64_t> offsets, std::size_t world_size)
+    : bags((check_tables(tables, dims), dims), features, given, offsets),
+      ids(bags.positions()),
+      counts(bags.positions()),
+      inverse(bags.positions()),
+      positions(bags.positions()),
+      starts(bags.positions() + 1) {
+  if (world_size == 0 || kBuckets % world_size != 0) {
+    throw std::invalid_argument("the world size must divide 768");
   }
-  return Deduplication(ids, out, scratch).run();
+  const std::vector<std::size_t> sizes = Deduplication(*this, world_size).run();
+  layout.reserve(sizes.size());
+  shares.resize(world_size);
+  for (Share& share : shares) {
+    const std::size_t first = layout.rows();
+    share.tables.assign(tables.begin(), tables.end());
+    share.layout.reserve(dims.size());
+    for (const std::int32_t dim : dims) {
+      share.layout.add(sizes[layout.segments()], dim);
+      layout.add(sizes[layout.segments()], dim);
+    }
+    share.ids = ids.span(first, layout.rows());
+  }
+}
+
+Buffer<std::uint32_t> Batch::total_counts(const std::uint32_t* given) const {
+  Buffer<std::uint32_t> totals(ids.size());
+  for (std::size_t k = 0; k < ids.size(); ++k) {
+    std::uint64_t total = 0;
+    for (const std::int32_t p : positions.span(starts[k], starts[k + 1])) {
+      total += given[bags.sources[p]];
+    }
+    totals[k] = std::min<std::uint64_t>(total, UINT32_MAX);
+  }
+  return totals;
 }
 
 }  // namespace zch

@@ -1,24 +1,39 @@
-// Deduplication and routing of one batch of IDs.
+// The distinct IDs of all tables of a call, and the way back to its positions and bags.
+//
+//     shard:    |       0       |       1       |
+//     table:    | user |  item  | user |  item  |
+//     ids:      | 7  3 | 9 1 4  | 8    | 2 6 5  |
+//
+// So a shard's share is one slice, of the IDs and of their rows. Within a table they go by bucket,
+// and within a bucket in the order of first sight.
 #pragma once
 
-#include <cstdint>
-#include <span>
-
-#include "common/hash.hpp"
+#include "host/bags.hpp"
+#include "host/share.hpp"
 
 namespace zch {
 
-// Where `deduplicate` writes. Each has room for one entry per ID, unless it says otherwise.
-struct Distinct {
-  Id* ids;                      // Ordered by bucket, so that each shard's share is one slice.
-  std::uint32_t* counts;        // How often each occurs.
-  std::int32_t* inverse;        // For each position in the batch, its index in `ids`.
-  std::int32_t* positions;      // ID k stands at positions[starts[k] .. starts[k + 1]], ascending.
-  std::int32_t* starts;         // One more than there are IDs.
-  std::int32_t* bucket_starts;  // kBuckets + 1 offsets into `ids`.
-};
+struct Batch {
+  // Throws std::invalid_argument on bad tables or features, or a bad world size.
+  Batch(std::span<const TableNumber> tables, std::span<const std::int32_t> dims,
+        std::span<const FeatureInput> features, std::span<const Id> ids,
+        std::span<const std::int64_t> offsets, std::size_t world_size);
 
-// Returns the number of distinct IDs. Within a bucket they keep the order of first sight.
-std::size_t deduplicate(std::span<const Id> ids, const Distinct& out);
+  // The index in `ids` of the rank's first.
+  std::size_t first_of(std::size_t rank) const {
+    return layout.starts[rank * shares[rank].tables.size()];
+  }
+  // How often each ID occurs, if the caller's ID i stands for given[i] occurrences. It saturates.
+  Buffer<std::uint32_t> total_counts(const std::uint32_t* given) const;
+
+  Bags bags;
+  Layout layout;  // Of the distinct IDs' rows: a segment per shard and table.
+  Buffer<Id> ids;
+  Buffer<std::uint32_t> counts;  // How often each occurs.
+  Buffer<std::int32_t> inverse;  // Position p holds ids[inverse[p]].
+  // ID k stands at positions[starts[k] .. starts[k + 1]], which ascend.
+  Buffer<std::int32_t> positions, starts;
+  std::vector<Share> shares;  // By rank.
+};
 
 }  // namespace zch

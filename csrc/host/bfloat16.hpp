@@ -1,4 +1,4 @@
-// bfloat16: the upper half of a float32.
+// Whole arrays to and from bfloat16, the upper half of a float32.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,6 @@
 
 namespace zch {
 
-// Rounds to nearest, ties to even, and never up to infinity. NaN stays NaN.
 void to_bfloat16(std::span<const float> values, std::uint16_t* out);
 void from_bfloat16(std::span<const std::uint16_t> halves, float* out);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <stdexcept>
 
 #include "common/lanes.hpp"
 #include "host/memory.hpp"
@@ -25,8 +24,14 @@ inline std::uint32_t top_exponent(const float* values, std::size_t size) {
   return top;
 }
 
-void check_index(std::span<const std::int32_t> index, std::size_t rows) {
-  if (!all_within(index, 0, rows)) throw std::invalid_argument("a row index is out of range");
+// Lane by lane, as to fold the lanes after each short row would cost as much as the row.
+inline void raise_exponents(std::uint32_t* __restrict tops, const float* row, std::size_t dim) {
+  std::size_t j = 0;
+  for (; j + kLanes <= dim; j += kLanes) {
+#pragma GCC unroll 1
+    for (std::size_t l = 0; l < kLanes; ++l) tops[l] = std::max(tops[l], exponent_of(row[j + l]));
+  }
+  if (j < dim) tops[0] = std::max(tops[0], top_exponent(row + j, dim - j));
 }
 
 // It reads four quarters side by side, as one core then gets twice as much from memory.
@@ -57,52 +62,38 @@ bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::siz
   return within;
 }
 
-void Segments::check() const {
-  bool sorted = true;
-  vectorized([&] {
-    std::int32_t falls = 0;
-    for (std::size_t s = 1; s < starts.size(); ++s) falls |= starts[s] < starts[s - 1];
-    sorted = falls == 0;
-  });
-  if (starts.empty() || starts.front() < 0 || !sorted ||
-      static_cast<std::size_t>(starts.back()) > index.size()) {
-    throw std::invalid_argument("segment offsets are out of order or out of range");
-  }
-  check_index(index.subspan(starts.front(), starts.back() - starts.front()), rows.count);
-}
-
 bool all_finite(std::span<const float> values) { return all_below(values, kExponentBits); }
 
 bool all_moderate(std::span<const float> values) {
   return all_below(values, std::bit_cast<std::uint32_t>(0x1p40f));
 }
 
-void gather_rows(ConstRows rows, std::span<const std::int32_t> index, float* out) {
-  check_index(index, rows.count);
-  for_rows_of(rows.dim, index.size(), rows.dim,
-              [=](std::size_t begin, std::size_t end, std::size_t dim) {
-                for (std::size_t i = begin; i < end; ++i) {
-                  if (i + kRowsAhead < end)
-                    prefetch_bytes(rows.data + index[i + kRowsAhead] * dim, 4 * dim);
-                  copy_floats(out + i * dim, rows.data + index[i] * dim, dim);
-                }
-              });
+void gather_rows(const Layout& layout, const float* const* rows, float* out) {
+  const std::size_t size = layout.rows();
+  layout.run(
+      size, [=, &layout](std::size_t segment, std::size_t begin, std::size_t end, std::size_t dim) {
+        float* to = out + layout.offset(segment, begin);
+        for (std::size_t i = begin; i < end; ++i, to += dim) {
+          if (i + kRowsAhead < size) prefetch_bytes(rows[i + kRowsAhead], 4 * dim);
+          copy_floats(to, rows[i], dim);
+        }
+      });
 }
 
-bool sum_segments(const Segments& segments, float* out) {
-  segments.check();
+bool sum_terms(const Layout& layout, const Terms& terms, float* out) {
   std::atomic<bool> finite{true};
-  for_rows_of(segments.rows.dim, segments.size(), segments.floats_each(),
-              [=, &finite](std::size_t begin, std::size_t end, std::size_t dim) {
-                std::uint32_t top = 0;
-                for (std::size_t segment = begin; segment < end; ++segment) {
-                  float* room = out + segment * dim;
-                  const float* sum = segments.sum(segment, room, dim);
-                  if (sum != room) copy_floats(room, sum, dim);
-                  top = std::max(top, top_exponent(sum, dim));
-                }
-                if (top == kExponentBits) finite = false;
-              });
+  layout.run(terms.starts[layout.rows()] - terms.starts[0],
+             [=, &layout, &finite](std::size_t segment, std::size_t begin, std::size_t end,
+                                   std::size_t dim) {
+               float* room = out + layout.offset(segment, begin);
+               std::uint32_t tops[kLanes] = {};
+               for (std::size_t i = begin; i < end; ++i, room += dim) {
+                 const float* sum = terms.sum(i, room, dim);
+                 if (sum != room) copy_floats(room, sum, dim);
+                 raise_exponents(tops, sum, dim);
+               }
+               if (std::ranges::max(tops) == kExponentBits) finite = false;
+             });
   return finite;
 }
 
@@ -110,22 +101,6 @@ void divide(std::span<float> values, float divisor) {
   for_rows(values.size(), 1, [&](std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) values[i] /= divisor;
   });
-}
-
-void sum_squares(ConstRows rows, std::span<const std::int32_t> index,
-                 std::span<const std::int32_t> starts, double* out) {
-  Segments{rows, index, starts, nullptr}.check();
-  const std::size_t segments = starts.size() - 1;
-  for_rows(segments, rows.dim * (1 + index.size() / (segments + 1)),
-           [&](std::size_t begin, std::size_t end) {
-             for (std::size_t segment = begin; segment < end; ++segment) {
-               double sum = 0;
-               for (std::int32_t k = starts[segment]; k < starts[segment + 1]; ++k) {
-                 sum += square_sum<double>(rows[index[k]], rows.dim);
-               }
-               out[segment] = sum;
-             }
-           });
 }
 
 }  // namespace zch

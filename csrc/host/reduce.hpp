@@ -6,72 +6,57 @@
 #include <cstdint>
 #include <span>
 
+#include "host/layout.hpp"
 #include "host/memory.hpp"
 
 namespace zch {
 
 inline constexpr std::size_t kRowsAhead = 12;
 
-struct ConstRows {
-  const float* data;
-  std::size_t count;
-  std::size_t dim;
-
-  const float* operator[](std::size_t row) const { return data + row * dim; }
-};
-
-// Segment s is the sum of weights[k] * rows[index[k]] for k in [starts[s], starts[s + 1]), left to
-// right; zeros if it is empty. This both pools bags and sums an ID's gradients.
-struct Segments {
-  ConstRows rows;
-  std::span<const std::int32_t> index, starts;
+// Sum s adds weights[k] * rows[index[k]] for k in [starts[s], starts[s + 1]), left to right. It is
+// zeros if there are none. This both pools a bag and sums an ID's gradients.
+struct Terms {
+  const float* const* rows;
+  const std::int32_t *index, *starts;
   const float* weights;  // Or null, for ones.
+  std::size_t size;      // Of `index`.
 
-  // Throws std::invalid_argument if an offset or an index that is in use is out of range.
-  void check() const;
-  std::size_t size() const { return starts.size() - 1; }
-  std::size_t floats_each() const {
-    return rows.dim * (1 + (starts.back() - starts.front()) / starts.size());
+  // Term k. It fetches later ones, so it is fastest in ascending order.
+  const float* row(std::size_t k, std::size_t dim) const {
+    if (k + 3 * kRowsAhead < size) prefetch_line(&rows[index[k + 3 * kRowsAhead]]);
+    if (k + kRowsAhead < size) prefetch_bytes(rows[index[k + kRowsAhead]], 4 * dim);
+    return rows[index[k]];
   }
 
-  // Returns `room`, or the row itself if that is the sum. It is fastest in ascending order.
-  const float* sum(std::size_t segment, float* __restrict room, std::size_t dim) const {
-    const std::size_t first = starts[segment], last = starts[segment + 1];
+  // Returns `room`, or the row itself if that is the sum.
+  const float* sum(std::size_t s, float* __restrict room, std::size_t dim) const {
+    const std::size_t first = starts[s], last = starts[s + 1];
+    if (last - first == 1 && !weights) return row(first, dim);
     if (first == last) std::fill_n(room, dim, 0.0f);
     for (std::size_t k = first; k < last; ++k) {
-      if (k + kRowsAhead < std::size_t(starts.back())) {
-        prefetch_bytes(rows.data + index[k + kRowsAhead] * dim, 4 * dim);
-      }
-      const float* __restrict row = rows.data + index[k] * dim;
-      if (!weights && last - first == 1) return row;
+      const float* __restrict term = row(k, dim);
       const float weight = weights ? weights[k] : 1.0f;
       if (k == first) {
-        for (std::size_t j = 0; j < dim; ++j) room[j] = weight * row[j];
+        for (std::size_t j = 0; j < dim; ++j) room[j] = weight * term[j];
       } else {
-        for (std::size_t j = 0; j < dim; ++j) room[j] += weight * row[j];
+        for (std::size_t j = 0; j < dim; ++j) room[j] += weight * term[j];
       }
     }
     return room;
   }
 };
 
+// Writes a sum for each row of the layout. Returns whether all are finite.
+bool sum_terms(const Layout& layout, const Terms& terms, float* out);
+// Writes the rows end to end.
+void gather_rows(const Layout& layout, const float* const* rows, float* out);
+
 // Whether low <= value < end for all.
 bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::size_t end);
 bool all_finite(std::span<const float> values);
 // Whether all are below 2^40 in size. No sum of 2^31 products of two such values can overflow.
 bool all_moderate(std::span<const float> values);
-
-// out[i] = rows[index[i]]. Throws std::invalid_argument on an index out of range.
-void gather_rows(ConstRows rows, std::span<const std::int32_t> index, float* out);
-
-// Returns whether every sum is finite.
-bool sum_segments(const Segments& segments, float* out);
-
 // values[i] /= divisor.
 void divide(std::span<float> values, float divisor);
-
-// out[s] = the sum, in double, of the squares of the rows index[starts[s] .. starts[s + 1]).
-void sum_squares(ConstRows rows, std::span<const std::int32_t> index,
-                 std::span<const std::int32_t> starts, double* out);
 
 }  // namespace zch

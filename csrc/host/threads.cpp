@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -19,10 +20,16 @@ struct Job {
   std::size_t size;
   std::size_t grain;
   std::atomic<std::size_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure = nullptr;
 
   void drain() {
     for (std::size_t begin; (begin = next.fetch_add(grain)) < size;) {
-      task(begin, std::min(size, begin + grain));
+      try {
+        task(begin, std::min(size, begin + grain));
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
     }
   }
 };
@@ -105,6 +112,7 @@ void parallel_for(std::size_t size, std::size_t grain, const Task& task) {
   const auto threads = std::min<std::size_t>(thread_count(), size / grain);
   Job job{task, size, grain};
   if (threads < 2 || !pool->try_run(job, static_cast<int>(threads) - 1)) task(0, size);
+  if (job.failure) std::rethrow_exception(job.failure);
 }
 
 }  // namespace zch

@@ -11,31 +11,25 @@
 
 namespace zch {
 
+inline constexpr std::size_t kFloatsPerTask = 1 << 17;
+
 int thread_count();
 void set_thread_count(int count);
 
-// Calls `task(begin, end)` on pieces of [0, size) of `grain` items or more. Tasks must not throw.
-// The caller does all the work itself if another call has the pool.
+// Calls `task(begin, end)` on pieces of [0, size) of `grain` items or more.
+// The caller does all the work itself if another call has the pool. If tasks throw, one of their
+// exceptions is rethrown once all have ended.
 void parallel_for(std::size_t size, std::size_t grain,
                   const std::function<void(std::size_t, std::size_t)>& task);
 
 // Runs a numeric kernel over rows of `width` floats: threaded, vectorized and in IEEE mode.
 template <class Kernel>
 void for_rows(std::size_t rows, std::size_t width, const Kernel& kernel) {
-  constexpr std::size_t kFloatsPerTask = 1 << 17;
   parallel_for(rows, std::max<std::size_t>(1, kFloatsPerTask / (width + 16)),
                [&](std::size_t begin, std::size_t end) {
                  IeeeFloatMode mode;
                  vectorized([&] { kernel(begin, end); });
                });
-}
-
-// The same, for a `kernel(begin, end, dim)` that gains from a constant dim.
-template <class Kernel>
-void for_rows_of(std::size_t dim, std::size_t rows, std::size_t width, const Kernel& kernel) {
-  for_rows(rows, width, [&](std::size_t begin, std::size_t end) {
-    with_dim(dim, [&](std::size_t known) { Kernel{kernel}(begin, end, known); });
-  });
 }
 
 }  // namespace zch

@@ -11,7 +11,7 @@
 #include <span>
 #include <stdexcept>
 
-#include "common/hash.hpp"
+#include "host/pooling.hpp"
 
 namespace zch::python {
 
@@ -20,7 +20,6 @@ using std::int32_t, std::int64_t, std::size_t, std::uint32_t, std::uint8_t;
 
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-using Matrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ids = const Array<const Id>&;
 using Indices = const Array<const int32_t>&;
 using Floats = const Array<float>&;
@@ -55,6 +54,47 @@ auto without_gil(const Work& work) {
   return work();
 }
 
+// An array over memory that the method's object owns. Bind it with `kViewsSelf`.
+template <class Range>
+auto view_of(const Range& values) {
+  using T = std::remove_cvref_t<decltype(*values.data())>;
+  static const T none{};
+  return nb::ndarray<nb::numpy, const T>(values.size() ? values.data() : &none, {values.size()});
+}
+inline constexpr auto kViewsSelf = nb::rv_policy::reference_internal;
+
+template <class T>
+nb::ndarray<nb::numpy, T> owned(Buffer<T> values) {
+  auto* kept = new Buffer<T>(std::move(values));
+  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Buffer<T>*>(p); });
+  return {kept->data(), {kept->size()}, owner};
+}
+
+// The floats of any `zch.core.rows.Rows`, through its `flat()`.
+inline Array<const float> flat_of(nb::handle rows, size_t size) {
+  auto flat = nb::cast<Array<const float>>(rows.attr("flat")());
+  sized(flat, size);
+  return flat;
+}
+
+using Strided = nb::ndarray<const float, nb::device::cpu>;
+
+// Keeps the arrays alive that it has not copied.
+struct BoundSums : GradientSums {
+  using GradientSums::GradientSums;
+  std::vector<Strided> arrays;
+};
+
+// One shard's part of a GradientSums.
+struct PartOfSums {
+  const GradientSums* sums;
+  size_t rank;
+
+  const Share& share() const { return sums->batch().shares[rank]; }
+};
+
+void bind_batches(nb::module_& m);
+void bind_engine(nb::module_& m);
 void bind_table_index(nb::module_& m);
 
 }  // namespace zch::python

@@ -104,13 +104,23 @@ void bind_records(nb::class_<TableIndex>& index) {
       .def("bytes", &TableIndex::bytes)
       .def("growth_bound", &TableIndex::growth_bound)
       .def("rejected", &TableIndex::rejected)
-      .def(
-          "counters",
-          [](TableIndex& self) {
-            return nb::ndarray<nb::numpy, int64_t>(self.counters().data(),
-                                                   {self.counters().size(), 3});
-          },
-          nb::rv_policy::reference_internal)
+      .def("counters",
+           [](const TableIndex& self) {
+             std::vector<int64_t> lines;
+             for (const auto& line : self.counters_if_any())
+               lines.insert(lines.end(), line.begin(), line.end());
+             return owned(std::move(lines));
+           })
+      .def("set_counters",
+           [](TableIndex& self, const Array<const int64_t>& lines) {
+             const auto counters = self.counters();
+             for (const int64_t* line = lines.data(); line + 4 <= lines.data() + lines.size();
+                  line += 4) {
+               if (size_t(line[0]) >= counters.size())
+                 throw std::invalid_argument("not this shard's bucket");
+               counters[line[0]] = {line[1], line[2], line[3]};
+             }
+           })
       .def("bucket_sizes",
            [](const TableIndex& self, bool pending, const Array<int64_t>& out) {
              const RecordSet& records = set_of(self, pending);

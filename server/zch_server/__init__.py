@@ -1,1 +1,1 @@
-"""A worker: a thin gRPC skin over one local shard."""
+"""A worker: a gRPC service over one shard, with its journal; or over a replica."""

@@ -18,7 +18,7 @@ from zch.core.records import Chunk
 from zch.errors import ZchError
 from zch.serving import logs
 from zch.shard.interface import Version
-from zch.shard.replica import Replica
+from zch_server.replica import Replica
 
 _POLL_SECONDS = 0.125
 # How long the other replicas have to follow suit, before lookups wait for them.

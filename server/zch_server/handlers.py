@@ -1,4 +1,4 @@
-"""Binds a ShardService to gRPC, from the .proto's own description of its methods.
+"""Binds a Service to gRPC, from the .proto's own description of its methods.
 
 Messages are parsed here, not by gRPC, so that a malformed one gets a clear INVALID_ARGUMENT and
 a large one is copied off the event loop. Every method is bound as if its client streamed, which
@@ -22,24 +22,28 @@ from zch.serving.requests import parse_request, read_request
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.status import Forbidden, TrainersMissing, code_of, details_of
 from zch_server.admission import Call
-from zch_server.service import ShardService
-
-SERVICE = pb.DESCRIPTOR.services_by_name["Shard"]
+from zch_server.service import SERVICE, Service
 
 # An operator can act on these. Other refusals are the caller's business.
 _WORTH_A_WARNING = (Unauthorized, OutOfMemory, TrainersMissing)
 
 
-def handler_of(service: ShardService, access: Access) -> grpc.GenericRpcHandler:
+def handler_of(service: Service, access: Access) -> grpc.GenericRpcHandler:
     methods = {m.name: _Method(service, access, m).handler() for m in SERVICE.methods}
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
 
+def _refuse_write(*_: object) -> Any:
+    raise Forbidden("it is a read-only replica (--follow); train on the store's own workers")
+
+
 class _Method:
-    def __init__(self, service: ShardService, access: Access, descriptor: Any) -> None:
+    def __init__(self, service: Service, access: Access, descriptor: Any) -> None:
         self._service, self._access, self._descriptor = service, access, descriptor
-        self._answer = getattr(service, descriptor.name)
+        self._answer: Any = service.answers.get(descriptor.name, _refuse_write)
         self._request_type = getattr(pb, descriptor.input_type.name)
+        # In logs and metrics, a call has one name in both of its forms.
+        self._label = descriptor.name.removesuffix("Batch")
         self._lane = service.lanes.writes
         if descriptor.name in READ_METHODS:
             self._lane = (
@@ -59,7 +63,7 @@ class _Method:
             if inspect.iscoroutinefunction(self._answer):
                 return (await self._answer(self._parse(data), call)).SerializeToString()
             return await asyncio.get_running_loop().run_in_executor(
-                self._service.pool,
+                self._service.context.pool,
                 lambda: self._answer(self._parse(data), call).SerializeToString(),
             )
 
@@ -80,10 +84,8 @@ class _Method:
 
     def _begin(self, context: Any) -> Call:
         may_write = self._access.admit(self._descriptor.name, context.invocation_metadata() or ())
-        if self._service.is_replica and self._descriptor.name not in READ_METHODS:
-            raise Forbidden(
-                "it is a read-only replica (--follow); train on the store's own workers"
-            )
+        if self._descriptor.name not in self._service.answers:
+            self._answer()
         if not self._service.ready:
             raise Unavailable("it is still loading its checkpoint or journal")
         lanes = self._service.lanes
@@ -107,7 +109,7 @@ class _Method:
 
     @contextlib.asynccontextmanager
     async def _reporting(self, context: Any) -> AsyncIterator[None]:
-        method, code, began = self._descriptor.name, grpc.StatusCode.CANCELLED, time.monotonic()
+        method, code, began = self._label, grpc.StatusCode.CANCELLED, time.monotonic()
         try:
             yield
             code = grpc.StatusCode.OK

@@ -1,19 +1,23 @@
 """Prometheus metrics. Their names are public; docs/operations.md lists them."""
 
 import math
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, Summary
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from zch.shard.interface import Lookup
-from zch.shard.local import LocalShard
+from zch.core.batch import Share
+from zch.core.native import Bools, Int64s
+from zch.core.schema import Schema
+from zch.shard.interface import Status
 from zch_server.admission import Lanes
 from zch_server.journal.journal import Journal
 
+_MOST_TALLIES = 64
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 # By field of TableStats.
 _TABLE_GAUGES = {
@@ -31,10 +35,16 @@ _TABLE_COUNTERS = {
 class Metrics(Collector):
     """Calls are counted as they happen. The shard is read at each scrape."""
 
-    def __init__(self, shard: LocalShard, lanes: Lanes, journal: Journal | None) -> None:
-        self._shard, self._lanes, self._journal = shard, lanes, journal
+    def __init__(
+        self, status: Callable[[], Status | None], lanes: Lanes, journal: Journal | None
+    ) -> None:
+        self._status, self._lanes, self._journal = status, lanes, journal
         self._checkpointed = math.nan
+        # By the tables that a lookup named: their names, their IDs and their cumulative misses.
+        self._tallies: dict[bytes, tuple[list[str], Int64s]] = {}
+        self._tallying = threading.Lock()
         self.registry = registry = CollectorRegistry()
+        registry.register(self)  # First, as it brings the two counters below up to date.
         self._ids = Counter("zch_lookup_ids", "IDs looked up.", ["table"], registry=registry)
         self._misses = Counter(
             "zch_misses", "Of those, unknown ones.", ["table"], registry=registry
@@ -47,16 +57,33 @@ class Metrics(Collector):
             "zch_trainer_wait_seconds", "For the other trainers.", ["trainer"], registry=registry
         )
         ProcessCollector(registry=registry)
-        registry.register(self)
 
     def called(self, method: str, code: str, seconds: float) -> None:
         self._calls.labels(method, code).inc()
         self._latency.labels(method).observe(seconds)
 
-    def looked_up(self, lookup: Lookup) -> None:
-        for name, (_, found) in lookup.tables.items():
-            self._ids.labels(name).inc(found.size)
-            self._misses.labels(name).inc(found.size - int(np.count_nonzero(found)))
+    def looked_up(self, share: Share, found: Bools, schema: Schema) -> None:
+        """A labelled counter costs microseconds, so all tables' are added up together first."""
+        sizes, key = share.sizes, share.tables.tobytes()
+        missed_before = np.flatnonzero(~found).searchsorted(sizes.cumsum())
+        with self._tallying:
+            if key not in self._tallies:
+                names = [table.name for table in schema.tables_of(share)]
+                self._tallies[key] = names, np.zeros((2, len(names)), np.int64)
+            totals = self._tallies[key][1]
+            totals[0] += sizes
+            totals[1] += missed_before
+        if len(self._tallies) > _MOST_TALLIES:
+            self._count_tallies()
+
+    def _count_tallies(self) -> None:
+        with self._tallying:
+            tallies, self._tallies = self._tallies, {}
+        for names, (ids, missed_before) in tallies.values():
+            misses = np.diff(missed_before, prepend=0)
+            for name, asked, missed in zip(names, ids.tolist(), misses.tolist(), strict=True):
+                self._ids.labels(name).inc(asked)
+                self._misses.labels(name).inc(missed)
 
     def waited(self, trainer: int, seconds: float) -> None:
         self._waits.labels(str(trainer)).observe(seconds)
@@ -65,6 +92,7 @@ class Metrics(Collector):
         self._checkpointed = time.monotonic()
 
     def collect(self) -> Iterator[Metric]:
+        self._count_tallies()
         age = time.monotonic() - self._checkpointed
         yield GaugeMetricFamily("zch_checkpoint_age_seconds", "Since a save or a load.", age)
         calls = GaugeMetricFamily("zch_calls_in_flight", "Calls under way.", labels=["lane"])
@@ -80,7 +108,7 @@ class Metrics(Collector):
             )
             yield CounterMetricFamily("zch_journal_compactions", "Snapshots.", journal.compactions)
 
-        status = self._shard.own_status()
+        status = self._status()
         step, memory = (status.version.step, status.memory) if status else (0, 0)
         yield GaugeMetricFamily("zch_step", "The last committed step.", step)
         yield GaugeMetricFamily("zch_memory_bytes", "What counts against the limit.", memory)

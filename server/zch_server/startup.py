@@ -8,8 +8,9 @@ from typing import TypeVar
 from zch.checkpoint.reader import open_checkpoint
 from zch.errors import CheckpointError, InvalidInput, OutOfStep
 from zch.serving import logs
-from zch.shard.served import ServedShard
+from zch.shard.shard import Shard
 from zch_server.journal.journal import Journal
+from zch_server.replay import events_of, replay
 
 T = TypeVar("T")
 
@@ -26,14 +27,14 @@ def until(stopped: Callable[[], bool], items: Iterable[T]) -> Iterator[T]:
 
 
 def fill(
-    shard: ServedShard, checkpoint: str | None, journal: Journal | None, stopped: Callable[[], bool]
+    shard: Shard, checkpoint: str | None, journal: Journal | None, stopped: Callable[[], bool]
 ) -> None:
     """A journal is newer than the checkpoint that it began from, so that one command does both."""
     if journal is not None and journal.exists:
         _recover(shard, journal, stopped)
         if checkpoint is not None:
-            state = shard.describe().state
-            if not (shard.standing.origin or shard.standing.source or (state and state.tables)):
+            state, ownership = shard.describe().state, shard.machine.ownership
+            if not (ownership.origin or ownership.source or (state and state.tables)):
                 raise InvalidInput(
                     "the journal is of a start without --checkpoint, and holds no table, so the "
                     "store would be empty; empty the --journal directory, or leave out --checkpoint"
@@ -43,11 +44,11 @@ def fill(
         if checkpoint is not None:
             _load(shard, checkpoint, stopped)
         if journal is not None:
-            journal.begin(until(stopped, shard.events()))
-    shard.journal = journal
+            journal.begin(until(stopped, events_of(shard.machine)))
+    shard.machine.journal = journal
 
 
-def _load(shard: ServedShard, path: str, stopped: Callable[[], bool]) -> None:
+def _load(shard: Shard, path: str, stopped: Callable[[], bool]) -> None:
     logs.event(logging.INFO, "loading checkpoint", path=path)
     began = time.monotonic()
     with open_checkpoint(path) as checkpoint:
@@ -57,10 +58,10 @@ def _load(shard: ServedShard, path: str, stopped: Callable[[], bool]) -> None:
         logs.event(logging.INFO, "checkpoint loaded", step=checkpoint.state.step, seconds=seconds)
 
 
-def _recover(shard: ServedShard, journal: Journal, stopped: Callable[[], bool]) -> None:
+def _recover(shard: Shard, journal: Journal, stopped: Callable[[], bool]) -> None:
     began = time.monotonic()
     try:
-        shard.replay(until(stopped, journal.replay()))
+        replay(shard.machine, until(stopped, journal.replay()))
     except (InvalidInput, OutOfStep) as error:
         raise CheckpointError(
             f"the journal cannot be replayed: {error}. Start the worker with the flags that it "

@@ -4,55 +4,81 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from zch import checks
 from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.root import CheckpointRoot
 from zch.checkpoint.writer import write_shard
+from zch.core.records import Chunk
 from zch.errors import InvalidInput, Moved, NotShared
 from zch.serving import logs
 from zch.shard.interface import Selection
-from zch.shard.served import ServedShard
+from zch.shard.shard import Shard
 from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
-from zch_server.admission import Bounds, Call
-from zch_server.journal.journal import Journal
-from zch_server.service import ShardService
+from zch_server.admission import Call
+from zch_server.context import Context, NextMessage
+from zch_server.resizing import ResizeSource, ResizeTarget
+from zch_server.steps import StepCalls
 
 _SIGN_OF_LIFE_SECONDS = 0.2
 _MOST_PAUSE_SECONDS = 600
 _SAVE_THREADS = 4
 
 
-class WorkerService(ShardService):
+class TransferCalls:
+    """A plain method runs on a thread of the pool; a coroutine runs on the event loop."""
+
     def __init__(
-        self,
-        shard: ServedShard,
-        bounds: Bounds,
-        journal: Journal | None = None,
-        root: CheckpointRoot | None = None,
+        self, shard: Shard, context: Context, steps: StepCalls, root: CheckpointRoot | None
     ) -> None:
-        super().__init__(shard, bounds, journal)
-        self._root = root
-        self._save_pool = ThreadPoolExecutor(_SAVE_THREADS, "zch-save")
+        self._shard, self._context, self._steps, self._root = shard, context, steps, root
+        self._source, self._target = ResizeSource(shard.machine), ResizeTarget(shard.machine)
+        self._save_pool = context.new_pool(_SAVE_THREADS, "zch-save")
+        # Restores wait for their client, so they must not take the threads that answer lookups.
+        self._restore_pool = context.new_pool(1, "zch-restore")
 
-    def close(self) -> None:
-        super().close()
-        self._save_pool.shutdown(wait=False, cancel_futures=True)
+    async def PrepareRestore(self, receive: NextMessage, call: Call) -> pb.Done:
+        first = await receive()
+        if first is None or not first.HasField("head"):
+            raise InvalidInput("a restore must begin with its head")
+        head, loop = first.head, asyncio.get_running_loop()
+        given_up = False
 
-    def Describe(self, request: pb.DescribeRequest, call: Call) -> pb.ShardInfo:
-        info = super().Describe(request, call)
-        info.has_checkpoint_root = self._root is not None
-        return info
+        async def next_request() -> Any:
+            return None if given_up else await receive()
+
+        def chunks() -> Iterator[Chunk]:
+            while request := asyncio.run_coroutine_threadsafe(next_request(), loop).result():
+                if request.HasField("end"):
+                    return
+                yield codec.get_chunk(request.chunk)
+            raise InvalidInput("the restore's stream broke off before its end")
+
+        try:
+            await loop.run_in_executor(self._restore_pool, self._restore, head, chunks)
+        finally:
+            given_up = True
+        return pb.Done()
+
+    def _restore(self, head: pb.RestoreRequest.Head, chunks: Callable[[], Iterable[Chunk]]) -> None:
+        version, state = codec.decode_version(head.version), codec.decode_state(head.state)
+        if version.step != state.step:
+            raise InvalidInput("a restore's version must have the step of its state")
+        self._shard.prepare_restore(
+            self._context.header(head), version, state, chunks, head.allow_drop
+        )
+        self._steps.restored = version
 
     async def Save(self, request: pb.SaveRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
-        header, since = self._header(request), codec.decode_since(request)
+        header, since = self._context.header(request), codec.decode_since(request)
         parent = None if since is None else codec.checked_name("parent", request.parent)
-        path = await self._in_thread(self._shared().new_file, request.path)
-        async with self._opened(lambda: self._shard.dump(header, Selection(since=since))) as stream:
+        path = await self._context.in_thread(self._shared().new_file, request.path)
+        async with self._context.opened(
+            lambda: self._shard.dump(header, Selection(since=since))
+        ) as stream:
             abandoned = False
 
             def write() -> FileEntry:
@@ -72,7 +98,7 @@ class WorkerService(ShardService):
             finally:
                 abandoned = not writing.done()
                 writing.add_done_callback(_no_one_hears)
-        self.metrics.checkpointed()
+        self._context.metrics.checkpointed()
         yield pb.DumpReply(file=pb.FileEntry(**dataclasses.asdict(writing.result())))
 
     async def PrepareLoad(self, request: pb.LoadRequest, call: Call) -> AsyncIterator[pb.Done]:
@@ -93,32 +119,34 @@ class WorkerService(ShardService):
         return self._root
 
     def BeginMove(self, request: pb.BeginMoveRequest, call: Call) -> pb.BeginMoveReply:
-        return pb.BeginMoveReply(ticket=self._shard.begin_move(self._header(request)))
+        return pb.BeginMoveReply(ticket=self._source.begin(self._context.header(request)))
 
     async def Hold(self, request: pb.HoldRequest, call: Call) -> AsyncIterator[pb.Done]:
         pause = checks.real("pause_seconds", request.pause_seconds, low=0)
         seconds = checks.real("seconds", request.seconds, low=0)
         if pause > _MOST_PAUSE_SECONDS:
             raise InvalidInput(f"a step can be held for at most {_MOST_PAUSE_SECONDS} s")
-        await self._in_thread(self._shard.tables, self._header(request))
-        with self._holds.holding(pause):
+        await self._context.in_thread(self._shard.schema, self._context.header(request))
+        with self._steps.holds.holding(pause):
             yield pb.Done()
             await asyncio.sleep(seconds)
 
     def Receive(self, request: pb.ReceiveRequest, call: Call) -> pb.Done:
-        self._shard.receive(codec.decode_parcel(request))
+        self._target.receive(codec.decode_resize_message(request))
         return pb.Done()
 
     async def Move(self, request: pb.MoveRequest, call: Call) -> pb.MoveReply:
-        header, notice = self._header(request), codec.decode_notice(request.notice)
+        header, redirect = self._context.header(request), codec.decode_redirect(request.notice)
 
         def moved(outcome: asyncio.Future[bool]) -> None:
             if not outcome.cancelled() and not outcome.exception() and outcome.result():
-                self._meetings.end_all(Moved(notice.message))
-                self._holds.release_all()
-                logs.event(logging.INFO, "store moved", to=notice.addresses)
+                self._steps.rendezvous.end_all(Moved(redirect.message))
+                self._steps.holds.release_all()
+                logs.event(logging.INFO, "store moved", to=redirect.addresses)
 
-        moving = self._in_thread(self._shard.move, header, notice, request.ticket, request.tables)
+        moving = self._context.in_thread(
+            self._source.move, header, redirect, request.ticket, request.tables
+        )
         moving.add_done_callback(moved)
         return pb.MoveReply(switched=await asyncio.shield(moving))
 

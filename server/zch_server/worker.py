@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -12,22 +14,25 @@ from prometheus_client import start_http_server
 
 from zch.checkpoint.files import as_path
 from zch.checkpoint.root import CheckpointRoot
+from zch.core import native
 from zch.core.native import core
+from zch.engine.placement import place
 from zch.errors import InvalidInput
 from zch.serving import grpc_server, logs
 from zch.serving.access import Access
 from zch.serving.listening import check_can_bind, is_loopback
-from zch.shard.replica import Replica
-from zch.shard.served import ServedShard
+from zch.shard.machine import StepMachine
+from zch.shard.shard import Shard
 from zch.transport.grpc.addresses import join_address
 from zch.transport.grpc.status import WORKER_REQUEST_BYTES
 from zch_server.admission import Bounds
 from zch_server.follower import Follower
-from zch_server.handlers import SERVICE, handler_of
+from zch_server.handlers import handler_of
 from zch_server.journal.folder import Folder
 from zch_server.journal.journal import Journal
+from zch_server.replica import Replica
+from zch_server.service import SERVICE, Service
 from zch_server.startup import Stopped, fill, until
-from zch_server.transfers import WorkerService
 
 _DIRECTORIES = ("checkpoint_root", "journal", "follow")
 _READINESS = ("", SERVICE.full_name)
@@ -83,29 +88,46 @@ def run(settings: Settings) -> None:
             "or --token-file, or require mutual TLS with --tls-client-ca, or pass --insecure"
         )
     check_can_bind(settings.host, settings.port, "--port")
-    rank, world_size = settings.rank, settings.world_size
-    if settings.follow is None:
-        shard = ServedShard(
-            rank, world_size, settings.device, settings.backend, settings.max_memory
-        )
-    else:
-        shard = Replica(rank, world_size, settings.serve_dtype or "float32", settings.max_memory)
-    root = None if settings.checkpoint_root is None else CheckpointRoot(settings.checkpoint_root)
+    native.configure()
     core.keep_freed_memory()
     with contextlib.suppress(Stopped), contextlib.ExitStack() as stack:
-        journal = None
-        if settings.journal is not None:
-            folder = Folder(as_path(settings.journal), rank, world_size, settings.journal_fsync)
-            journal = Journal(folder, settings.journal_fsync, settings.journal_compact_at)
-            stack.callback(journal.close)
-        asyncio.run(_serve(shard, journal, root, settings))
+        role = _replica(settings, settings.follow) if settings.follow else _trained(settings, stack)
+        asyncio.run(_serve(role, settings))
 
 
-async def _serve(
-    shard: ServedShard, journal: Journal | None, root: CheckpointRoot | None, settings: Settings
-) -> None:
-    stop = grpc_server.stop_signal()
-    service = WorkerService(shard, Bounds.of(settings.host_budget), journal, root)
+class _Role(NamedTuple):
+    service: Service
+    # Fills the shard, unless it is told to stop. It returns what keeps a replica current.
+    fill: Callable[[Callable[[], bool]], Follower | None]
+
+
+def _replica(settings: Settings, path: str) -> _Role:
+    dtype = settings.serve_dtype or "float32"
+    replica = Replica(settings.rank, settings.world_size, dtype, settings.max_memory)
+
+    def load(stopped: Callable[[], bool]) -> Follower:
+        follower = Follower(replica, path, functools.partial(until, stopped))
+        follower.load()
+        return follower
+
+    return _Role(Service.of_replica(replica, Bounds.of(settings.host_budget)), load)
+
+
+def _trained(settings: Settings, stack: contextlib.ExitStack) -> _Role:
+    rank, world_size, journal = settings.rank, settings.world_size, None
+    placement = place(settings.device, settings.backend)
+    shard = Shard(StepMachine(rank, world_size, placement, settings.max_memory))
+    root = None if settings.checkpoint_root is None else CheckpointRoot(settings.checkpoint_root)
+    if settings.journal is not None:
+        folder = Folder(as_path(settings.journal), rank, world_size, settings.journal_fsync)
+        journal = Journal(folder, settings.journal_fsync, settings.journal_compact_at)
+        stack.callback(journal.close)
+    service = Service.of_shard(shard, Bounds.of(settings.host_budget), journal, root)
+    return _Role(service, functools.partial(fill, shard, settings.checkpoint, journal))
+
+
+async def _serve(role: _Role, settings: Settings) -> None:
+    stop, service = grpc_server.stop_signal(), role.service
     options = grpc_server.options(WORKER_REQUEST_BYTES)
     server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=options)
     status = grpc_server.add_health_and_reflection(server, SERVICE.full_name)
@@ -118,12 +140,7 @@ async def _serve(
     await server.start()
     try:
         _serve_metrics(service, settings)
-        follower = None
-        if isinstance(shard, Replica) and settings.follow is not None:
-            follower = Follower(shard, settings.follow, functools.partial(until, stop.is_set))
-            await asyncio.to_thread(follower.load)
-        else:
-            await asyncio.to_thread(fill, shard, settings.checkpoint, journal, stop.is_set)
+        follower = await asyncio.to_thread(role.fill, stop.is_set)
         if follower or settings.checkpoint:
             service.metrics.checkpointed()
         service.begin()
@@ -137,13 +154,13 @@ async def _serve(
         service.close()
 
 
-def _serve_metrics(service: WorkerService, settings: Settings) -> None:
+def _serve_metrics(service: Service, settings: Settings) -> None:
     if (port := settings.metrics_port) is not None:
         check_can_bind(settings.host, port, "--metrics-port")
         start_http_server(port, settings.host.strip("[]"), service.metrics.registry)
 
 
-async def _follow(follower: Follower, service: WorkerService, stop: asyncio.Event) -> None:
+async def _follow(follower: Follower, service: Service, stop: asyncio.Event) -> None:
     while not stop.is_set():
         if await asyncio.to_thread(follower.poll):
             service.metrics.checkpointed()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from zch.shard.serving_backend import SERVE_DTYPES
+from zch.engine.host import SERVE_DTYPES
 from zch.transport.grpc.credentials import Credentials
 
 F = TypeVar("F", bound=Callable[..., Any])

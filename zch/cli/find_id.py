@@ -9,11 +9,14 @@ import numpy as np
 
 from zch.checkpoint.reader import Checkpoint
 from zch.cli.survey import Survey, Worker
+from zch.core.change import share_of
 from zch.core.native import Floats
 from zch.core.records import Chunk, StoreState
 from zch.core.routing import BUCKETS, buckets_of
+from zch.core.rows import Missing
+from zch.core.schema import Schema
 from zch.errors import OutOfStep, Unavailable
-from zch.shard.interface import REPLICA, Missing, Selection
+from zch.shard.interface import REPLICA, Selection
 from zch.tables import find_table
 
 _USAGE = ("count", "last_step", "last_clock")
@@ -52,13 +55,17 @@ def in_fleet(fleet: Survey, id_: int, table: str | None) -> dict[str, Any]:
 
 def _served_rows(id_: int, replica: Worker, state: StoreState, table: str | None) -> dict[str, Any]:
     """A replica gives weights alone."""
-    ids = dict.fromkeys(_names(state, table), np.array([id_], np.int64))
-    lookup = replica.shard.lookup(replica.header, ids, Missing.ZEROS)
+    names = _names(state, table)
+    share = share_of(
+        dict.fromkeys(names, np.array([id_], np.int64)), Schema(state.tables, state.seed)
+    )
+    version, (rows, flags) = replica.shard.lookup(replica.header, share, Missing.ZEROS)
+    by_table = np.split(rows.flat(), share.dims.cumsum())
     records = {
-        name: {"pending": False, "weights": _numbers(rows[0])} if found[0] else None
-        for name, (rows, found) in sorted(lookup.tables.items())
+        name: {"pending": False, "weights": _numbers(row)} if found else None
+        for name, row, found in zip(names, by_table, flags, strict=False)
     }
-    return {"step": lookup.version.step, "records": records}
+    return {"step": version.step, "records": records}
 
 
 def _names(state: StoreState, table: str | None) -> list[str]:

@@ -15,7 +15,7 @@ from zch.cli import find_id, inspect_text
 from zch.cli.common import client_options
 from zch.cli.survey import Survey, skew, survey
 from zch.client import reads
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 from zch.core.declarations import to_json
 from zch.core.records import StoreState
 from zch.errors import ZchError
@@ -23,6 +23,7 @@ from zch.tools.command import Command
 from zch.tools.progress import progress_bar
 from zch.transport.grpc.addresses import is_address
 from zch.transport.grpc.credentials import Credentials
+from zch.transport.grpc.transport import GrpcTransport
 
 
 @click.command("inspect", cls=Command)
@@ -61,10 +62,11 @@ def inspect(
         raise click.UsageError("--table chooses among an ID's records; give --id too")
     # Path.exists would raise for a list of addresses that is too long to be a file's name.
     if is_address(target.partition(",")[0].strip()) and not os.path.exists(target):
-        with contextlib.closing(Fleet.dial(target, timeout, credentials)) as fleet:
-            seen = survey(fleet)
+        with contextlib.closing(GrpcTransport(target, timeout, credentials)) as transport:
+            session = Session(transport)
+            seen = survey(session)
             if id_ is None:
-                report = _of_workers(fleet, seen, not no_digest)
+                report = _of_workers(session, seen, not no_digest)
             else:
                 report = {**find_id.in_fleet(seen, id_, table), "problems": seen.problems}
     else:
@@ -97,7 +99,7 @@ def _of_checkpoint(checkpoint: Checkpoint, with_digest: bool) -> dict[str, Any]:
     return _report(checkpoint.state, checkpoint.manifest.world_size, digest, rows)
 
 
-def _of_workers(fleet: Fleet, seen: Survey, with_digest: bool) -> dict[str, Any]:
+def _of_workers(session: Session, seen: Survey, with_digest: bool) -> dict[str, Any]:
     workers, problems = [worker.to_json() for worker in seen.workers], list(seen.problems)
     newest = max(seen.infos, key=lambda info: (info.state is not None, info.version))
     state, digest = newest.state, None
@@ -105,9 +107,9 @@ def _of_workers(fleet: Fleet, seen: Survey, with_digest: bool) -> dict[str, Any]
     for worker in workers:
         for name, share in worker["tables"].items():
             rows[name] += share["rows"]
-    if seen.opened and with_digest and not fleet.replicas:
+    if seen.opened and with_digest and not session.position.on_replicas:
         try:
-            state, digest, rows = reads.digest(fleet)
+            state, digest, rows = reads.digest(session)
         except ZchError as error:
             problems.append(str(error))
     report: dict[str, Any] = {

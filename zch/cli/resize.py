@@ -6,11 +6,11 @@ import click
 
 from zch.cli.common import client_options
 from zch.client import resize as resizing
-from zch.client.fleet import Fleet
 from zch.core.native import core
 from zch.tools.command import Command
 from zch.tools.progress import progress_bar
 from zch.transport.grpc.credentials import Credentials
+from zch.transport.grpc.transport import GrpcTransport
 
 
 @click.command("resize", cls=Command)
@@ -42,13 +42,13 @@ def resize(old: str, new: str, max_pause: float, timeout: float, credentials: Cr
     """
     core.keep_freed_memory()
     with (
-        contextlib.closing(Fleet.dial(old, timeout, credentials)) as source,
-        contextlib.closing(Fleet.dial(new, timeout, credentials)) as target,
+        contextlib.closing(GrpcTransport(old, timeout, credentials)) as source,
+        contextlib.closing(GrpcTransport(new, timeout, credentials)) as target,
         progress_bar("copying") as progress,
     ):
-        notice, rounds, pause = resizing.resize(source, target, max_pause, progress)
+        redirect, rounds, pause = resizing.resize(source, target, max_pause, progress)
     how = f"{rounds} rounds and a pause of {pause:.2f} s" if rounds else "an earlier run"
     click.echo(
-        f"the store moved to {','.join(notice.addresses)} at step {notice.version.step}, after "
+        f"the store moved to {','.join(redirect.addresses)} at step {redirect.version.step}, after "
         f"{how}. Stop the old workers once every client has made a call"
     )

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 from zch.errors import ZchError
-from zch.shard.interface import Header, Shard, ShardInfo, Status, Version
+from zch.shard.interface import Header, ShardHandle, ShardInfo, Status, Version
 
 
 @dataclass
 class Worker:
-    shard: Shard
+    shard: ShardHandle
     info: ShardInfo | None = None  # None if it did not answer.
     status: Status | None = None  # None also until a client has opened it.
     error: ZchError | None = None
@@ -93,23 +93,23 @@ class Survey:
     opened: bool  # Whether the fleet can be read as one store.
 
 
-def survey(fleet: Fleet) -> Survey:
+def survey(session: Session) -> Survey:
     """Raises only if no worker answers, or if the addresses are not one worker per rank."""
-    workers = [Worker(shard) for shard in fleet.shards]
-    fleet.each(Worker.describe, workers)
+    workers = [Worker(shard) for shard in session.transport.shards]
+    session.transport.each(Worker.describe, workers)
     errors = [worker.error for worker in workers if worker.error]
     if len(errors) == len(workers):
         raise errors[0]
     problems, opened = list(dict.fromkeys(w.absence for w in workers if w.absence)), False
     # To open empty workers would fix their seed before the trainer has chosen it.
-    if not errors and any(info.state for info in fleet.ranked()) and not problems:
+    if not errors and any(info.state for info in session.ranked()) and not problems:
         try:
-            fleet.open({}, None, follow=False)
+            session.open({}, None, follow=False)
             opened = True
-            fleet.each(Worker.describe, [w for w in workers if not w.header.identity])
+            session.transport.each(Worker.describe, [w for w in workers if not w.header.identity])
         except ZchError as error:
             problems.append(str(error))
-    fleet.each(Worker.ask_status, workers)
+    session.transport.each(Worker.ask_status, workers)
     workers.sort(key=lambda worker: (worker.info is None, worker.info and worker.info.rank))
     problems += [str(worker.error) for worker in workers if worker.error]
     infos = [worker.info for worker in workers if worker.info]

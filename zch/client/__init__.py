@@ -1,1 +1,1 @@
-"""Deduplicate, fan out, merge: the only router."""
+"""Reads, steps, saves and resizes, over any transport. It imports no torch."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from zch.checks import show
 from zch.core.records import StoreState
 from zch.errors import InvalidInput, OutOfStep
-from zch.shard.contents import declared
-from zch.shard.interface import REPLICA, Shard, ShardInfo, Version
+from zch.shard.interface import REPLICA, ShardHandle, ShardInfo, Version
+from zch.shard.tables import declared
 
 
 def decided(states: Sequence[tuple[Version, Version | None]]) -> Version:
@@ -21,7 +21,7 @@ def decided(states: Sequence[tuple[Version, Version | None]]) -> Version:
 
 
 def agreed_state(
-    shards: Sequence[Shard], infos: list[ShardInfo], identity: str
+    shards: Sequence[ShardHandle], infos: list[ShardInfo], identity: str
 ) -> StoreState | None:
     state: StoreState | None = None
     newest_epoch = max(info.version.epoch for info in infos)
@@ -48,9 +48,9 @@ def agreed_state(
     return state
 
 
-def check_ranks(pairs: Sequence[tuple[ShardInfo, Shard]]) -> None:
+def check_ranks(pairs: Sequence[tuple[ShardInfo, ShardHandle]]) -> None:
     first_info, first = pairs[0]
-    holders: dict[int, Shard] = {}
+    holders: dict[int, ShardHandle] = {}
     for info, shard in pairs:
         if info.world_size != first_info.world_size:
             raise InvalidInput(

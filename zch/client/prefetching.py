@@ -12,9 +12,9 @@ _MOST_RUNNING = 8
 
 
 class _Prefetch(threading.Thread, Generic[T]):
-    def __init__(self, lookup: Callable[[], T]) -> None:
+    def __init__(self, lookup: Callable[[], T], future: Future[T]) -> None:
         super().__init__(name="zch-prefetch")
-        self.future: Future[T] = Future()
+        self.future = future
         self.future.set_running_or_notify_cancel()
         # Writes wait for this, not for the future, whose lock a signal handler's thread may hold.
         self.has_read = threading.Event()
@@ -40,15 +40,13 @@ class Prefetches:
     def __init__(self) -> None:
         self._running: list[threading.Event] = []
 
-    def start(self, lookup: Callable[[], T]) -> Future[T]:
+    def start(self, lookup: Callable[[], T], future: Future[T]) -> None:
         self._running = [has_read for has_read in self._running if not has_read.is_set()]
         if len(self._running) >= _MOST_RUNNING:
             self._running[0].wait()
-        prefetch = _Prefetch(lookup)
-        future = prefetch.future
+        prefetch = _Prefetch(lookup, future)
         prefetch.start()
         self._running.append(prefetch.has_read)
-        return future
 
     def wait(self) -> None:
         for has_read in self._running:

@@ -9,10 +9,10 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from zch.client import reads
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 from zch.core.records import Chunk, StoreState, record_bytes
 from zch.core.routing import overlap
 from zch.errors import InvalidInput, Moved, OutOfStep, Unavailable
@@ -27,7 +27,8 @@ from zch.shard.interface import (
     identity_of,
 )
 from zch.transport.grpc.remote import RemoteShard
-from zch.transport.grpc.retry import restarting
+from zch.transport.grpc.transport import GrpcTransport
+from zch.transport.retry import restarting
 
 # Training is paused for the last round once a round takes no longer than this.
 _SHORT_ROUND_SECONDS = 0.25
@@ -42,38 +43,39 @@ Progress = Callable[[int, int], None]
 
 
 class Outcome(NamedTuple):
-    notice: Redirect
+    redirect: Redirect
     rounds: int  # 0 if an earlier run had switched already.
     pause: float  # The seconds for which training was held at the switch.
 
 
-def resize(old: Fleet, new: Fleet, max_pause: float, progress: Progress) -> Outcome:
-    """Both fleets are dialled, and not opened. To run it again finishes what was begun."""
-    sources, targets = old.ranked(), new.ranked()
+def resize(old: GrpcTransport, new: GrpcTransport, max_pause: float, progress: Progress) -> Outcome:
+    """To run it again finishes what was begun."""
+    session = Session(old)
+    sources, targets = session.ranked(), Session(new).ranked()
     if {info.incarnation for info in sources} & {info.incarnation for info in targets}:
         raise InvalidInput("--from and --to share a worker; start a whole set of new ones")
-    if old.replicas or new.replicas:
+    if old.position.on_replicas or new.position.on_replicas:
         raise InvalidInput("replicas cannot be resized; start new ones with --follow")
     identity = identity_of(info.incarnation for info in targets)
-    if (notice := sources[0].moved) is not None:
-        outcome = Outcome(notice, 0, 0.0)
-        if notice.identity != identity:
+    if (redirect := sources[0].moved) is not None:
+        outcome = Outcome(redirect, 0, 0.0)
+        if redirect.identity != identity:
             raise OutOfStep(
-                f"the store has already moved to {','.join(notice.addresses)}, and --to are other "
-                "workers, or some have restarted without their journal. To move it on, give those "
-                "as --from; if they have lost it, start them from a checkpoint"
+                f"the store has already moved to {','.join(redirect.addresses)}, and --to are "
+                "other workers, or some have restarted without their journal. To move it on, give "
+                "those as --from; if they have lost it, start them from a checkpoint"
             )
     else:
         if not any(info.state and info.state.tables for info in sources):
             raise InvalidInput("the --from workers hold no tables; are --from and --to swapped?")
         _check_empty(new, targets)
-        old.open({}, None, follow=False)
-        outcome = old.following(lambda: _Move(old, new, targets, progress).run(max_pause))
-    _finish(old, new, sources[0].identity or old.identity, outcome.notice)
+        session.open({}, None, follow=False)
+        outcome = old.following(lambda: _Move(session, old, new, targets, progress).run(max_pause))
+    _finish(old, new, sources[0].identity or old.position.identity, outcome.redirect)
     return outcome
 
 
-def _check_empty(new: Fleet, infos: list[ShardInfo]) -> None:
+def _check_empty(new: GrpcTransport, infos: list[ShardInfo]) -> None:
     """Each checks for itself too, but by then the others would be taken."""
     for shard, info in zip(new.shards, infos, strict=True):
         if info.state and info.state.tables:
@@ -83,13 +85,13 @@ def _check_empty(new: Fleet, infos: list[ShardInfo]) -> None:
             )
 
 
-def _finish(old: Fleet, new: Fleet, old_identity: str, notice: Redirect) -> None:
+def _finish(old: GrpcTransport, new: GrpcTransport, old_identity: str, redirect: Redirect) -> None:
     def commit(shard: RemoteShard) -> None:
         with contextlib.suppress(Moved):  # It has moved on since.
-            shard.commit(Header(notice.identity, 0, notice.arrival))
+            shard.commit(Header(redirect.identity, 0, redirect.arrival))
 
     try:
-        old.each(lambda shard: shard.move(Header(old_identity, 0, notice.version), notice))
+        old.each(lambda shard: shard.move(Header(old_identity, 0, redirect.version), redirect))
         new.each(commit)
     except Unavailable as error:
         raise Unavailable(
@@ -98,7 +100,7 @@ def _finish(old: Fleet, new: Fleet, old_identity: str, notice: Redirect) -> None
 
 
 class _Target:
-    """A new worker takes its parcels one at a time, in order."""
+    """A new worker takes its messages one at a time, in order."""
 
     def __init__(self, shard: RemoteShard, first: ResizeMessage) -> None:
         self.shard, self._next, self._turn = shard, first, threading.Lock()
@@ -110,9 +112,16 @@ class _Target:
 
 
 class _Move:
-    def __init__(self, old: Fleet, new: Fleet, infos: list[ShardInfo], progress: Progress) -> None:
+    def __init__(
+        self,
+        session: Session,
+        old: GrpcTransport,
+        new: GrpcTransport,
+        infos: list[ShardInfo],
+        progress: Progress,
+    ) -> None:
         self._old, self._new, self._infos, self._progress = old, new, infos, progress
-        self._first = cast(RemoteShard, old.shards[0])
+        self._session, self._first = session, old.workers[0]
         self._identity = identity_of(info.incarnation for info in infos)
         self._targets: list[_Target] = []
         self._ticket = self._rounds = 0
@@ -129,11 +138,13 @@ class _Move:
             with contextlib.ExitStack() as holds:
                 self._catch_up(holds, min(max_pause, _MOST_PAUSE_SECONDS))
                 began = time.monotonic()
-                holds.enter_context(self._first.holding(self._old.header(), max_pause, max_pause))
+                holds.enter_context(
+                    self._first.holding(self._old.position.header(), max_pause, max_pause)
+                )
                 # A step that was already under way may spoil the first try.
                 while True:
-                    if notice := self._switch():
-                        return Outcome(notice, self._rounds, time.monotonic() - began)
+                    if redirect := self._switch():
+                        return Outcome(redirect, self._rounds, time.monotonic() - began)
                     if time.monotonic() - began > max_pause:
                         break
         raise Unavailable(
@@ -154,23 +165,25 @@ class _Move:
                     return
                 pause = min(most_pause, max(_FIRST_PAUSE_SECONDS, 2 * pause))
                 holds.enter_context(
-                    self._first.holding(self._old.header(), pause, _SLOWDOWN_SECONDS)
+                    self._first.holding(self._old.position.header(), pause, _SLOWDOWN_SECONDS)
                 )
             before = seconds
 
     def _switch(self) -> Redirect | None:
         state, version = self._copy()
         addresses = tuple(target.shard.address for target in self._targets)
-        notice = Redirect(addresses, self._identity, version, self._first.describe().epoch)
-        self._new.each(lambda target: target.send(notice.arrival), self._targets)
+        redirect = Redirect(addresses, self._identity, version, self._first.describe().epoch)
+        self._new.each(lambda target: target.send(redirect.arrival), self._targets)
         try:
-            switched = self._first.move(self._old.header(), notice, self._ticket, len(state.tables))
+            switched = self._first.move(
+                self._old.position.header(), redirect, self._ticket, len(state.tables)
+            )
         except Unavailable as error:
             raise Unavailable(
                 f"it is not known whether the store has switched, as {error}. Keep the new "
                 "workers, and run this command again"
             ) from None
-        return notice if switched else None
+        return redirect if switched else None
 
     def _copy(self) -> tuple[StoreState, Version]:
         self._rounds += 1
@@ -181,9 +194,9 @@ class _Move:
         copied, self._copied = self._copied, None
         selection = Selection(since=copied[0].step if copied else None)
         with reads.streams(
-            self._old, lambda shard, header: shard.dump(header, selection)
+            self._session, lambda shard, header: shard.dump(header, selection)
         ) as opened:
-            state = reads.state_of(self._old, opened)
+            state = reads.state_of(self._session, opened)
             if copied == (state, opened[0].version):
                 self._copied = copied
             elif copied is None or state.descends_from(copied[0]):  # Else it was restored.
@@ -194,11 +207,21 @@ class _Move:
         return self._copied or self._copy_once()
 
     def _take_ticket(self) -> None:
-        self._ticket, writer = self._first.begin_move(self._old.header()), secrets.token_hex(16)
-        ours = self._identity, self._old.identity, writer, self._ticket, 0, Version(0, 0, 0)
+        self._ticket, writer = (
+            self._first.begin_move(self._old.position.header()),
+            secrets.token_hex(16),
+        )
+        ours = (
+            self._identity,
+            self._old.position.identity,
+            writer,
+            self._ticket,
+            0,
+            Version(0, 0, 0),
+        )
         self._targets = [
-            _Target(cast(RemoteShard, shard), ResizeMessage(info.incarnation, *ours))
-            for shard, info in zip(self._new.shards, self._infos, strict=True)
+            _Target(shard, ResizeMessage(info.incarnation, *ours))
+            for shard, info in zip(self._new.workers, self._infos, strict=True)
         ]
 
     def _send(self, state: StoreState, opened: list[Stream[Chunk]]) -> None:

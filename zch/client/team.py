@@ -1,4 +1,4 @@
-"""The trainers of one job. They talk through the first worker, so they need no other channel."""
+"""The trainers of one job. They talk through the transport, so they need no other channel."""
 
 import concurrent.futures
 import json
@@ -6,32 +6,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zch import errors
-from zch.client.fleet import Fleet
 from zch.shard.interface import TrainerRank
-from zch.transport.grpc.remote import RemoteShard
+from zch.transport.transport import Transport
 
 _MAX_MESSAGE_LENGTH = 2000
 
 
 class Team:
-    def __init__(self, fleet: Fleet, seat: TrainerRank) -> None:
-        self.seat = seat
-        self.alone = seat.trainers == 1
-        self._fleet = fleet
+    def __init__(self, transport: Transport, trainer: TrainerRank) -> None:
+        self.trainer, self.alone = trainer, trainer.trainers == 1
+        self._transport = transport
 
     def exchange(self, topic: str, note: Any) -> Sequence[Any]:
         """Every trainer's note, in rank order. Notes are JSON values."""
         if self.alone:
             return [note]
-        self._fleet.check_open()
-        return [json.loads(n) for n in self._fleet.following(lambda: self._meet(topic, note))]
-
-    def _meet(self, topic: str, note: Any) -> list[bytes]:
-        host = self._fleet.shards[0]
-        assert isinstance(host, RemoteShard)
-        # Without the epoch, which the leader may be raising meanwhile.
-        header = self._fleet.header()._replace(epoch=0)
-        return host.exchange(header, self.seat, topic, json.dumps(note).encode())
+        transport, text = self._transport, json.dumps(note).encode()
+        transport.check_open()
+        notes = transport.following(lambda: transport.exchange(self.trainer, topic, text))
+        return [json.loads(other) for other in notes]
 
     def lead(self, topic: str, work: Callable[[], Any], refusal: Exception | None = None) -> Any:
         """Rank 0 works, once all have come. Each gets its JSON result, or its error.
@@ -49,7 +42,7 @@ class Team:
                 raise errors.InvalidInput(
                     f"trainer {rank} was refused, so all are: {note['refusal']}"
                 )
-        if self.seat.rank > 0:
+        if self.trainer.rank > 0:
             while (outcome := self.exchange(topic, None)[0]) is None:
                 pass
             if "error" in outcome:
@@ -58,7 +51,7 @@ class Team:
             return outcome["result"]
         with concurrent.futures.ThreadPoolExecutor(1, "zch-lead") as pool:
             future = pool.submit(work)
-            while not concurrent.futures.wait([future], self._fleet.timeout / 4).done:
+            while not concurrent.futures.wait([future], self._transport.timeout / 4).done:
                 self.exchange(topic, None)
         if (error := future.exception()) is None:
             self.exchange(topic, {"result": future.result()})

@@ -1,78 +1,227 @@
-"""The writer's side of the step protocol: claim, prepare everywhere, commit."""
+"""The writer's side of the step protocol: check, prepare everywhere, commit."""
 
 import contextlib
 import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from zch.client import reads
+from zch.client import rates, reads
 from zch.client.agreement import decided
-from zch.client.fleet import Fleet
+from zch.client.clock import Clock, checked_clock
+from zch.client.session import Session
 from zch.client.team import Team, brief
-from zch.core.native import Int32s
-from zch.core.routing import ALL_BUCKETS
+from zch.core.batch import Bags, Batch
+from zch.core.change import Kind
+from zch.core.gradients import Gradients, merged, replaced
+from zch.core.routing import buckets_of_rank
+from zch.core.schema import TableSet
 from zch.errors import CheckpointError, InvalidInput, Moved, OutOfMemory, OutOfStep, ZchError, warn
-from zch.shard.contents import next_clock
-from zch.shard.interface import Change, Header, Kind, Shard, ShardInfo, Step, Version
-from zch.shard.merge import measure
-from zch.transport.grpc.remote import RemoteShard
+from zch.shard.interface import Header, ShardHandle, ShardInfo, Version
+from zch.shard.merge import squares_by_bucket
+from zch.transport.proposal import Proposal
 
 T = TypeVar("T")
 
-# A clock that grows more than this many times over, in one step, is suspect.
-_LEAP_FACTOR = 100
-_LEAP_TICKS = 100_000
 
+class StepOptions(NamedTuple):
+    """As the user gave them."""
 
-@dataclass(frozen=True)
-class Proposal:
-    """One trainer's checked input for a step. Each change is ordered by bucket."""
-
-    changes: Mapping[str, tuple[Change, Int32s]] = field(default_factory=dict)
-    clock: int | None = None
+    lr: Any = None
+    momentum: Mapping[str, Any] = {}
+    clock: Any = None
     allow_clock_leap: bool = False
 
 
 class Writer:
     """One call at a time. With several trainers, every call is collective."""
 
-    def __init__(self, fleet: Fleet, team: Team) -> None:
-        self._fleet, self._team = fleet, team
+    def __init__(self, session: Session, team: Team) -> None:
+        self._session, self._team = session, team
+        self._transport, self._position = session.transport, session.position
         self._name = secrets.token_hex(16)
-        self._last_epoch = 0  # Kept while `fleet.epoch` is 0 after an unknown outcome.
+        self._last_epoch = 0  # Kept while the position has none, after an unknown outcome.
         self._attempt = 0
-        self.last_sent: Version | None = None
-        self._clock, self._own_clock = 0, False
+        self._clock = Clock()
         self._warned: set[str] = set()
+        self.last_sent: Version | None = None
+        self.told_step: int | None = None  # What `Store.step` last gave without an epoch.
 
-    def step(self, kind: Kind, propose: Callable[[], Proposal]) -> None:
-        proposal, refusal = self._checked(propose)
-        fleet, number, sent = self._fleet, self._fleet.version.step + 1, None
+    def step(self, proposal: Proposal, options: StepOptions) -> None:
+        self._join_team()
+        try:
+            if not self._position.epoch:
+                # A call that is bound to be refused must not depose the writer.
+                self._clock = Clock.read(self._session)
+                self._checked(proposal, options)
+                self.settle()
+            proposal = self._checked(proposal, options)
+        except InvalidInput as error:
+            self.refuse(error)
+        self._send(proposal)
+
+    def refuse(self, error: InvalidInput, measuring: bool = False) -> NoReturn:
+        """Raises this trainer's error. In a team, the others first hear of it, rather than wait."""
+        if not self._team.alone:
+            self._join_team()
+            nothing = Batch(TableSet([]), Bags.unpooled([]), len(self._transport.shards))
+            refusal = Proposal(Kind.REMOVE, nothing, refusal=brief(error))
+            with contextlib.suppress(InvalidInput):  # The workers' echo of it.
+                self._measure(refusal) if measuring else self._send(refusal)
+        raise error from None
+
+    def _join_team(self) -> None:
+        self._transport.check_open()
+        if not self._position.epoch and not self._team.alone:
+            self.settle()
+
+    def _checked(self, proposal: Proposal, options: StepOptions) -> Proposal:
+        """Against the tables and the clock as they are now."""
+        if proposal.kind == Kind.UPDATE:
+            proposal = self._with_rates(proposal, options)
+        else:
+            self._current_tables(proposal.batch)
+        clock = checked_clock(options.clock)
+        self._clock.check(self._session, clock, options.allow_clock_leap)
+        return proposal._replace(clock=clock)
+
+    def _current_tables(self, batch: Batch) -> TableSet:
+        tables = self._session.select(batch.tables.names)
+        if tables.names != batch.tables.names or tables.dims.data != batch.tables.dims.data:
+            old = batch.tables.tables
+            raise replaced(next(t.name for t in old if t.dim != self._session.table(t.name).dim))
+        return tables
+
+    def _with_rates(self, proposal: Proposal, options: StepOptions) -> Proposal:
+        assert proposal.values is not None and proposal.counts is not None
+        session, batch = self._session, proposal.batch
+        tables = self._current_tables(batch)
+        gradients = Gradients(batch, proposal.counts, self._transport.ready(proposal.values))
+        for name, first in gradients.not_finite().items():
+            raise InvalidInput(
+                f"table {name!r}: the gradient of ID {first} is not finite (NaN or infinity), so "
+                "the step was refused. Lower the learning rate or use a GradScaler; to skip the "
+                "batch, call zero_grad() on the StoreOptimizer"
+            )
+        # In a team, the workers also compare the rates of tables that this trainer does not use.
+        named = options.lr.keys() if isinstance(options.lr, Mapping) else ()
+        if not self._team.alone and (unused := [n for n in named if n not in tables.names]):
+            tables = session.select([*tables.names, *unused])
+            gradients = merged([gradients], tables.tables, batch.world_size)
+        lr = rates.learning_rates(session, tables, options.lr)
+        momentum = rates.momenta(tables, options.momentum)
+        return Proposal(
+            Kind.UPDATE, gradients.batch, gradients.sums, gradients.counts, lr, momentum
+        )
+
+    def _send(self, proposal: Proposal) -> None:
+        transport, position = self._transport, self._position
+        number, clock_before, sent = position.version.step + 1, self._clock, None
         self._attempt += 1
 
-        def send() -> None:
+        def attempt() -> None:
             nonlocal sent
-            if sent is not None and fleet.is_at(sent):  # The store moved with the step in it.
-                return
-            version = sent = self.last_sent = Version(fleet.epoch, self._attempt, number)
-            self._prepare(
-                version,
-                lambda shard, header: shard.prepare(
-                    header, self._part(shard, kind, version, proposal, refusal)
-                ),
+            if sent is None or not position.is_at(sent):  # Else it moved with the step in it.
+                header = position.header()
+                sent = self.last_sent = Version(header.epoch, self._attempt, number)
+                parts = proposal.routed(len(transport.shards)).parts(sent, self._team.trainer)
+                with self._preparing(header, sent):
+                    transport.prepare(header, parts)
+            self._clock = clock_before.after(number, proposal.clock)
+            if not position.is_at(sent):
+                self._commit(sent)
+
+        self._following(attempt)
+
+    @contextlib.contextmanager
+    def _preparing(self, header: Header, version: Version) -> Iterator[None]:
+        try:
+            with self._doubting_silence():
+                yield
+        except Moved:
+            raise
+        except BaseException:
+            if self._position.epoch:  # It was refused, so this only frees memory.
+                with contextlib.suppress(ZchError):
+                    self._transport.each(lambda shard: shard.abort(header, version))
+            raise
+
+    def _commit(self, version: Version) -> None:
+        self._position.advance(version)  # From here on, any call of ours implies the commit.
+        replies = self._transport.commit(self._position.header())
+        for name in sorted({name for reply in replies for name in reply} - self._warned):
+            self._warned.add(name)
+            warn(
+                f"table {name!r} is full: {sum(reply.get(name, 0) for reply in replies):,} new IDs "
+                "were rejected, and keep their initial vectors. Raise its capacity; stats() "
+                "counts further rejections",
             )
-            self._note_clock(number, proposal)
+
+    def gradient_norm(self, gradients: Gradients) -> float:
+        """The norm of the gradients that a step would apply, the same at every world size."""
+        self._join_team()
+        batch, counts, sums = gradients
+        try:
+            proposal = Proposal(Kind.UPDATE, batch, sums.added_up(), counts)
+            proposal = self._with_rates(proposal, StepOptions(lr=0))
+        except InvalidInput as error:
+            self.refuse(error, measuring=True)
+        if self._team.alone:
+            names, size = batch.tables.names, batch.world_size
+            squares = [
+                squares_by_bucket(share, sums.part(rank), names, buckets_of_rank(rank, size))
+                for rank, share in enumerate(batch.shares)
+            ]
+        else:
+            squares = self._measure(proposal)
+        return math.sqrt(math.fsum(square for part in squares for square in part))
+
+    def _measure(self, proposal: Proposal) -> list[list[float]]:
+        transport, position = self._transport, self._position
+        self._attempt += 1
+
+        def attempt() -> list[list[float]]:
+            version = Version(position.epoch, self._attempt, position.version.step + 1)
+            parts = proposal.routed(len(transport.shards)).parts(version, self._team.trainer)
+            return transport.measure(position.header(), parts)
+
+        with self._doubting_silence():
+            return transport.following(attempt)
+
+    def replace(self, step: int, prepare: Callable[[ShardHandle, Header, Version], None]) -> None:
+        """Replaces all that the shards hold, in a new epoch. Only the leader's `prepare` runs."""
+        self.settle(take_over=True)
+        self._attempt += 1
+
+        def attempt() -> Version:
+            header = self._position.header()
+            version = Version(header.epoch, self._attempt, step)
+            with self._preparing(header, version):
+                self._transport.each(lambda shard: prepare(shard, header, version))
             self._commit(version)
+            return version
 
-        with self._telling(refusal):
-            self._following(send)
-        self._note_clock(number, proposal)
+        with self._doubting_silence():
+            version = self._team.lead("restore", lambda: self._following(attempt))
+            self._position.advance(Version(*version))
+        self._session.refresh(rates_of={})
+        self._clock = Clock.read(self._session)
 
-    def _note_clock(self, step: int, proposal: Proposal) -> None:
-        self._clock = next_clock(self._clock, self._own_clock, step, proposal.clock)
-        self._own_clock |= proposal.clock is not None
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the outcome of a write is unknown."""
+        return self._last_epoch > 0 and not self._position.epoch
+
+    @contextlib.contextmanager
+    def _doubting_silence(self) -> Iterator[None]:
+        """After anything but an answer, the writer gives up its epoch, and so is in doubt."""
+        try:
+            yield
+        except (InvalidInput, OutOfMemory, OutOfStep, CheckpointError):
+            raise
+        except BaseException:
+            self._position.epoch = 0
+            raise
 
     def _following(self, write: Callable[[], T]) -> T:
         """If the way to the new workers is lost, so is the outcome."""
@@ -88,110 +237,58 @@ class Writer:
                 raise
 
         try:
-            return self._fleet.following(attempt)
+            return self._transport.following(attempt)
         finally:
             if moved:
-                self._fleet.epoch = 0
-
-    def gradient_norm(self, propose: Callable[[], Proposal]) -> float:
-        """The norm of the gradients that `step` would apply, the same at every world size."""
-        if self._team.alone:
-            changes = propose().changes
-            squares = measure((changes[name][0] for name in sorted(changes)), ALL_BUCKETS)
-            return math.sqrt(math.fsum(squares))
-        proposal, refusal = self._checked(propose)
-        fleet = self._fleet
-        self._attempt += 1
-
-        def ask(shard: RemoteShard) -> list[float]:
-            version = Version(fleet.epoch, self._attempt, fleet.version.step + 1)
-            part = self._part(shard, Kind.UPDATE, version, proposal, refusal)
-            return shard.measure(fleet.header(), part)
-
-        with self._telling(refusal), self._outcome_known():
-            parts = fleet.following(lambda: fleet.each(ask))
-        return math.sqrt(math.fsum(square for part in parts for square in part))
-
-    def replace(self, step: int, prepare: Callable[[Shard, Header, Version], None]) -> None:
-        """Replaces all contents, under a new epoch. Only the leader's `prepare` runs."""
-        self.claim(take_over=True)
-        fleet = self._fleet
-        self._attempt += 1
-
-        def send() -> Version:
-            version = Version(fleet.epoch, self._attempt, step)
-            self._prepare(version, lambda shard, header: prepare(shard, header, version))
-            self._commit(version)
-            return version
-
-        with self._outcome_known():
-            fleet.advance(Version(*self._team.lead("restore", lambda: self._following(send))))
-        fleet.refresh(keep_rates=False)
-        self._read_clock()
-
-    def _read_clock(self) -> None:
-        status = reads.statuses(self._fleet, with_tables=False)[0]
-        self._clock, self._own_clock = status.clock, status.own_clock
-
-    def settle(self) -> None:
-        """After an unknown outcome, a lone trainer finds out whether its step happened."""
-        if self._last_epoch and not self._fleet.epoch and self._team.alone:
-            self.claim()
-
-    def settle_together(self) -> None:
-        """The collective `settle`. The outcome may be unknown to only some of the trainers."""
-        if any(self._team.exchange("settle", self._last_epoch > 0 and not self._fleet.epoch)):
-            self.claim()
-
-    def has_happened(self, sent: Version) -> bool:
-        """Whether the last step that was sent stands. An unknown outcome is settled first."""
-        if not self._fleet.epoch:
-            self.claim()
-        return self._fleet.is_at(sent)
+                self._position.epoch = 0
 
     def would_depose(self) -> bool:
-        """Whether a claim might take the store from another client."""
-        infos = self._fleet.describe()
-        return any(info.epoch > self._fleet.carried(self._last_epoch) for info in infos)
+        """Whether to settle might take the store from another client."""
+        infos = self._session.describe()
+        return any(info.epoch > self._position.carried(self._last_epoch) for info in infos)
 
-    def claim(self, take_over: bool = False) -> None:
-        fleet = self._fleet
-        fleet.epoch = 0
-        epoch, version, self._clock, self._own_clock = self._team.lead(
-            "claim", lambda: fleet.following(lambda: self._claim_shards(take_over))
+    def settle(self, take_over: bool = False) -> None:
+        """The one way to become the writer, and the one way out of an unknown outcome.
+
+        It claims a new epoch, so that nothing older can still arrive. Then it commits a step that
+        all shards have prepared, and discards any other.
+        """
+        transport, position = self._transport, self._position
+        position.epoch = 0
+        epoch, version, clock = self._team.lead(
+            "claim", lambda: transport.following(lambda: self._claim(take_over))
         )
-        self._last_epoch = epoch
-        fleet.take_epoch(epoch)
-        fleet.advance(Version(*version))
-        self._attempt = 0
+        self._last_epoch, self._attempt, self._clock = epoch, 0, Clock(*clock)
+        transport.following(lambda: position.take_epoch(epoch))
+        position.advance(Version(*version))
 
-    def _claim_shards(self, take_over: bool) -> tuple[int, Version, int, bool]:
-        fleet = self._fleet
-        epoch = fleet.carried(self._last_epoch) + 1
-        resumes_from = None if take_over or self._last_epoch else fleet.told_step
+    def _claim(self, take_over: bool) -> tuple[int, Version, Clock]:
+        transport, position = self._transport, self._position
+        epoch = position.carried(self._last_epoch) + 1
+        resumes_from = None if take_over or self._last_epoch else self.told_step
         # A writer that comes back from an unknown outcome must not depose its successor.
         if take_over or not self._last_epoch:
-            epoch = 1 + max(info.epoch for info in fleet.each(lambda shard: shard.describe()))
-        header = fleet.header()._replace(epoch=epoch)
+            epoch = 1 + max(info.epoch for info in transport.each(lambda shard: shard.describe()))
+        header = position.header()._replace(epoch=epoch)
 
-        def claim(shard: Shard) -> ShardInfo:
+        def claim(shard: ShardHandle) -> ShardInfo:
             info = shard.claim(header, self._name)
             self._last_epoch = epoch
             return info
 
-        infos = fleet.first_then_rest(claim)
-        fleet.adopt(infos)
-        fleet.advance(decided([(info.version, info.staged) for info in infos]))
-        header = header._replace(version=fleet.version)
+        infos = transport.first_then_rest(claim)
+        self._session.adopt(infos)
+        position.advance(decided([(info.version, info.staged) for info in infos]))
+        header = header._replace(version=position.version)
 
         def finish(rank: int) -> None:
-            shard, staged = fleet.shards[rank], infos[rank].staged
+            shard, staged = transport.shards[rank], infos[rank].staged
             if staged == header.version:
                 shard.commit(header)
             elif staged is not None:
                 shard.abort(header, staged)
 
-        fleet.each(finish, range(len(infos)))
+        transport.each(finish, range(len(infos)))
         # Or a trainer that resumes from `Store.step` would apply that step's batch a second time.
         landed = all(info.staged == header.version for info in infos)
         if landed and resumes_from not in (None, header.version.step):
@@ -199,111 +296,5 @@ class Writer:
                 f"step {header.version.step} of an earlier writer arrived after store.step had "
                 f"given {resumes_from}; read store.step again, and resume from there"
             )
-        status = reads.statuses(fleet, with_tables=False)[0]
-        return epoch, status.version, status.clock, status.own_clock
-
-    def _checked(self, propose: Callable[[], Proposal]) -> tuple[Proposal, InvalidInput | None]:
-        """A lone trainer's bad input raises at once. In a team, the others must hear of it."""
-        self._fleet.check_open()
-        if not self._fleet.epoch and not self._team.alone:
-            self.claim()
-        try:
-            proposal = propose()
-            if not self._fleet.epoch:
-                tables = self._fleet.tables
-                # A call that is bound to be refused must not depose the writer.
-                self._read_clock()
-                self._check_clock(proposal)
-                self.claim()
-                if self._fleet.tables != tables:
-                    proposal = propose()
-            self._check_clock(proposal)
-        except InvalidInput as error:
-            if self._team.alone:
-                raise
-            return Proposal(), error
-        return proposal, None
-
-    @contextlib.contextmanager
-    def _telling(self, refusal: InvalidInput | None) -> Iterator[None]:
-        """The trainer at fault raises its own error, not the workers' echo of it."""
-        try:
-            yield
-        except InvalidInput as error:
-            raise (refusal or error) from None
-
-    def _check_clock(self, proposal: Proposal) -> None:
-        clock = proposal.clock
-        next_clock(self._clock, self._own_clock, self._fleet.version.step + 1, clock)
-        if clock is None or proposal.allow_clock_leap or clock <= _LEAP_FACTOR * self._clock:
-            return
-        advance = clock - self._clock
-        wiped = [
-            table
-            for table in self._fleet.tables.values()
-            if table.ttl and advance > max(table.ttl, min(_LEAP_FACTOR * table.ttl, _LEAP_TICKS))
-        ]
-        stats = reads.stats(self._fleet) if wiped else {}
-        for table in wiped:
-            if rows := stats[table.name].rows:
-                raise InvalidInput(
-                    f"clock={clock} leaps from {self._clock}, and would expire all {rows:,} rows "
-                    f"of table {table.name!r} (ttl={table.ttl}). Check its unit: milliseconds "
-                    "among seconds? If it is right, pass allow_clock_leap=True"
-                )
-
-    def _part(
-        self,
-        shard: Shard,
-        kind: Kind,
-        version: Version,
-        proposal: Proposal,
-        refusal: InvalidInput | None,
-    ) -> Step:
-        changes = {}
-        for name in sorted(proposal.changes):
-            change, bucket_starts = proposal.changes[name]
-            share = reads.share_of(shard, bucket_starts)
-            # In a team an empty share goes too, so that every worker compares the learning rates.
-            if share.stop > share.start or not self._team.alone:
-                changes[name] = change[share]
-        reason = brief(refusal) if refusal else ""
-        return Step(kind, version, proposal.clock, changes, self._team.seat, reason)
-
-    @contextlib.contextmanager
-    def _outcome_known(self) -> Iterator[None]:
-        """After anything but an answer, the next write claims again, which settles the step."""
-        try:
-            yield
-        except (InvalidInput, OutOfMemory, OutOfStep, CheckpointError):
-            raise
-        except BaseException:
-            self._fleet.epoch = 0
-            raise
-
-    def _prepare(self, version: Version, prepare: Callable[[Shard, Header], None]) -> None:
-        fleet, header = self._fleet, self._fleet.header()
-        try:
-            with self._outcome_known():
-                fleet.each(lambda shard: prepare(shard, header))
-        except Moved:
-            raise
-        except BaseException:
-            # After a refusal this only frees memory. In one process nothing is ever unknown.
-            if fleet.epoch or not fleet.remote:
-                with contextlib.suppress(ZchError):
-                    fleet.each(lambda shard: shard.abort(header, version))
-            raise
-
-    def _commit(self, version: Version) -> None:
-        fleet = self._fleet
-        fleet.advance(version)  # From here on, any call of ours implies the commit.
-        header = fleet.header()
-        replies = fleet.each(lambda shard: shard.commit(header))
-        for name in sorted({name for reply in replies for name in reply} - self._warned):
-            self._warned.add(name)
-            warn(
-                f"table {name!r} is full: {sum(reply.get(name, 0) for reply in replies):,} new IDs "
-                "were rejected, and keep their initial vectors. Raise its capacity; stats() "
-                "counts further rejections",
-            )
+        status = reads.statuses(self._session, with_tables=False)[0]
+        return epoch, status.version, Clock(status.clock, status.own_clock)

@@ -1,99 +1,115 @@
-"""Deduplicated IDs, and sums over them in a fixed order."""
+"""All tables of a lookup or step, as one thing. csrc/host/batch.hpp draws its order."""
 
+import enum
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from zch.core.arrays import Rows, Sums, all_finite, gather, join_rows, on_host, sum_segments
-from zch.core.native import Counts, Int32s, Int64s, core
-from zch.core.routing import BUCKETS
-from zch.limits import MAX_COUNT
+from zch.core.native import Int32s, Int64s, core
+from zch.core.schema import TableSet
+from zch.errors import InvalidInput
+from zch.limits import MAX_BATCH_IDS
+from zch.tables import Table
+
+# One shard's slice of a batch: its IDs of each table, end to end.
+Share: TypeAlias = core.Share
+
+
+class Pooling(enum.IntEnum):
+    NONE = 0
+    SUM = 1
+    MEAN = 2
+    MAX = 3
+
+
+class Bags(NamedTuple):
+    """A call's IDs as its caller gave them. Feature f has `ids[starts[f]:stops[f]]`.
+
+    Without the last four arrays, each ID gives a row. With them, a pooled feature gives a row for
+    each of `offsets[first_offsets[f]:stop_offsets[f]]`, which say where its bags start, counted
+    from the first. No one else may hold the arrays, as the batch may be made from them again.
+    """
+
+    ids: Int64s
+    starts: Int64s
+    stops: Int64s
+    # A line per feature: its Pooling, whether it has a padding ID, and that ID.
+    poolings: Int64s | None = None
+    offsets: Int64s | None = None
+    first_offsets: Int64s | None = None
+    stop_offsets: Int64s | None = None
+
+    @staticmethod
+    def unpooled(arrays: Sequence[Int64s]) -> "Bags":
+        """A feature per array, of any shape."""
+        return Bags(*end_to_end(arrays))
+
+
+def end_to_end(arrays: Sequence[Int64s]) -> tuple[Int64s, Int64s, Int64s]:
+    """A flat copy of all, and where each starts and stops in it."""
+    bounds = np.array([0, *itertools.accumulate([array.size for array in arrays])], np.int64)
+    check_batch_size(int(bounds[-1]))
+    flat = np.concatenate(arrays, axis=None) if arrays else np.empty(0, np.int64)
+    return flat, bounds[:-1], bounds[1:]
+
+
+def check_batch_size(size: int) -> None:
+    if size > MAX_BATCH_IDS:
+        raise InvalidInput(
+            f"{size:,} IDs over all tables exceed the limit of {MAX_BATCH_IDS:,} a call; "
+            "split the batch"
+        )
 
 
 class Batch:
-    """The distinct IDs of a flat array, ordered by bucket so that a shard's share is one slice.
+    """The distinct IDs, by shard, table and bucket, with the way back to positions and bags.
 
-    Position p holds ID `inverse[p]`. ID k is at `positions[starts[k]:starts[k + 1]]`, ascending.
+    It is also the handle that links a lookup to its update: each share remembers its IDs' slots.
+    Offsets that are out of order raise ValueError.
     """
 
-    def __init__(self, ids: Int64s) -> None:
-        distinct = np.empty(ids.size, np.int64)
-        counts = np.empty(ids.size, np.uint32)
-        starts = np.empty(ids.size + 1, np.int32)
-        self.inverse: Int32s = np.empty(ids.size, np.int32)
-        self.positions: Int32s = np.empty(ids.size, np.int32)
-        self.bucket_starts: Int32s = np.empty(BUCKETS + 1, np.int32)
-        size = core.deduplicate(
-            ids, distinct, counts, self.inverse, self.positions, starts, self.bucket_starts
+    def __init__(self, tables: TableSet, bags: Bags, world_size: int) -> None:
+        self.tables, self.bags, self.world_size = tables, bags, world_size
+        self.native = core.Batch(tables.numbers, tables.dims, tables.of_feature, world_size, *bags)
+        self.shares: list[Share] = self.native.shares()
+
+    def is_of(self, tables: TableSet, bags: Bags) -> bool:
+        """Whether it was made of just these unpooled IDs."""
+        ours = self.bags
+        return (
+            tables is self.tables
+            and np.array_equal(bags.stops, ours.stops)
+            and np.array_equal(bags.ids, ours.ids)
         )
-        self.ids: Int64s = distinct[:size]
-        self.counts: Counts = counts[:size]
-        self.starts: Int32s = starts[: size + 1]
 
-    def first_positions(self) -> Int32s:
-        return self.positions[self.starts[:-1]]
+    def routed(self, world_size: int) -> "Batch":
+        """After a resize, the same IDs belong to other shards."""
+        return self if world_size == self.world_size else Batch(self.tables, self.bags, world_size)
 
-    def expand(self, rows: Rows) -> Rows:
-        """From one row per distinct ID to one per position."""
-        return gather(rows, self.inverse)
+    def outputs(self) -> list[list[int]]:
+        """Per feature: where its rows start among the pooled floats, their number and their dim."""
+        lines: list[list[int]] = self.native.outputs().reshape(-1, 3).tolist()
+        return lines
 
+    def id_bounds(self) -> list[int]:
+        """Where each rank's IDs start, and where the last's end."""
+        return [0, *itertools.accumulate([share.size for share in self.shares])]
 
-class BatchOfBags(NamedTuple):
-    """Bag b holds the batch's positions from `starts[b]` to `starts[b + 1]`."""
+    def float_bounds(self) -> list[int]:
+        """The same for their rows, end to end."""
+        return [0, *itertools.accumulate([share.floats for share in self.shares])]
 
-    batch: Batch
-    starts: Int32s
-
-
-class Gradients(NamedTuple):
-    """One summed gradient per distinct ID, ordered by bucket."""
-
-    ids: Int64s
-    counts: Counts
-    values: Rows
-    bucket_starts: Int32s
-    finite: bool
-
-    @staticmethod
-    def summed(
-        batch: Batch,
-        rows: Rows,
-        row_of: Int32s | None = None,
-        weights: Rows | None = None,
-        defer: bool = False,
-    ) -> "Gradients":
-        """Position p adds `weights[p] * rows[row_of[p]]` to its ID, in batch order.
-
-        With `defer` the values may be `Sums`, so `rows` must not change while they are in use.
-        """
-        index = batch.positions if row_of is None else row_of.take(batch.positions)
-        weights = None if weights is None else gather(weights, batch.positions)
-        if defer and _moderate(rows) and (weights is None or _moderate(weights)):
-            sums = Sums(rows, index, batch.starts, weights)
-            return Gradients(batch.ids, batch.counts, sums, batch.bucket_starts, True)
-        values, finite = sum_segments(rows, index, batch.starts, weights)
-        finite = all_finite(values) if finite is None else finite
-        return Gradients(batch.ids, batch.counts, values, batch.bucket_starts, finite)
-
-    @staticmethod
-    def merged(parts: Sequence[tuple[Int64s, Counts, Rows]]) -> "Gradients":
-        """Adds up (ids, counts, values) by ID, in the order of `parts`."""
-        ids, counts, values = zip(*parts, strict=True)
-        batch = Batch(np.concatenate(ids))
-        total = Gradients.summed(batch, join_rows(values))
-        occurrences = np.bincount(batch.inverse, np.concatenate(counts), batch.ids.size)
-        capped = np.minimum(occurrences, MAX_COUNT).astype(np.uint32)
-        return Gradients(total.ids, capped, total.values, total.bucket_starts, total.finite)
+    def first_sources(self) -> Int32s:
+        """For each distinct ID, where it first is among the caller's IDs."""
+        native = self.native
+        return native.sources[native.positions[native.starts[:-1]]]
 
 
-def _moderate(values: Rows) -> bool:
-    return isinstance(values, np.ndarray) and core.all_moderate(values)
+_ANY_TABLE = TableSet([Table("any", 1)])
 
 
-def squares_by_bucket(ids: Int64s, values: Rows) -> "np.typing.NDArray[np.float64]":
-    """Each bucket's sum of squared values. IDs are distinct, and keep their order in a bucket."""
-    batch = Batch(ids)
-    squares = np.empty(BUCKETS, np.float64)
-    core.sum_squares(on_host(values), batch.first_positions(), batch.bucket_starts, squares)
-    return squares
+def batch_of_ids(ids: Int64s) -> Batch:
+    """Deduplicates one array that belongs to no table."""
+    return Batch(_ANY_TABLE, Bags.unpooled([ids]), 1)

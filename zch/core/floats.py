@@ -14,6 +14,6 @@ def to_bfloat16(rows: Floats) -> NDArray[np.uint16]:
 
 
 def from_bfloat16(halves: NDArray[np.uint16]) -> Floats:
-    rows = empty_rows(*halves.shape)
+    rows = empty_rows(halves.size, 1).reshape(halves.shape)
     core.from_bfloat16(np.require(halves, requirements=("C", "A")), rows)
     return rows

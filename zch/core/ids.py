@@ -20,30 +20,30 @@ if TYPE_CHECKING:
 _REMEDY = "Pass integers: a float loses the low bits of a large ID. For text, use zch.ids_of"
 
 
-def as_ids(values: Any, what: str = "IDs") -> Int64s:
+def as_ids(values: Any, what: str = "IDs", limit: int = MAX_IDS_PER_CALL) -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(values, torch.Tensor):
         ids: Int64s | None = ready_array(values, torch.int64)
         if ids is not None:
-            _check_count(ids.size, what)
+            _check_count(ids.size, what, limit)
             return ids
-        values = _from_tensor(values, what)
+        values = _from_tensor(values, what, limit)
     elif not isinstance(values, np.ndarray) or values.dtype == object:
         values = _from_sequence(values, what)
     elif type(values) is not np.ndarray and np.ma.is_masked(values):
         raise InvalidInput(f"{what} have masked entries; fill them with an ID, or leave them out")
-    _check_count(values.size, what)
+    _check_count(values.size, what, limit)
     if values.dtype.kind not in "iu" and values.size:
         raise InvalidInput(f"{what} have dtype {values.dtype}. {_REMEDY}")
     # From uint64 this wraps around, which keeps all 64 bits.
     return np.require(values, np.int64, ("C", "A", "E"))
 
 
-def _check_count(count: int, what: str) -> None:
-    if count > MAX_IDS_PER_CALL:
+def _check_count(count: int, what: str, limit: int = MAX_IDS_PER_CALL) -> None:
+    if count > limit:
         raise InvalidInput(
-            f"{count:,} {what} exceed the limit of {MAX_IDS_PER_CALL:,} a call; split the batch"
+            f"{count:,} {what} exceed the limit of {limit:,} a call; split the batch"
         )
 
 
@@ -68,17 +68,15 @@ def ready_array(values: Any, dtype: "torch.dtype") -> Any:
     return array if array.flags.carray else None
 
 
-def _from_tensor(tensor: "torch.Tensor", what: str) -> Any:
+def _from_tensor(tensor: "torch.Tensor", what: str, limit: int) -> Any:
     if not is_plain(tensor):
         raise InvalidInput(f"{what} must be a dense tensor that holds data")
-    _check_count(tensor.numel(), what)
+    _check_count(tensor.numel(), what, limit)
     if tensor.numel() == 0:  # torch.tensor([]) is float32.
         return np.empty(tensor.shape, np.int64)
     if tensor.is_floating_point() or tensor.is_complex():
         raise InvalidInput(f"{what} have dtype {tensor.dtype}. {_REMEDY}")
-    from zch.tensors import download
-
-    return download(tensor) if tensor.is_cuda else tensor.numpy(force=True)
+    return tensor.numpy(force=True)
 
 
 def _from_sequence(values: Any, what: str) -> Any:

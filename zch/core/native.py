@@ -19,12 +19,23 @@ if importlib.util.find_spec("zch._native") is None:
 
 from zch import _native as core
 
-__all__ = ["Bools", "Counts", "Floats", "Int32s", "Int64s", "configure", "core", "empty_rows"]
+__all__ = [
+    "Bools",
+    "Counts",
+    "Float64s",
+    "Floats",
+    "Int32s",
+    "Int64s",
+    "configure",
+    "core",
+    "empty_rows",
+]
 
 Int64s: TypeAlias = NDArray[np.int64]
 Int32s: TypeAlias = NDArray[np.int32]
 Counts: TypeAlias = NDArray[np.uint32]
 Floats: TypeAlias = NDArray[np.float32]
+Float64s: TypeAlias = NDArray[np.float64]
 Bools: TypeAlias = NDArray[np.bool_]
 
 # The kernels are bound by memory long before they use a large machine's cores.

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from zch import checks
+from zch.engine.engine import Engine
+from zch.engine.host import HostEngine
 from zch.errors import InvalidInput
-from zch.shard.backend import Backend
-from zch.shard.native_backend import NativeBackend
-from zch.shard.serving_backend import ServingBackend
 
 BACKENDS = ("native", "torch", "fbgemm")
 # From FBGEMM's own table. Beside another torch, its libraries may crash as they load.
@@ -25,14 +24,12 @@ class Placement:
     backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
     serve_dtype: str | None = None  # A replica's.
 
-    def new_backend(self, max_memory: int | None) -> Backend:
-        if self.serve_dtype is not None:
-            return ServingBackend(self.serve_dtype)
+    def new_engine(self, buckets: range, max_memory: int | None) -> Engine:
         if self.backend == "native":
-            return NativeBackend()
-        from zch.engine.tensor.engine import DeviceBackend
+            return HostEngine(buckets, max_memory, self.serve_dtype)
+        from zch.engine.tensor.engine import TensorEngine
 
-        return DeviceBackend(self.device, self.backend, max_memory)
+        return TensorEngine(buckets, self.device, self.backend, max_memory)
 
 
 def place(device: object, backend: str | None) -> Placement:

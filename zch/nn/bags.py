@@ -1,16 +1,20 @@
-"""One feature's input, checked and brought to one form: flat IDs and the offsets of bags."""
+"""A module's input, checked and brought to one form: all features' IDs and offsets, end to end."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from zch import checks
+from zch import checks, tensors
+from zch.core import batch
+from zch.core.batch import Bags, end_to_end
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
 from zch.errors import InvalidInput
-from zch.tensors import upload
+from zch.tensors import Shape
 
 Pooling: TypeAlias = Literal["sum", "mean", "max"] | None
 POOLINGS: tuple[Pooling, ...] = ("sum", "mean", "max")
@@ -36,54 +40,99 @@ class Feature:
             object.__setattr__(self, "padding_idx", int(as_ids([padding])[0]))
 
 
-@dataclass(frozen=True)
-class Bags:
-    """An unpooled ID is a bag of one, and padding a bag of none."""
+class Features:
+    """Some of a module's features, and what a call needs of them that does not change."""
 
-    feature: Feature
-    ids: Int64s
-    starts: Int64s  # One more than there are bags.
-    weights: torch.Tensor | None  # Float32, one per ID.
-    shape: tuple[int, ...]  # Of the output, without its last axis.
-    device: torch.device
+    def __init__(
+        self, features: Mapping[str, Feature], labels: Sequence[str] | None = None
+    ) -> None:
+        self.names, self.declared = list(features), list(features.values())
+        self.labels = labels or [f"feature {name!r}" for name in features]  # For messages.
+        self.tables = tuple(feature.table for feature in self.declared)
+        lines = [
+            (
+                batch.Pooling[(f.pooling or "none").upper()],
+                f.padding_idx is not None,
+                f.padding_idx or 0,
+            )
+            for f in self.declared
+        ]
+        self.poolings: Int64s = np.array(lines, np.int64).reshape(-1, 3)
 
 
-def read_bags(
-    what: str,
-    feature: Feature,
-    values: Any,
-    offsets: Any = None,
-    weights: Any = None,
-    include_last_offset: bool = False,
-) -> Bags:
-    ids = as_ids(values, f"the IDs of {what}")
+class Inputs(NamedTuple):
+    features: Features
+    bags: Bags
+    shapes: Sequence[Shape]  # Of each feature's output, without its last axis.
+    devices: Sequence[torch.device]  # Of each feature's output.
+    weights: torch.Tensor | None = None  # Float32, one per ID; ones for features that have none.
+    weighted: Sequence[bool] = ()  # Per feature, if there are weights: whether they need gradients.
+
+
+class Given(NamedTuple):
+    """One feature's arguments, as for `torch.nn.EmbeddingBag`."""
+
+    values: Any
+    offsets: Any = None
+    weights: Any = None
+    include_last_offset: bool = False
+
+
+_NO_OFFSETS: Int64s = np.empty(0, np.int64)
+
+
+def read_features(features: Features, given: Sequence[Given]) -> Inputs:
+    """Of features that come one by one."""
+    on_host = tensors.on_host_together([part for one in given for part in one[:2]])
+    ids, offsets, shapes, weights = [], [], [], []
+    for at, (what, feature, one) in enumerate(
+        zip(features.labels, features.declared, given, strict=True)
+    ):
+        ids.append(as_ids(on_host[2 * at], f"the IDs of {what}"))
+        starts, shape = _bags(what, feature, ids[-1], on_host[2 * at + 1], one.include_last_offset)
+        offsets.append(starts)
+        shapes.append(shape)
+        weights.append(
+            None
+            if one.weights is None
+            else checked_weights(what, feature, one.weights, ids[-1].shape)
+        )
+    bags = Bags(*end_to_end(ids), features.poolings, *end_to_end(offsets))
+    devices = [tensors.device_of(one.values) for one in given]
+    if all(own is None for own in weights):
+        return Inputs(features, bags, shapes, devices)
+    device = tensors.working_device(devices)
+    parts = [
+        torch.ones(array.size, dtype=torch.float32, device=device)
+        if own is None
+        else own.to(device)
+        for own, array in zip(weights, ids, strict=True)
+    ]
+    weighted = [part.requires_grad for part in parts]
+    return Inputs(features, bags, shapes, devices, torch.cat(parts), weighted)
+
+
+def _bags(
+    what: str, feature: Feature, ids: Int64s, offsets: Any, include_last: bool
+) -> tuple[Int64s, Shape]:
+    """Where each bag starts, and the shape that the bags make."""
     if feature.pooling is None:
         if offsets is not None:  # They change nothing, but wrong ones are a sign of a slip.
-            _starts(what, offsets, ids.size, include_last_offset)
-        shape, starts = ids.shape, np.arange(ids.size + 1)
-    elif offsets is None and ids.ndim >= 2:
-        shape = ids.shape[:-1]
-        starts = np.arange(np.prod(shape) + 1) * ids.shape[-1]
-    elif offsets is not None and ids.ndim == 1:
-        starts = _starts(what, offsets, ids.size, include_last_offset)
-        shape = (starts.size - 1,)
-    else:
-        raise InvalidInput(
-            f"{what}: IDs of shape {ids.shape} came {'without' if offsets is None else 'with'} "
-            "offsets; pass 2-D IDs alone, or 1-D IDs with offsets"
-        )
-    if weights is not None:
-        weights = _weights(what, feature, weights, ids.shape)
-    flat = ids.reshape(-1)
-    if feature.padding_idx is not None and not (kept := flat != feature.padding_idx).all():
-        flat, starts = flat[kept], np.concatenate([[0], kept.cumsum()])[starts]
-        weights = None if weights is None else weights[upload(np.flatnonzero(kept), weights.device)]
-    device = values.device if isinstance(values, torch.Tensor) else torch.device("cpu")
-    # The IDs are copied by deduplication, and the offsets here, before the caller can reuse them.
-    return Bags(feature, flat, starts.copy(), weights, shape, device)
+            checked_offsets(what, offsets, ids.size, include_last)
+        return _NO_OFFSETS, ids.shape
+    if offsets is None and ids.ndim >= 2:
+        return np.arange(math.prod(ids.shape[:-1])) * ids.shape[-1], ids.shape[:-1]
+    if offsets is not None and ids.ndim == 1:
+        starts = checked_offsets(what, offsets, ids.size, include_last)[:-1]
+        return starts, starts.shape
+    raise InvalidInput(
+        f"{what}: IDs of shape {ids.shape} came {'without' if offsets is None else 'with'} "
+        "offsets; pass 2-D IDs alone, or 1-D IDs with offsets"
+    )
 
 
-def _starts(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
+def checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
+    """Where each bag starts, and where the last ends."""
     given = as_ids(offsets, f"the offsets of {what}")
     if given.ndim != 1:
         raise InvalidInput(f"{what}: offsets must be 1-D, not of shape {given.shape}")
@@ -102,7 +151,9 @@ def _starts(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
     return starts
 
 
-def _weights(what: str, feature: Feature, weights: Any, shape: tuple[int, ...]) -> torch.Tensor:
+def checked_weights(
+    what: str, feature: Feature, weights: Any, shape: tuple[int, ...]
+) -> torch.Tensor:
     if feature.pooling != "sum":
         raise InvalidInput(
             f'{what}: per-sample weights need "sum" pooling, not {feature.pooling!r}'

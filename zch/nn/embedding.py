@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from zch import checks
-from zch.nn.bags import POOLINGS, Feature, read_bags
+from zch.nn.bags import POOLINGS, Feature, Features, Given, read_features
 from zch.nn.module import StoreModule
 from zch.store import Store
 
@@ -14,13 +14,13 @@ class _OneFeature(StoreModule):
     def __init__(self, store: Store, feature: Feature) -> None:
         super().__init__(store, [feature.table])
         self._feature = feature
+        self._features = Features({"": feature}, [f"table {feature.table!r}"])
         self.embedding_dim = store.tables[feature.table].dim
 
     # A compiled graph would drop our backward, whose only result is a side effect.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _read(self, *arguments: Any) -> torch.Tensor:
-        bags = read_bags(f"table {self._feature.table!r}", self._feature, *arguments)
-        return self._embed({"": bags})[""]
+        return self._embed(read_features(self._features, [Given(*arguments)]))[""]
 
     def extra_repr(self) -> str:
         return f"{self._feature}, dim={self.embedding_dim}"

@@ -1,14 +1,15 @@
 """What all modules over a store share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from zch.errors import InvalidInput
-from zch.nn.bags import Bags
-from zch.nn.ledger import PendingGradients
-from zch.nn.pooling import Request
+from zch.nn.bags import Inputs
+from zch.nn.lookup import Fetched, Request
+from zch.nn.pending import PendingGradients
+from zch.nn.torch_internals import parameters_of
 from zch.store import Store
 
 
@@ -17,25 +18,26 @@ class StoreModule(torch.nn.Module):
 
     def __init__(self, store: Store, tables: Iterable[str]) -> None:
         super().__init__()
-        self._ledger = PendingGradients.of(store)
-        anchors = {table: self._ledger.anchor(table) for table in tables}
-        self._tables = list(anchors)
+        self._pending = PendingGradients.of(store)
+        anchors = {table: self._pending.anchor(table) for table in tables}
         # Numbered, as a table's name may hold a dot.
-        for number, anchor in enumerate(anchors.values()):
-            self.register_parameter(f"anchor{number}", anchor)
+        self._anchor_names = {table: f"anchor{number}" for number, table in enumerate(anchors)}
+        for table, anchor in anchors.items():
+            self.register_parameter(self._anchor_names[table], anchor)
 
-    def _embed(self, bags: Mapping[str, Bags]) -> dict[str, torch.Tensor]:
-        request = Request(self._ledger, bags)
-        return request.embed(self._anchors(), request.fetch())
+    def _embed(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        request = Request(self._pending, inputs)
+        return self._outputs(request, request.fetch())
 
-    def _anchors(self) -> dict[str, torch.Tensor]:
-        return {table: getattr(self, f"anchor{n}") for n, table in enumerate(self._tables)}
+    def _outputs(self, request: Request, fetched: Fetched) -> dict[str, torch.Tensor]:
+        names = map(self._anchor_names.__getitem__, fetched.batch.tables.names)
+        return request.embed(fetched, parameters_of(self, names))
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(self._ledger.store.step, device="cpu")
+        return torch.tensor(self._pending.store.step, device="cpu")
 
     def set_extra_state(self, state: Any) -> None:
-        if (saved := int(state)) != (step := self._ledger.store.step):
+        if (saved := int(state)) != (step := self._pending.store.step):
             raise InvalidInput(
                 f"this state_dict belongs with the store's step {saved}, but the store is at step "
                 f"{step}. A state_dict holds no rows: keep both with store.save(path, extra="

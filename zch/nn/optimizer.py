@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from zch import checks
+from zch.client.client import Client
+from zch.client.writer import StepOptions
 from zch.core.declarations import momentum_of
 from zch.errors import InvalidInput, OutOfMemory, warn
-from zch.nn.ledger import SETTINGS_KEY, PendingGradients
+from zch.nn.pending import SETTINGS_KEY, PendingGradients
 from zch.shard.interface import Version
 from zch.store import Store
 
@@ -30,8 +32,8 @@ class StoreOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, store: Store) -> None:
-        self._ledger = PendingGradients.of(store)
-        store._check_may_write()
+        self._pending = PendingGradients.of(store)
+        self._pending.client.check_may_write()
         groups = [
             {
                 "params": [],
@@ -48,11 +50,11 @@ class StoreOptimizer(torch.optim.Optimizer):
         # `GradScaler.unscale_` does to it, we do to the rows' gradients. An anchor would not
         # serve: the dense optimizer may hold it too, and unscale it a second time.
         self._probe: torch.Tensor | None = None
-        # A step that may have applied the gradients that the ledger still holds.
+        # A step that may have applied the gradients that are still pending.
         self._in_doubt: Version | None = None
         self._unscaled = False  # So that a step that is tried again does not unscale twice.
         self._declared_rates = {name: t.optimizer.lr for name, t in store.tables.items()}
-        self._ledger.listeners.add(self)
+        self._listen()
         self._attach_anchors()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -82,25 +84,27 @@ class StoreOptimizer(torch.optim.Optimizer):
         return loss
 
     def _send(self, clock: int | None, allow_clock_leap: bool) -> None:
-        store = self._ledger.store
-        groups = [g for g in self.param_groups if g["params"] and g["table"] in store.tables]
-        for group in groups:
+        client, tables = self._pending.client, self._pending.client.tables
+        groups = [g for g in self.param_groups if g["params"] and g["table"] in tables]
+        for group in groups if client.restored_rates else ():
             self._follow_restored_rate(group)
         lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
-        sent_before = store._writer.last_sent
+        sent_before = client.last_sent
         try:
-            store._update(self._ledger.gradients, lr, momentum, clock, allow_clock_leap)
+            with client.checking_input():
+                gradients = self._pending.gradients()
+            client.update(gradients, StepOptions(lr, momentum, clock, allow_clock_leap))
         except (InvalidInput, OutOfMemory):
             raise
         except BaseException:
-            if store._writer.last_sent != sent_before:
-                self._in_doubt = store._writer.last_sent
+            if client.last_sent != sent_before:
+                self._in_doubt = client.last_sent
             raise
 
     def _follow_restored_rate(self, group: dict[str, Any]) -> None:
         """`restore(tables=...)` may change a learning rate after we have copied it."""
         name = group["table"]
-        old, new = self._declared_rates[name], self._ledger.store._restored_rates.get(name)
+        old, new = self._declared_rates[name], self._pending.client.restored_rates.get(name)
         if new is None or new == old:
             return
         self._declared_rates[name] = new
@@ -116,8 +120,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         """After a `step` that was cut short, whether the store took it all the same."""
         if self._in_doubt is None:
             return False
-        with self._ledger.store._writing():
-            return self._ledger.store._writer.has_happened(self._in_doubt)
+        return self._pending.client.has_happened(self._in_doubt)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._clear()
@@ -137,15 +140,14 @@ class StoreOptimizer(torch.optim.Optimizer):
             dense_parameters = [dense_parameters]
         grads = [p.grad for p in dense_parameters if p.grad is not None]
         with self._without_probe():
-            store, gradients = self._ledger.store, self._ledger.gradients()
-        finite = all(g.finite for g in gradients.values())
-        own = float(torch.nn.utils.get_total_norm(grads)) if finite else math.inf
-        dense_norms, max_norm = _exchange_norms(store, own, max_norm)
+            client, gradients = self._pending.client, self._pending.gradients()
+        own = float(torch.nn.utils.get_total_norm(grads)) if gradients.sums.finite else math.inf
+        dense_norms, max_norm = _exchange_norms(client, own, max_norm)
         if not all(map(math.isfinite, dense_norms)):
             return torch.tensor(sum(dense_norms))
-        norm = math.hypot(max(dense_norms), store._gradient_norm(gradients))
+        norm = math.hypot(max(dense_norms), client.gradient_norm(gradients))
         if (divisor := (norm + 1e-6) / max_norm) > 1:
-            self._ledger.divide(divisor)
+            self._pending.divide(divisor)
             for grad in grads:
                 grad.detach().div_(divisor)
         return torch.tensor(norm)
@@ -186,7 +188,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         return {
             **super().__getstate__(),
             "param_groups": groups,
-            "_ledger": self._ledger,
+            "_pending": self._pending,
             "_probe": None,
             "_in_doubt": None,
             "_unscaled": False,
@@ -195,10 +197,13 @@ class StoreOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._ledger.listeners.add(self)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._pending.listen(self, type(self)._attach_anchors, type(self)._begin_pass)
 
     def _attach_anchors(self) -> None:
-        anchors = self._ledger.anchors
+        anchors = self._pending.anchors
         # torch.distributed.checkpoint would take a dummy step to fill an empty state, and refuses
         # empty groups. So a table that no module reads borrows another's anchor.
         self.state.clear()
@@ -211,57 +216,57 @@ class StoreOptimizer(torch.optim.Optimizer):
     @contextlib.contextmanager
     def _without_probe(self) -> Iterator[None]:
         """Puts it back afterwards, as an `unscale_` may be yet to come."""
-        waiting = self._read_probe()
+        probe = self._probe
+        self._read_probe()
         try:
             yield
         finally:
-            if waiting:
-                self._attach_probe()
+            if probe is not None:
+                self._attach_probe(probe.device)
 
-    def _attach_probe(self) -> None:
+    def _attach_probe(self, device: torch.device) -> None:
         self._read_probe()
-        device = next(iter(self._ledger.anchors.values())).device
         self._probe = torch.zeros(1, dtype=torch.float32, device=device)
         self._probe.grad = torch.full_like(self._probe, _PROBE_VALUE)
         self.param_groups[-1]["params"].append(self._probe)
 
-    def _read_probe(self) -> bool:
+    def _read_probe(self) -> None:
         """Takes the probe out, if it is in, and does to the rows' gradients what was done to it."""
         if (probe := self._probe) is None:
-            return False
+            return
         self._probe = None
         self.param_groups[-1]["params"].pop()
         if probe.grad is None or (value := probe.grad.item()) == 0:
-            self._ledger.clear()
+            self._pending.clear()
         else:
-            self._ledger.divide(_PROBE_VALUE / value)
-        return True
+            self._pending.divide(_PROBE_VALUE / value)
 
     def _unscale(self) -> bool:
         """False if a `GradScaler` found an overflow, on this trainer or another."""
         if not hasattr(self, "found_inf"):  # It sets both attributes for the length of its call.
             return True
         if (scale := getattr(self, "grad_scale", None)) is not None and not self._unscaled:
-            self._ledger.divide(float(scale))
+            self._pending.divide(float(scale))
         self._unscaled = True
-        overflow = bool(self.found_inf) or not all(
-            g.finite for g in self._ledger.gradients().values()
-        )
-        return not any(self._ledger.store._team.exchange("overflow", overflow))
+        overflow = bool(self.found_inf) or not self._pending.gradients().sums.finite
+        return not any(self._pending.client.team.exchange("overflow", overflow))
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, device: torch.device) -> None:
         if self._in_doubt is not None:  # The loop has moved on from a step that was cut short.
             self._clear()
         self._unscaled = False
-        self._attach_probe()
+        # A CUDA scaler copies its scale to a CPU probe without waiting, so that would race.
+        if device.type == "cpu" and torch.cuda.is_initialized():
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._attach_probe(device)
 
     def _clear(self) -> None:
         self._in_doubt, self._unscaled = None, False
-        self._ledger.clear()
+        self._pending.clear()
         self._read_probe()
 
 
-def _exchange_norms(store: Store, own: float, max_norm: Any) -> tuple[list[float], float]:
+def _exchange_norms(client: Client, own: float, max_norm: Any) -> tuple[list[float], float]:
     """Every trainer's dense norm, and their common limit. A bad limit on one raises on all."""
     try:
         limit: float | str = (
@@ -269,7 +274,7 @@ def _exchange_norms(store: Store, own: float, max_norm: Any) -> tuple[list[float
         )
     except InvalidInput as error:
         limit = str(error)
-    norms, limits = zip(*store._team.exchange("clip", [own, limit]), strict=True)
+    norms, limits = zip(*client.team.exchange("clip", [own, limit]), strict=True)
     for rank, other in enumerate(limits):
         if isinstance(other, str):
             raise InvalidInput(other if len(limits) == 1 else f"on trainer {rank}: {other}")

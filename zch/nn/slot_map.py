@@ -8,7 +8,7 @@ from zch import checks, limits
 from zch.core import native
 from zch.core.native import Int64s, core
 from zch.core.routing import BUCKETS, bucket_quota
-from zch.shard.table import read_records
+from zch.engine.records import read_records
 from zch.tables import Eviction
 
 _MAX_CAPACITY = 2_000_000_000  # Its slots stay below 2**31.

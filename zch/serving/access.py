@@ -13,7 +13,7 @@ from zch.transport.grpc.credentials import read_authorities, read_key_pair, read
 from zch.transport.grpc.status import Forbidden
 
 # A list of what is allowed, so that a new method is closed to readers until it is added here.
-READ_METHODS = frozenset({"Describe", "Open", "Status", "Lookup", "Dump", "Digest"})
+READ_METHODS = frozenset({"Describe", "Open", "Status", "LookupBatch", "Lookup", "Dump", "Digest"})
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Access:
         if not (writes or reads):
             raise Unauthorized("it does not accept this token; use the one that it started with")
         if not writes and method not in READ_METHODS:
-            raise Forbidden(f"this token is read-only, and {method} needs the full one")
+            raise Forbidden(
+                f"this token is read-only, and {method.removesuffix('Batch')} needs the full one"
+            )
         return writes
 
 

@@ -1,10 +1,11 @@
 """All that can happen to a shard. The same events, in the same order, rebuild it bit for bit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
+from zch.core.change import Kind, TableChange
 from zch.core.records import Chunk, StoreState
-from zch.shard.interface import Step, Stream, Version
+from zch.shard.interface import Stream, Version
 from zch.shard.ownership import Ownership
 from zch.tables import Tables
 
@@ -16,7 +17,10 @@ class Declared(NamedTuple):
 
 class Prepared(NamedTuple):
     follows: Version
-    step: Step
+    kind: Kind
+    version: Version
+    clock: int | None
+    changes: Mapping[str, TableChange]
 
 
 class Committed(NamedTuple):
@@ -55,13 +59,13 @@ class Journal(Protocol):
 
     def wants_compaction(self, held_bytes: int) -> bool: ...
 
-    def compact(self, standing: Ownership, stream: Stream[Chunk]) -> None:
+    def compact(self, ownership: Ownership, stream: Stream[Chunk]) -> None:
         """Called between steps, with nothing staged. It returns at once, and closes the stream."""
 
 
-def rebuilding(standing: Ownership, stream: Stream[Chunk]) -> Iterator[Event]:
+def rebuilding(ownership: Ownership, stream: Stream[Chunk]) -> Iterator[Event]:
     """The events that take an empty shard to the stream's version."""
-    yield standing
+    yield ownership
     yield Expected(stream.state, amends=False)
     yield from map(Received, stream.items)
     yield Completed(stream.version)

@@ -1,15 +1,19 @@
-"""What `Store` asks of a shard, local or remote. proto/zch/v1/shard.proto gives the rules."""
+"""What is said to a shard, and what it answers. proto/zch/v1/shard.proto gives the rules."""
 
-import enum
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from zch.core.arrays import Rows
-from zch.core.native import Bools, Counts, Floats, Int32s, Int64s
+from zch.checkpoint.manifest import FileEntry
+from zch.checkpoint.reader import Checkpoint
+from zch.core.batch import Share
+from zch.core.change import Change, Kind
 from zch.core.records import Chunk, Size, StoreState
 from zch.core.routing import overlap
+from zch.core.rows import Found, Missing
+from zch.engine.records import TableStats  # Pickles of `Store.stats()` name it in this module.
 from zch.tables import Tables
 
 T = TypeVar("T")
@@ -79,20 +83,7 @@ class ShardInfo:
     staged: Version | None
     provisional: bool = False  # The identity came from a read-only client, and may be replaced.
     moved: Redirect | None = None
-
-
-@dataclass(frozen=True)
-class TableStats:
-    """One table's figures. Evicted, expired and rejected count from its creation."""
-
-    rows: int = 0
-    max_rows: int | None = None
-    bytes: int = 0
-    pending: int = 0
-    evicted: int = 0
-    expired: int = 0
-    rejected: int = 0
-    backend: str = ""
+    takes_batches: bool = True  # The first release's workers do not.
 
 
 @dataclass(frozen=True)
@@ -107,51 +98,9 @@ class Status:
     staged: Version | None = None
 
 
-class Missing(enum.IntEnum):
-    """What a lookup returns for an ID that has no row."""
-
-    INITIAL = 0
-    ZEROS = 1
-    NO_ROWS = 2  # No rows for any ID: only which were found.
-
-
-class Found(NamedTuple):
-    rows: Rows
-    found: Bools
-
-
-@dataclass(frozen=True)
-class Lookup:
+class LookupReply(NamedTuple):
     version: Version
-    tables: Mapping[str, Found]
-
-
-class Kind(enum.IntEnum):
-    UPDATE = 1
-    ASSIGN = 2
-    REMOVE = 3
-
-
-@dataclass(frozen=True)
-class Change:
-    """A step's part for one table. IDs are distinct."""
-
-    ids: Int64s
-    values: Rows | None = None  # Summed gradients, or weights to assign.
-    counts: Counts | None = None
-    state: Floats | None = None
-    lr: float = 0.0
-    momentum: float = 0.0
-
-    def __getitem__(self, part: slice | Int32s) -> "Change":
-        return Change(
-            self.ids[part],
-            None if self.values is None else self.values[part],
-            None if self.counts is None else self.counts[part],
-            None if self.state is None else self.state[part],
-            self.lr,
-            self.momentum,
-        )
+    found: Found
 
 
 class TrainerRank(NamedTuple):
@@ -161,13 +110,14 @@ class TrainerRank(NamedTuple):
     trainers: int = 1
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
+    """One trainer's part of a step, for one shard."""
+
     kind: Kind
     version: Version
     clock: int | None
-    changes: Mapping[str, Change]
-    seat: TrainerRank = TrainerRank()  # noqa: RUF009 - immutable
+    change: Change
+    trainer: TrainerRank = TrainerRank()
     # Why this trainer's input was refused. The others then hear it rather than wait.
     refusal: str = ""
 
@@ -198,7 +148,14 @@ class Stream(Generic[T]):
     close: Callable[[], object]
 
 
-class Shard(Protocol):
+class SavedFile(NamedTuple):
+    entry: FileEntry
+    warning: str = ""  # Why a worker could not write it itself.
+
+
+class ShardReader(Protocol):
+    """The calls that a replica takes too."""
+
     name: str  # For messages.
     buckets: range
 
@@ -208,29 +165,39 @@ class Shard(Protocol):
 
     def status(self, header: Header, with_tables: bool) -> Status: ...
 
-    def lookup(self, header: Header, ids: Mapping[str, Int64s], missing: Missing) -> Lookup: ...
+    def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply: ...
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]: ...
 
     def digest(self, header: Header) -> Stream[bytes]:
         """The items, joined, are the buckets' digests."""
 
+    def close(self) -> None: ...
+
+
+class ShardHandle(ShardReader, Protocol):
+    """One shard as its clients see it, in this process or in a worker."""
+
+    def save(
+        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
+    ) -> Stream[SavedFile]:
+        """Its one item is the file, written as that is taken. Each attempt takes a new path."""
+
     def claim(self, header: Header, writer: str) -> ShardInfo: ...
 
     def prepare(self, header: Header, step: Step) -> None: ...
 
-    def prepare_restore(
+    def prepare_load(
         self,
         header: Header,
         version: Version,
         state: StoreState,
-        chunks: Callable[[], Iterable[Chunk]],
+        source: Checkpoint,
         allow_drop: bool,
-    ) -> None: ...
+    ) -> None:
+        """Stages the checkpoint's records in place of all that the shard holds."""
 
     def commit(self, header: Header) -> Mapping[str, int]:
         """Returns how many new IDs that step rejected, for the tables where it did."""
 
     def abort(self, header: Header, version: Version) -> None: ...
-
-    def close(self) -> None: ...

@@ -1,36 +1,32 @@
 """Makes one step of the trainers' parts. The order of their arrival plays no role."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from zch.core.batch import Batch, Gradients, squares_by_bucket
-from zch.core.native import core
-from zch.core.routing import BUCKETS
+from zch.core.batch import Share, batch_of_ids
+from zch.core.change import Change, Kind, TableChange, join_tables, split_tables
+from zch.core.gradients import Gradients, merged_batch
+from zch.core.native import Float64s
+from zch.core.pooling import sum_parts
+from zch.core.rows import Rows
+from zch.core.schema import Schema, TableSet
 from zch.errors import InvalidInput
-from zch.shard.interface import Change, Kind, Step, TrainerRank
+from zch.shard.interface import Step, TrainerRank
 
 
-def merge_parts(parts: Sequence[Step]) -> Step:
+def merge_parts(parts: Sequence[Step], schema: Schema) -> Step:
     """`parts` are valid, and in rank order."""
-    for part in parts:
+    for rank, part in enumerate(parts):
         if part.refusal:
-            raise InvalidInput(f"trainer {part.seat.rank} was refused, so all are: {part.refusal}")
+            raise InvalidInput(f"trainer {rank} was refused, so all are: {part.refusal}")
     if len(parts) == 1:
         return parts[0]
-    _agree("the call", {part.seat.rank: part.kind.name.lower() for part in parts})
-    _agree("the clock", {part.seat.rank: part.clock for part in parts})
-    changes = {}
-    for name in sorted({name for part in parts for name in part.changes}):
-        by_rank = {part.seat.rank: part.changes[name] for part in parts if name in part.changes}
-        _agree(f"the lr of table {name!r}", {r: c.lr for r, c in by_rank.items()})
-        _agree(f"the momentum of table {name!r}", {r: c.momentum for r, c in by_rank.items()})
-        if parts[0].kind == Kind.UPDATE:
-            changes[name] = _average(name, list(by_rank.values()), len(parts))
-        else:
-            changes[name] = _unite(name, list(by_rank.values()))
-    return dataclasses.replace(parts[0], changes=changes, seat=TrainerRank())
+    _agree("the call", {rank: part.kind.name.lower() for rank, part in enumerate(parts)})
+    _agree("the clock", {rank: part.clock for rank, part in enumerate(parts)})
+    kind, changes = parts[0].kind, [part.change for part in parts]
+    change = _average(changes, schema) if kind == Kind.UPDATE else _unite(kind, changes, schema)
+    return parts[0]._replace(change=change, trainer=TrainerRank())
 
 
 def _agree(what: str, by_rank: dict[int, object]) -> None:
@@ -43,57 +39,71 @@ def _agree(what: str, by_rank: dict[int, object]) -> None:
             )
 
 
-def _average(name: str, changes: list[Change], trainers: int) -> Change:
-    total = Gradients.merged(
-        [
-            (c.ids, c.counts, c.values)
-            for c in changes
-            if c.counts is not None and c.values is not None
-        ]
-    )
-    if not total.finite:
+def _average(changes: list[Change], schema: Schema) -> Change:
+    shares = [change.share for change in changes]
+    numbers = np.concatenate([share.tables for share in shares])
+    tables = schema.select_numbers(np.unique(numbers)).for_features(numbers)
+    lr = _common("lr", tables, shares, [change.lr for change in changes])
+    momentum = _common("momentum", tables, shares, [change.momentum for change in changes])
+
+    counts = [change.counts for change in changes if change.counts is not None]
+    batch, totals, where = merged_batch([[share] for share in shares], counts, tables, 1)
+    sums = sum_parts(batch, [c.values for c in changes if c.values is not None], where)
+    for name in Gradients(batch, totals, sums).not_finite():
         raise InvalidInput(
             f"table {name!r}: the trainers' gradients overflow when summed; clip them"
         )
-    core.divide(total.values, trainers)
-    return dataclasses.replace(changes[0], ids=total.ids, values=total.values, counts=total.counts)
+    return Change(batch.shares[0], sums.divided(len(changes)), totals, lr, momentum)
 
 
-def _unite(name: str, changes: list[Change]) -> Change:
+def _common(
+    what: str, tables: TableSet, shares: list[Share], by_rank: list[Float64s | None]
+) -> Float64s:
+    """Each table's rate. `tables` has a feature for each table of each share."""
+    rates = np.concatenate([own for own in by_rank if own is not None])
+    common = np.empty(len(tables.names))
+    common[tables.of_feature] = rates
+    for table in tables.of_feature[rates != common[tables.of_feature]][:1]:
+        ranks = np.repeat(range(len(shares)), [len(share.tables) for share in shares])
+        named = tables.of_feature == table
+        given = dict(zip(ranks[named].tolist(), rates[named].tolist(), strict=True))
+        _agree(f"the {what} of table {tables.names[table]!r}", given)
+    return common
+
+
+def _unite(kind: Kind, changes: list[Change], schema: Schema) -> Change:
+    """An assignment or a removal, which names one table."""
+    by_table: dict[str, list[TableChange]] = {}
+    for change in changes:
+        for name, part in split_tables(change, schema).items():
+            by_table.setdefault(name, []).append(part)
+    united = {name: _unite_table(name, parts) for name, parts in sorted(by_table.items())}
+    return join_tables(kind, united, schema)
+
+
+def _unite_table(name: str, parts: list[TableChange]) -> TableChange:
     """Trainers may repeat each other, as they do when all run the same line."""
-    given = [change for change in changes if change.ids.size] or changes[:1]
-    if len({change.state is None for change in given}) > 1:
+    if len({part.state is None for part in parts}) > 1:
         raise InvalidInput(f"table {name!r}: only some trainers pass state; pass it on all or none")
-    joined = join_changes(given)
-    batch = Batch(joined.ids)
-    united = joined[batch.first_positions()]
-    for every, kept in ((joined.values, united.values), (joined.state, united.state)):
-        if every is None or kept is None or batch.ids.size == joined.ids.size:
+    every = TableChange.end_to_end(parts)
+    batch = batch_of_ids(every.ids)
+    firsts, inverse = batch.first_sources(), batch.native.inverse
+    for rows in (every.values, every.state):
+        if rows is None or firsts.size == inverse.size:
             continue
-        if (differs := (every != kept[batch.inverse]).any(axis=1)).any():
+        if (differs := (rows != rows[firsts[inverse]]).any(axis=1)).any():
             raise InvalidInput(
                 f"table {name!r}: trainers assign different rows to ID "
-                f"{joined.ids[differs.argmax()]}; let one rank pass it"
+                f"{every.ids[differs.argmax()]}; let one rank pass it"
             )
-    return united
+    values, state = (None if rows is None else rows[firsts] for rows in (every.values, every.state))
+    return TableChange(every.ids[firsts], values, state=state)
 
 
-def join_changes(changes: Sequence[Change]) -> Change:
-    """The changes end to end. They have the same arrays, of the same widths."""
-    if len(changes) == 1:
-        return changes[0]
-    arrays = {
-        field: np.concatenate([getattr(change, field) for change in changes])
-        for field in ("ids", "values", "counts", "state")
-        if getattr(changes[0], field) is not None
-    }
-    return dataclasses.replace(changes[0], **arrays)  # type: ignore[arg-type]
-
-
-def measure(changes: Iterable[Change], buckets: range) -> list[float]:
-    """Each bucket's sum of squared gradients."""
-    squares = np.zeros(BUCKETS)
-    for change in changes:
-        if change.values is not None:
-            squares += squares_by_bucket(change.ids, change.values)
-    return [float(value) for value in squares[buckets.start : buckets.stop]]
+def squares_by_bucket(
+    share: Share, values: Rows, names: Sequence[str], buckets: range
+) -> list[float]:
+    """Each bucket's sum of squared gradients. The tables are added in the order of their names."""
+    order = np.array(sorted(range(len(names)), key=names.__getitem__), np.int32)
+    squares: list[float] = share.squares(values.flat(), order, buckets.start, buckets.stop).tolist()
+    return squares

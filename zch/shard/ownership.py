@@ -3,8 +3,9 @@
 import secrets
 from dataclasses import dataclass, field
 
+from zch.core.records import StoreState
 from zch.errors import Moved, OutOfStep
-from zch.shard.interface import Header, Redirect
+from zch.shard.interface import Header, Redirect, ShardInfo, Version
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,35 @@ class Ownership:
     moved: Redirect | None = None
 
     def check(self, header: Header, writes: bool = False) -> None:
-        self.check_identity(header.identity)
-        self.check_not_moved()
+        if header.identity != self.identity or not self.identity or self.moved:
+            self.check_identity(header.identity)
+            self.check_not_moved()
         if writes and header.epoch == 0:
             raise OutOfStep("a writer must claim an epoch before its first step")
         if header.epoch not in (0, self.epoch):
             raise self.other_writer()
+
+    def describe(
+        self,
+        rank: int,
+        world_size: int,
+        state: StoreState | None,
+        version: Version,
+        staged: Version | None,
+    ) -> ShardInfo:
+        return ShardInfo(
+            rank,
+            world_size,
+            self.incarnation,
+            self.origin,
+            self.identity,
+            state,
+            self.epoch,
+            version,
+            staged,
+            self.provisional,
+            self.moved,
+        )
 
     def check_identity(self, identity: str) -> None:
         if not self.identity or identity != self.identity:

@@ -5,14 +5,14 @@ Nothing is copied when a snapshot opens. Before a step changes a record that the
 to give, the table hands over the old one, and it waits in a shadow table on the host.
 """
 
-import dataclasses
 import threading
 import time
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from zch.core.native import Int32s, Int64s
+from zch.core.batch import Share
+from zch.core.native import Bools, Floats, Int32s, Int64s
 from zch.core.records import (
     LAST_STEP,
     Chunk,
@@ -23,13 +23,13 @@ from zch.core.records import (
     rows_per_chunk,
 )
 from zch.core.routing import buckets_of
+from zch.core.rows import Found, HostRows, Missing
+from zch.engine.host import empty_records
+from zch.engine.records import TableRecords
 from zch.limits import MAX_CLOCK
-from zch.optim import SGD
-from zch.shard.backend import Read
-from zch.shard.contents import ShardTables
-from zch.shard.interface import Found, Missing, Selection
-from zch.shard.native_backend import NativeBackend
-from zch.shard.table import ShardTable
+from zch.shard.interface import Selection
+from zch.shard.tables import ShardTables
+from zch.tables import find_table
 
 _WHOLE, _UNWANTED = -1, MAX_CLOCK
 
@@ -40,15 +40,23 @@ class Snapshot:
     # A reader that takes nothing for so long cannot hold up a commit.
     IDLE_SECONDS = 20.0
 
-    def __init__(self, contents: ShardTables, selection: Selection) -> None:
-        self.state: StoreState = contents.state
+    def __init__(self, tables: ShardTables, selection: Selection) -> None:
+        self.state: StoreState = tables.state
         self._lost = threading.Event()
-        self._contents, self._active = contents, time.monotonic()
+        self._engine, self._active = tables.engine, time.monotonic()
         since, step = selection.since, self.state.step
-        tracked = since is not None and since >= contents.tracked_since
-        names = sorted(contents.used if tracked or since is None else contents.state.tables)
+        tracked = since is not None and since >= tables.tracked_since
+        written, declared = self._engine.scan(), self.state.tables
+        names = sorted(written if tracked or since is None else declared)
         self._tables = {
-            name: _TableSnapshot(contents.table(name), step, selection, tracked, self._lost)
+            name: _TableSnapshot(
+                written.get(name)
+                or empty_records(find_table(declared, name), self._engine.buckets),
+                step,
+                selection,
+                tracked,
+                self._lost,
+            )
             for name in (names if selection.table is None else [selection.table])
         }
         self.sizes: Mapping[str, Size] = {
@@ -64,19 +72,26 @@ class Snapshot:
                 yield chunk
             table.close()
 
-    def lookup(self, ids: Mapping[str, Int64s], missing: Missing) -> dict[str, Found]:
-        """Only before the first chunk is taken."""
-        reads = {}
-        for name, part in ids.items():
-            reads[name] = read = self._contents.table(name).find(part)
-            if name in self._tables:
-                self._tables[name].hide_newer(read)
-            else:
-                read.slots.fill(-1)
-        found = self._contents.read(reads, missing)
-        for name in found.keys() & self._tables.keys():
-            self._tables[name].bring_back(ids[name], found[name])
-        return found
+    def read(self, share: Share, missing: Missing) -> Found:
+        """A lookup as of the snapshot's step. Only before the first chunk is taken."""
+        engine = self._engine
+        found = engine.read(share, missing)
+        rows, flags, ids, slots = found.rows.flat().copy(), found.flags, share.ids, share.slots
+        at = at_float = 0
+        for table, size in zip(engine.schema.tables_of(share), share.sizes.tolist(), strict=True):
+            own = slice(at, at + size)
+            lines = rows[at_float : at_float + size * table.dim].reshape(-1, table.dim)
+            old = self._tables.get(table.name)  # Or the table was empty.
+            newer = old.newer(slots[own]) if old else np.flatnonzero(flags[own])
+            flags[own][newer] = False
+            if lines.size and newer.size:
+                lines[newer] = (
+                    engine.initial(table, ids[own][newer]) if missing == Missing.INITIAL else 0
+                )
+            if old:
+                old.bring_back(ids[own], lines, flags[own])
+            at, at_float = at + size, at_float + size * table.dim
+        return Found(HostRows(rows), flags)
 
     @property
     def lost(self) -> bool:
@@ -101,7 +116,7 @@ class _TableSnapshot:
 
     def __init__(
         self,
-        table: ShardTable,
+        table: TableRecords,
         step: int,
         selection: Selection,
         tracked: bool,
@@ -111,10 +126,10 @@ class _TableSnapshot:
         self.step, self._lost = step, lost
         self._table, self._buckets = table, buckets
         self._weights_only = selection.weights_only
-        self._shadow: ShardTable | None = None
+        self._shadow: TableRecords | None = None
         self._overtaken = False
         self._floors = np.full(len(table.buckets), _UNWANTED)
-        self._floors[table.share(buckets)] = _WHOLE
+        self._floors[table.own(buckets)] = _WHOLE
         self._counters = table.counters(buckets)
         self._whole: Int64s = np.empty(0, np.int64)
         self._changed: dict[bool, tuple[Int64s, Int32s]] = {}
@@ -130,7 +145,7 @@ class _TableSnapshot:
     def _list_changes(self, since: int, tracked: bool) -> dict[bool, Int64s]:
         table, buckets = self._table, self._buckets
         known = table.tracks_since(since, buckets) & tracked
-        self._floors[table.share(buckets)][known] = since
+        self._floors[table.own(buckets)][known] = since
         self._whole = buckets.start + np.flatnonzero(~known)
         for pending in (False, True):
             slots = table.touched_after(pending, self._floors)
@@ -148,14 +163,14 @@ class _TableSnapshot:
         return self._floors[buckets_of(ids) - self._table.buckets.start]
 
     def watch(self) -> None:
-        self._table.watchers.add(self)
+        self._table.watch(self)
 
     def close(self) -> None:
-        self._table.watchers.discard(self)
+        self._table.unwatch(self)
         self._shadow = None
 
     def shadow_bytes(self) -> int:
-        return 0 if (shadow := self._shadow) is None else sum(shadow.footprint())
+        return 0 if (shadow := self._shadow) is None else shadow.bytes
 
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None:
         """Takes records that have just changed or left. Their slots still hold their rows."""
@@ -168,36 +183,32 @@ class _TableSnapshot:
             wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
             if not wanted.any():
                 return
-            shadow = self._shadow = self._shadow or self._new_shadow()
+            shadow = self._shadow = self._shadow or empty_records(
+                self._table.table, self._table.buckets, self._weights_only
+            )
             wanted &= shadow.slots_of(pending, ids) < 0
             shadow.load(self._chunk(self._table, pending, lines[wanted], slots[wanted]))
         except MemoryError:  # The commit must go through.
             self._lost.set()
             self._shadow = None
 
-    def _new_shadow(self) -> ShardTable:
-        declared = self._table.table
-        if self._weights_only:
-            declared = dataclasses.replace(declared, optimizer=SGD(momentum=0))
-        return ShardTable(declared, 0, self._table.buckets, NativeBackend())
-
-    def _chunk(self, source: ShardTable, pending: bool, lines: Int64s, slots: Int32s) -> Chunk:
+    def _chunk(self, source: TableRecords, pending: bool, lines: Int64s, slots: Int32s) -> Chunk:
         if pending:
             return Chunk(source.table.name, pending=lines)
         weights, state = source.rows.copy_out(slots, with_state=not self._weights_only)
         return Chunk(source.table.name, lines[:, 0].copy(), lines[:, 1:].copy(), weights, state)
 
-    def hide_newer(self, read: Read) -> None:
-        hits = np.flatnonzero(read.slots >= 0)
-        newer = self._table.lines(False, read.slots[hits])[:, LAST_STEP] > self.step
-        read.slots[hits[newer]] = -1
+    def newer(self, slots: Int32s) -> Int64s:
+        """The places of the slots whose records have changed since the snapshot's step."""
+        hits = np.flatnonzero(slots >= 0)
+        return hits[self._table.lines(False, slots[hits])[:, LAST_STEP] > self.step]
 
-    def bring_back(self, ids: Int64s, found: Found) -> None:
+    def bring_back(self, ids: Int64s, rows: Floats, flags: Bools) -> None:
         if (shadow := self._shadow) is not None:
             slots = shadow.slots_of(False, ids)
-            found.found[slots >= 0] = True
-            if len(found.rows):
-                found.rows[slots >= 0] = shadow.rows.copy_out(slots[slots >= 0], False)[0]
+            flags[slots >= 0] = True
+            if len(rows):
+                rows[slots >= 0] = shadow.rows.copy_out(slots[slots >= 0], False)[0]
 
     def chunks(self) -> Iterator[Chunk]:
         """Sorts a chunk's worth of buckets at a time, so that memory does not follow the table."""
@@ -210,7 +221,7 @@ class _TableSnapshot:
                 lines, slots = self._listing(pending, buckets)
                 for at in range(0, len(lines), most):
                     yield self._read(pending, lines[at : at + most], slots[at : at + most])
-            self._floors[self._table.share(buckets)] = _UNWANTED
+            self._floors[self._table.own(buckets)] = _UNWANTED
         if self._counters.size and not self._weights_only:
             yield Chunk(name, counters=self._counters)
 
@@ -244,7 +255,7 @@ class _TableSnapshot:
             chunk.weights[kept] = weights
             if state.size:
                 chunk.state[kept] = state
-            shadow.remove(chunk.ids[kept], None)  # Its slots serve later buckets.
+            shadow.remove(chunk.ids[kept])  # Its slots serve later buckets.
         if self._weights_only:
             return Chunk(chunk.table, chunk.ids, weights=chunk.weights)
         return chunk

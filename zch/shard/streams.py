@@ -1,13 +1,17 @@
 """A shard's open snapshots, as streams, and the bound on the old rows that they keep."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from pathlib import Path
 
+from zch.checkpoint.writer import write_shard
+from zch.core.digest import digest_chunks
 from zch.core.locks import ReadWriteLock
 from zch.core.records import Chunk
+from zch.engine.engine import Engine
 from zch.errors import OutOfMemory, OutOfStep, ZchError
-from zch.shard.contents import ShardTables
-from zch.shard.interface import Selection, Stream, Version
+from zch.shard.interface import SavedFile, Selection, Stream, Version
 from zch.shard.snapshot import Snapshot
+from zch.shard.tables import ShardTables
 
 # So that a shard at its limit still trains beside a save.
 _LEAST_SHADOW_BYTES = 64 * 2**20
@@ -19,16 +23,16 @@ class Streams:
         self._open: set[Snapshot] = set()
         self._ending: ZchError | None = None
 
-    def open(self, contents: ShardTables, version: Version, selection: Selection) -> Stream[Chunk]:
+    def open(self, tables: ShardTables, version: Version, selection: Selection) -> Stream[Chunk]:
         """The caller holds the lock, and does not while it reads."""
-        snapshot = Snapshot(contents, selection)
+        snapshot = Snapshot(tables, selection)
         self._open.add(snapshot)
         items = self._items(snapshot)
         return Stream(version, snapshot.state, snapshot.sizes, items, lambda: self._close(snapshot))
 
-    def make_way(self, spare_bytes: int | None) -> bool:
+    def make_way(self, engine: Engine) -> bool:
         """Whether a step may commit. A stalled reader loses its stream rather than stop one."""
-        if spare_bytes is None or not self._open:
+        if not self._open or (spare_bytes := engine.spare_memory) is None:
             return True
         most = max(spare_bytes, _LEAST_SHADOW_BYTES)
         if self._shadow_bytes() > most:
@@ -67,3 +71,25 @@ class Streams:
             raise OutOfMemory("there is no memory left to read the records in order") from None
         finally:
             self._close(snapshot)
+
+
+def digests_of(dump: Stream[Chunk], buckets: range) -> Stream[bytes]:
+    items = digest_chunks(dump.items, dump.state, buckets)
+    return Stream(dump.version, dump.state, dump.sizes, items, dump.close)
+
+
+def written_to(
+    new_path: Callable[[], Path],
+    dump: Stream[Chunk],
+    buckets: range,
+    parent: str | None,
+    warning: str = "",
+) -> Stream[SavedFile]:
+    """A stream whose one item is the dump's file, which is written as that is taken."""
+
+    def write() -> Generator[SavedFile, None, None]:
+        tables = dump.state.tables
+        entry = write_shard(new_path(), tables, buckets, dump.sizes, dump.items, parent)
+        yield SavedFile(entry, warning)
+
+    return Stream(dump.version, dump.state, dump.sizes, write(), dump.close)

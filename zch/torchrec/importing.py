@@ -17,6 +17,7 @@ from zch.checkpoint.manifest import MANIFEST, Manifest
 from zch.checkpoint.reshard import Progress, reshard
 from zch.checkpoint.writer import write_shard
 from zch.checks import show
+from zch.core.change import check_state_signs
 from zch.core.declarations import state_dim
 from zch.core.history import extended
 from zch.core.native import Floats, Int64s
@@ -25,8 +26,6 @@ from zch.core.routing import ALL_BUCKETS, check_world_size
 from zch.errors import CheckpointError
 from zch.limits import MAX_COUNT
 from zch.optim import Adam, AdamW, RowwiseAdagrad
-from zch.shard.interface import Change
-from zch.shard.validation import check_state_signs
 from zch.tables import Optimizer, Table, by_name
 from zch.torchrec.saved_optimizers import SavedOptimizer, find_optimizer
 from zch.torchrec.saved_parameters import SavedParameters
@@ -122,7 +121,7 @@ def _chunks(source: Source, plan: Imported, step: int) -> Iterator[Chunk]:
         state = np.zeros((ids.size, state_dim(table)), np.float32)
         if states:
             state = np.hstack([_rows(column, rows) for column in states])
-            check_state_signs(table, Change(ids, state=state))
+            check_state_signs(table, state)
         yield Chunk(table.name, ids, usage[part], _rows(weight, rows), state)
 
 

@@ -15,7 +15,7 @@ from torchrec.modules.mc_modules import ManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from zch import checks, limits
-from zch.core.batch import Batch
+from zch.core.batch import batch_of_ids
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
 from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
@@ -254,7 +254,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         self._map = None  # If we are interrupted, the buffers decide.
         each = np.empty(ids.size, np.int64)
         evicted, rejected = slot_map.admit(ids, each)
-        slots = Batch(each).ids
+        slots = batch_of_ids(each).native.ids.copy()
         where = torch.from_numpy(slots).to(self.device)
         _, _, last_steps = columns = slot_map.read(slots)
         for buffer, column in zip(self._state(), columns, strict=True):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from zch.core.arrays import on_host
+from zch.core.change import TABLE_ARRAYS, Kind, TableChange
 from zch.core.declarations import from_json, to_json
 from zch.core.history import read_history
 from zch.core.records import CHUNK_ARRAYS, Chunk, StoreState
@@ -17,13 +17,12 @@ from zch.shard.events import (
     Prepared,
     Received,
 )
-from zch.shard.interface import Change, Kind, Redirect, Step, Version
+from zch.shard.interface import Redirect, Version
 from zch.shard.ownership import Ownership
 from zch.tables import Tables, by_name
 from zch_server.journal.frames import Entry
 from zch_server.rendezvous import Met
 
-_CHANGE_ARRAYS = ("ids", "values", "counts", "state")
 _OF_A_VERSION: dict[str, type[Committed | Aborted | Completed]] = {
     "committed": Committed,
     "aborted": Aborted,
@@ -37,8 +36,8 @@ def encode(event: Event | Met) -> Entry:
             return Entry({"kind": "standing", **vars(event)})
         case Declared(seed, tables):
             return Entry({"kind": "declared", "seed": seed, "tables": _forms(tables)})
-        case Prepared(follows, step):
-            return _encode_step(follows, step)
+        case Prepared():
+            return _encode_step(event)
         case Expected(state, amends):
             form = {**vars(state), "tables": _forms(state.tables)}
             return Entry({"kind": "expected", "state": form, "amends": amends})
@@ -46,7 +45,8 @@ def encode(event: Event | Met) -> Entry:
             arrays = [getattr(chunk, name) for name in CHUNK_ARRAYS]
             return Entry({"kind": "received", "table": chunk.table}, arrays)
         case Met():
-            return Entry({"kind": "met", **event._asdict(), "reply": event.reply.hex()})
+            topic, nonces, reply = event
+            return Entry({"kind": "met", "topic": topic, "tickets": nonces, "reply": reply.hex()})
     (kind,) = (name for name, form in _OF_A_VERSION.items() if isinstance(event, form))
     return Entry({"kind": kind, "version": event.version})
 
@@ -56,12 +56,12 @@ def decode(entry: Entry) -> Event | Met:
     head = dict(entry.head)
     match head.pop("kind"):
         case "standing":
-            standing = Ownership(**head)
-            if standing.moved is None:
-                return standing
-            addresses, identity, version, epoch = standing.moved
+            ownership = Ownership(**head)
+            if ownership.moved is None:
+                return ownership
+            addresses, identity, version, epoch = ownership.moved
             moved = Redirect(tuple(addresses), identity, Version(*version), epoch)
-            return dataclasses.replace(standing, moved=moved)
+            return dataclasses.replace(ownership, moved=moved)
         case "declared":
             return Declared(head["seed"], _tables(head["tables"]))
         case "prepared":
@@ -86,27 +86,27 @@ def _tables(forms: list[dict[str, Any]]) -> Tables:
     return by_name(map(from_json, forms))
 
 
-def _encode_step(follows: Version, step: Step) -> Entry:
+def _encode_step(step: Prepared) -> Entry:
     changes, arrays = [], []
     for name, change in step.changes.items():
-        present = [field for field in _CHANGE_ARRAYS if getattr(change, field) is not None]
+        present = [field for field in TABLE_ARRAYS if getattr(change, field) is not None]
         changes.append(
             {"table": name, "lr": change.lr, "momentum": change.momentum, "has": present}
         )
-        arrays += [on_host(getattr(change, field)) for field in present]
-    head = {"follows": follows, "version": step.version, "call": step.kind.name.lower()}
+        arrays += [getattr(change, field) for field in present]
+    head = {"follows": step.follows, "version": step.version, "call": step.kind.name.lower()}
     return Entry({"kind": "prepared", **head, "clock": step.clock, "changes": changes}, arrays)
 
 
 def _decode_step(head: dict[str, Any], arrays: list[Any]) -> Prepared:
     arrays.reverse()
     changes = {
-        form["table"]: Change(
+        form["table"]: TableChange(
             **{field: arrays.pop() for field in form["has"]},
             lr=form["lr"],
             momentum=form["momentum"],
         )
         for form in head["changes"]
     }
-    step = Step(Kind[head["call"].upper()], Version(*head["version"]), head["clock"], changes)
-    return Prepared(Version(*head["follows"]), step)
+    follows, version = Version(*head["follows"]), Version(*head["version"])
+    return Prepared(follows, Kind[head["call"].upper()], version, head["clock"], changes)

@@ -1,137 +1,47 @@
-"""Rows in tensors, on a GPU or the CPU: the torch and fbgemm backends.
+"""The engine of the torch and fbgemm backends: the native index, and rows in pools of tensors.
 
 Initial vectors come from the native kernel, so that they have the same bits on every backend.
 """
 
-import contextlib
 import dataclasses
-import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from zch.core.arrays import Rows, gather, join_rows, settled
-from zch.core.declarations import row_bytes
-from zch.core.native import Floats, Int32s, Int64s, empty_rows
-from zch.engine.tensor.row_pool import PAGE_ROWS, RowPool, SegmentType
+from zch.core.batch import Share
+from zch.core.change import Change, Kind, TableChange, join_tables, split_tables
+from zch.core.native import Floats, Int32s, Int64s, core
+from zch.core.routing import ALL_BUCKETS
+from zch.core.rows import Missing, Rows
+from zch.core.schema import Schema
+from zch.engine.engine import Engine, PreparedStep
+from zch.engine.records import TableRows
+from zch.engine.tensor import sizes
+from zch.engine.tensor.copies import DeviceRows, download, joined, tensor_of, upload
+from zch.engine.tensor.pages import PageTable
+from zch.engine.tensor.row_pool import RowPool, SegmentType
+from zch.engine.tensor.runs import Run, runs_of
 from zch.engine.tensor.torch_segment import Rates, TorchSegment
+from zch.engine.tensor.turns import Turns
 from zch.errors import InvalidInput
-from zch.shard.backend import Read, TableRows, Update
-from zch.shard.interface import Change
-from zch.shard.native_backend import native_rows
 from zch.tables import Table
-from zch.tensors import download, upload
-
-# A commit must not fail, so it works in slices whose temporaries `workspace` has held for it.
-SLICE_BYTES = 32 * 2**20
-_COPIES_PER_SLICE = 16
 
 
-class _Turns:
-    """Runs one backend's calls in turn, untouched by the caller's modes and streams."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._lock = threading.RLock()  # FBGEMM's module keeps state between its calls.
-        self._last: torch.cuda.Event | None = None
-
-    @contextlib.contextmanager
-    def take(self) -> Iterator[None]:
-        try:
-            with (
-                self._lock,
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch.autocast(self._device.type, enabled=False),
-                self._in_stream_order() if self._device.type == "cuda" else _keeping_denormals(),
-            ):
-                yield
-        except RuntimeError as error:
-            # The CPU's allocator has no error type of its own.
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise MemoryError from None
-            raise
-
-    @contextlib.contextmanager
-    def _in_stream_order(self) -> Iterator[None]:
-        with torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream()
-            if self._last is not None:
-                stream.wait_event(self._last)
-            try:
-                yield
-            finally:
-                self._last = stream.record_event()
-
-
-@contextlib.contextmanager
-def _keeping_denormals() -> Iterator[None]:
-    flushed = float(sys.float_info.min) / 2 == 0  # torch has a setter for the mode, but no getter.
-    try:
-        if flushed:
-            torch.set_flush_denormal(False)
-        yield
-    finally:
-        if flushed:
-            torch.set_flush_denormal(True)
-
-
-def _slices(rows: int, dim: int) -> Iterator[slice]:
-    most = max(1, SLICE_BYTES // (4 * dim))
-    return (slice(start, start + most) for start in range(0, rows, most))
-
-
-class PooledRows:
-    """One table's pages of a pool."""
-
-    def __init__(self, table: Table, seed: int, pool: RowPool, turns: _Turns) -> None:
-        self.pool, self._turns, self.row_bytes = pool, turns, row_bytes(table)
-        self._initializer = native_rows(table, seed)
-        self._pages: Int64s = np.empty(0, np.int64)
-
-    def rows_of(self, slots: Int32s) -> Int64s:
-        return self._pages[slots // PAGE_ROWS] + slots % PAGE_ROWS
-
-    def initial(self, ids: Int64s) -> Floats:
-        vectors = empty_rows(ids.size, self.pool.dim)
-        self._initializer.read(ids, np.full(ids.size, -1, np.int32), False, vectors)
-        return vectors
-
-    def reserve(self, slots: int) -> None:
-        if (lacking := -(-slots // PAGE_ROWS) - self._pages.size) > 0:
-            with self._turns.take():
-                self._pages = np.concatenate([self._pages, self.pool.take_pages(lacking)])
-
-    def copy_out(self, slots: Int32s, with_state: bool) -> tuple[Floats, Floats]:
-        rows = self.rows_of(slots)
-        with self._turns.take():
-            weights = download(self.pool.copy_out(rows, of_state=False))
-            state = download(self.pool.copy_out(rows if with_state else rows[:0], of_state=True))
-        return weights, state
-
-    def copy_in(self, slots: Int32s, weights: Rows, state: Rows | None) -> None:
-        device = self.pool.device
-        with self._turns.take():
-            for part in _slices(slots.size, self.pool.dim):
-                self.pool.copy_in(
-                    self.rows_of(slots[part]),
-                    upload(weights[part], device),
-                    None if state is None else upload(state[part], device),
-                )
-
-
-class DeviceBackend:
+class TensorEngine(Engine):
     """`choice` is "torch", "fbgemm", or "auto" for FBGEMM wherever it serves."""
 
-    def __init__(self, device: str, choice: str, max_memory: int | None) -> None:
-        self._max_memory = max_memory
+    def __init__(self, buckets: range, device: str, choice: str, max_memory: int | None) -> None:
+        index = core.ShardIndex(buckets.start, len(buckets), core.RowFormat.training)
+        super().__init__(index, buckets, device, max_memory)
         self._device, self._choice = torch.device(device), choice
-        self._pools: dict[object, RowPool] = {}
-        self._turns = _Turns(self._device)
+        self._turns, self._pages = Turns(self._device), PageTable()
+        self._segment_limit = max_memory
+        self._pools: list[RowPool] = []
+        self._pool_numbers: dict[object, int] = {}  # By what its tables have in common.
+        self._pool_of_table: Int64s = np.empty(0, np.int64)  # By ordinal.
 
-    def name_for(self, table: Table) -> str:
+    def backend_for(self, table: Table) -> str:
         if self._choice == "torch":
             return "torch"
         from zch.engine.tensor.fbgemm_segment import obstacle
@@ -143,109 +53,176 @@ class DeviceBackend:
             )
         return "torch" if reason else "fbgemm"
 
-    def rows_for(self, table: Table, seed: int) -> TableRows:
-        segment_type: SegmentType = TorchSegment
-        if self.name_for(table) == "fbgemm":
-            from zch.engine.tensor.fbgemm_segment import FbgemmSegment
-
-            segment_type = FbgemmSegment
-        kind = (table.dim, dataclasses.replace(table.optimizer, lr=0))
-        pool = self._pools.setdefault(
-            kind, RowPool(table, self._device, segment_type, self._max_memory)
-        )
-        return PooledRows(table, seed, pool, self._turns)
-
-    def read(self, reads: Sequence[Read], zero_missing: bool) -> list[Rows]:
-        by_pool: dict[RowPool, list[int]] = {}
-        for number, read in enumerate(reads):
-            by_pool.setdefault(_pooled(read.rows).pool, []).append(number)
-        outputs: list[Rows] = [None] * len(reads)
+    def _read_rows(self, share: Share, zero_missing: bool) -> Rows:
+        self._index.find(share)
+        tables = self._index.ordinals(share).repeat(share.sizes)
         with self._turns.take():
-            for pool, numbers in by_pool.items():
-                group = [reads[number] for number in numbers]
-                rows = self._read_pool(pool, group, zero_missing)
-                for number, part in zip(
-                    numbers, rows.split([r.ids.size for r in group]), strict=True
-                ):
-                    outputs[number] = part
-        return outputs
+            runs = runs_of(share.dims, share.sizes)
+            parts = [self._read_run(share, run, tables[run.rows], zero_missing) for run in runs]
+            return DeviceRows(joined([part.reshape(-1) for part in parts], self._device))
 
-    def _read_pool(self, pool: RowPool, reads: list[Read], zero_missing: bool) -> torch.Tensor:
-        held = pool.read(np.concatenate([_pooled(r).rows_of(s[s >= 0]) for r, _, s in reads]))
-        found = np.concatenate([read.slots >= 0 for read in reads])
-        if found.all():
-            return held
-        out = held.new_zeros(found.size, pool.dim)
-        out[upload(np.flatnonzero(found), self._device)] = held
-        if not zero_missing:
-            initial = join_rows([_pooled(r).initial(ids[s < 0]) for r, ids, s in reads])
-            out[upload(np.flatnonzero(~found), self._device)] = upload(initial, self._device)
+    def _read_run(self, share: Share, run: Run, tables: Int64s, zero_missing: bool) -> torch.Tensor:
+        slots = share.slots[run.rows]
+        known = np.flatnonzero(slots >= 0)
+        read = [
+            (at, self._pools[pool].read(self._pages.rows_of(tables[at], slots[at])))
+            for pool, at in _grouped(known, self._pool_of_table[tables[known]])
+        ]
+        if len(read) == 1 and known.size == slots.size:
+            return read[0][1]
+        out = torch.zeros(slots.size, run.dim, dtype=torch.float32, device=self._device)
+        if known.size < slots.size and not zero_missing:
+            unknown = np.flatnonzero(slots < 0)
+            read.append((unknown, self._initial(share, run, unknown)))
+        for at, rows in read:
+            out[upload(at, self._device)] = rows
         return out
 
-    def stage(self, values: Rows) -> Rows:
+    def _initial(self, share: Share, run: Run, at: Int64s) -> torch.Tensor:
+        vectors = self._index.initial_vectors(share, (run.rows.start + at).astype(np.int32))
+        return upload(vectors.reshape(-1, run.dim), self._device)
+
+    def _reserve(self, step: PreparedStep) -> PreparedStep:
+        change, plan = step.change, step.plan
+        self._index.reserve(plan)
+        if change.values is None:
+            return step
+        used = np.flatnonzero(change.share.sizes)
+        self._join_pools()
         with self._turns.take():
-            return upload(settled(values), self._device)
+            tables = self._index.ordinals(change.share)[used]
+            lacking = self._pages.lacking(tables, plan.slot_ends()[used])
+            for at in np.flatnonzero(lacking):
+                self._pages.append(tables[at], self._pool_of(tables[at]).take_pages(lacking[at]))
+            size = sizes.COPIES_PER_SLICE * min(4 * change.share.floats, sizes.SLICE_BYTES)
+            workspace = [torch.empty(size, dtype=torch.uint8, device=self._device)]
+            if step.kind == Kind.UPDATE:
+                change = change._replace(values=DeviceRows(tensor_of(change.values, self._device)))
+        return step._replace(change=change, workspace=workspace)
 
-    def workspace(self, step_bytes: int) -> object:
-        size = _COPIES_PER_SLICE * min(step_bytes, SLICE_BYTES)
+    def _commit(self, step: PreparedStep, watched: int | None) -> None:
+        change, plan = step.change, step.plan
+        if step.workspace:
+            step.workspace.clear()
+        self._index.commit(plan, change.counts, watched)
+        self._hand_over(plan)
+        if step.kind == Kind.ASSIGN:
+            self._assign(change, plan.slots)
+        elif step.kind == Kind.UPDATE:
+            with self._turns.take():
+                for run in runs_of(change.share.dims, change.share.sizes):
+                    self._apply_run(step, run)
+
+    def _assign(self, change: Change, slots: Int32s) -> None:
+        for name, part in split_tables(change, self.schema).items():
+            assert part.values is not None
+            self.load(name).rows.copy_in(slots[: part.ids.size], part.values, part.state)
+            slots = slots[part.ids.size :]
+
+    def _apply_run(self, step: PreparedStep, run: Run) -> None:
+        """One call for the tables of a pool that have the same rates, per slice."""
+        share, values, _, lr, momentum, *_ = step.change
+        assert values is not None and lr is not None and momentum is not None
+        gradients = tensor_of(values, self._device)[run.floats].view(-1, run.dim)
+        slots, fresh = step.plan.slots[run.rows], step.plan.outcomes[run.rows] != 0
+        used = run.segments.start + np.flatnonzero(share.sizes[run.segments])
+        ordinals, counts = self._index.ordinals(share)[used], share.sizes[used]
+        settings = np.column_stack([self._pool_of_table[ordinals], lr[used], momentum[used]])
+        distinct, group_of_table = np.unique(settings, axis=0, return_inverse=True)
+        tables, admitted = ordinals.repeat(counts), np.flatnonzero(slots >= 0)
+        for group, members in _grouped(admitted, group_of_table.repeat(counts)[admitted]):
+            number, *rates = distinct[group].tolist()
+            pool = self._pools[int(number)]
+            for at in (members[part] for part in _slices(members.size, run.dim)):
+                rows = self._pages.rows_of(tables[at], slots[at])
+                if (new := fresh[at]).any():
+                    pool.copy_in(rows[new], self._initial(share, run, at[new]), None)
+                whole = at[-1] - at[0] + 1 == at.size
+                own = gradients[slice(at[0], at[-1] + 1) if whole else upload(at, self._device)]
+                pool.apply(rows, own, Rates(rates[0], rates[1], step.step))
+
+    def _join_pools(self) -> None:
+        """Gives the tables that were opened since the last call their pools."""
+        new = range(self._pool_of_table.size, self._index.open_count)
+        if new:
+            tables = [self.schema.by_number[self._index.at(ordinal).number] for ordinal in new]
+            self._pages.add_tables(len(new))
+            self._pool_of_table = np.append(self._pool_of_table, list(map(self._pool_for, tables)))
+
+    def _pool_for(self, table: Table) -> int:
+        kind = (table.dim, dataclasses.replace(table.optimizer, lr=0))
+        if kind not in self._pool_numbers:
+            segment_type: SegmentType = TorchSegment
+            if self.backend_for(table) == "fbgemm":
+                from zch.engine.tensor.fbgemm_segment import FbgemmSegment
+
+                segment_type = FbgemmSegment
+            self._pools.append(RowPool(table, self._device, segment_type, self._segment_limit))
+            self._pool_numbers[kind] = len(self._pools) - 1
+        return self._pool_numbers[kind]
+
+    def _pool_of(self, ordinal: int) -> RowPool:
+        pool: RowPool = self._pools[self._pool_of_table[ordinal]]
+        return pool
+
+    def _rows_of(self, table: core.OpenTable) -> TableRows:
         with self._turns.take():
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
+            self._join_pools()
+        return _PooledRows(table.ordinal, self._pool_of(table.ordinal), self._pages, self._turns)
 
-    def apply(self, updates: Sequence[Update], step: int) -> None:
-        """One call for the tables of a pool that have the same learning rate, per slice."""
-        groups: dict[tuple[RowPool, Rates], list[Update]] = {}
-        for update in updates:
-            rates = Rates(update.change.lr, update.change.momentum, step)
-            groups.setdefault((_pooled(update.rows).pool, rates), []).append(update)
+
+class _PooledRows:
+    """One table's pages of a pool."""
+
+    def __init__(self, ordinal: int, pool: RowPool, pages: PageTable, turns: Turns) -> None:
+        self._ordinal, self._pool, self._pages, self._turns = ordinal, pool, pages, turns
+
+    def reserve(self, slots: int) -> None:
+        if lacking := self._pages.lacking(np.array([self._ordinal]), np.array([slots]))[0]:
+            with self._turns.take():
+                self._pages.append(self._ordinal, self._pool.take_pages(lacking))
+
+    def copy_out(self, slots: Int32s, with_state: bool) -> tuple[Floats, Floats]:
+        rows = self._pages.rows_of(self._ordinal, slots)
         with self._turns.take():
-            for (pool, rates), group in groups.items():
-                for batch in _batches(group, pool.dim):
-                    self._apply_pool(pool, rates, batch)
+            weights = download(self._pool.copy_out(rows, of_state=False))
+            state = download(self._pool.copy_out(rows if with_state else rows[:0], of_state=True))
+        return weights, state
 
-    def _apply_pool(self, pool: RowPool, rates: Rates, updates: list[Update]) -> None:
-        new_rows, vectors, rows, gradients = [], [], [], []
-        for table_rows, change, slots, fresh in updates:
-            table, admitted = _pooled(table_rows), slots >= 0
-            new_rows.append(table.rows_of(slots[fresh != 0]))
-            vectors.append(table.initial(change.ids[fresh != 0]))
-            rows.append(table.rows_of(slots[admitted]))
-            kept = np.flatnonzero(admitted).astype(np.int32)
-            gradients.append(change.values if admitted.all() else gather(change.values, kept))
-        pool.copy_in(np.concatenate(new_rows), upload(join_rows(vectors), self._device), None)
-        pool.apply(np.concatenate(rows), join_rows(gradients), rates)
+    def copy_in(self, slots: Int32s, weights: Floats, state: Floats | None) -> None:
+        device = self._pool.device
+        with self._turns.take():
+            for part in _slices(slots.size, self._pool.dim):
+                self._pool.copy_in(
+                    self._pages.rows_of(self._ordinal, slots[part]),
+                    upload(weights[part], device),
+                    None if state is None else upload(state[part], device),
+                )
 
 
-def _batches(updates: list[Update], dim: int) -> Iterator[list[Update]]:
-    """The updates, cut and packed into slices. Rows are independent, so no bit changes."""
-    batch: list[Update] = []
-    filled = 0
-    for rows, change, slots, fresh in updates:
-        for part in _slices(slots.size, dim):
-            size = 4 * dim * slots[part].size
-            if batch and filled + size > SLICE_BYTES:
-                yield batch
-                batch, filled = [], 0
-            batch.append(Update(rows, change[part], slots[part], fresh[part]))
-            filled += size
-    if batch:
-        yield batch
+def _slices(rows: int, dim: int) -> Iterator[slice]:
+    """Rows are independent, so to cut a step changes no bit."""
+    most = max(1, sizes.SLICE_BYTES // (4 * dim))
+    return (slice(start, start + most) for start in range(0, rows, most))
+
+
+def _grouped(members: Int64s, groups: Int64s) -> Iterator[tuple[int, Int64s]]:
+    """Each group that occurs, and its members in their order."""
+    present = np.flatnonzero(np.bincount(groups)).tolist()
+    return ((g, members if len(present) == 1 else members[groups == g]) for g in present)
 
 
 def take_trial_step(device: str) -> None:
     """Launches FBGEMM's kernels once, on one row."""
-    backend = DeviceBackend(device, "fbgemm", None)
-    rows, ids, slots = (
-        backend.rows_for(Table("t", 4), 0),
-        np.zeros(1, np.int64),
-        np.zeros(1, np.int32),
+    engine, schema = (
+        TensorEngine(ALL_BUCKETS, device, "fbgemm", None),
+        Schema({"t": Table("t", 4)}, 0),
     )
-    rows.reserve(1)
-    change = Change(ids, backend.stage(np.ones((1, 4), np.float32)), lr=1.0)
-    backend.apply([Update(rows, change, slots, np.ones(1, np.uint8))], 1)
-    if not (rows.copy_out(slots, with_state=False)[0] < -0.5).all():
+    engine.declare(schema)
+    ones = TableChange(
+        np.zeros(1, np.int64), np.ones((1, 4), np.float32), np.ones(1, np.uint32), lr=1
+    )
+    change = join_tables(Kind.UPDATE, {"t": ones}, schema)
+    engine.commit(engine.prepare(Kind.UPDATE, change, 1, 1))
+    if not (engine.read(change.share, Missing.ZEROS).rows.flat() < -0.5).all():
         raise RuntimeError("its optimizer did not move a row")
-
-
-def _pooled(rows: TableRows) -> PooledRows:
-    assert isinstance(rows, PooledRows)
-    return rows

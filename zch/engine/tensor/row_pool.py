@@ -14,12 +14,12 @@ import torch
 
 from zch.core.declarations import state_dim
 from zch.core.native import Int64s
+from zch.engine.tensor import sizes
+from zch.engine.tensor.copies import upload
+from zch.engine.tensor.sizes import PAGE_ROWS
 from zch.engine.tensor.torch_segment import Rates
 from zch.tables import Table
-from zch.tensors import upload
 
-PAGE_ROWS = 64
-SEGMENT_BYTES = 2**31
 _MAX_SEGMENT_ROWS = 2**25  # FBGEMM counts a call's bags in 26 bits.
 
 
@@ -45,7 +45,9 @@ class RowPool:
         self.device = device
         self._like, self._segment_type = like, segment_type
         # The copy of a segment that grows is not counted against the limit, so keep it small.
-        segment_bytes = min(SEGMENT_BYTES, max_memory // 8) if max_memory else SEGMENT_BYTES
+        segment_bytes = min(
+            sizes.SEGMENT_BYTES, max_memory // 8 if max_memory else sizes.SEGMENT_BYTES
+        )
         most = segment_bytes // (4 * (self.dim + self.state_dim))
         self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
         self._segments: list[Segment] = []

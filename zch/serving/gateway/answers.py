@@ -1,58 +1,57 @@
 """The gateway's two methods, from request to reply."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
-
 from zch.client import reads
-from zch.client.fleet import Fleet
-from zch.core.batch import Batch
-from zch.core.native import Bools, Floats, Int32s
-from zch.serving.gateway.features import Feature, checked_bytes, read_features, read_missing
-from zch.serving.gateway.pooling import pooled
+from zch.client.client import Client
+from zch.core.native import Bools, Floats
+from zch.core.pooling import pool
+from zch.serving.gateway.features import bags_of, checked_bytes, read_features, read_missing
 from zch.serving.gateway.upstream import NoTables, Upstream
-from zch.shard.interface import Lookup
 from zch.transport.grpc import gateway_pb2 as pb
+from zch.transport.grpc.wire import field_head
 
 # Counts bytes against the call until it ends, or raises if the gateway has too many in flight.
 Hold: TypeAlias = Callable[[int], None]
 
 _Result = pb.GatewayLookupReply.Feature
-_LENGTH_DELIMITED = 2
 
 
 def lookup(
     upstream: Upstream, request: pb.GatewayLookupRequest, hold: Hold
 ) -> pb.GatewayLookupReply:
     missing, features = read_missing(request), read_features(request)
-    batches, indexes = _deduplicate(features)
+    bags, weights = bags_of(features)
 
-    def fetch(fleet: Fleet) -> Lookup:
-        hold(checked_bytes(features, [fleet.table(feature.table).dim for feature in features]))
-        return reads.lookup_found(fleet, batches, missing)
+    def answer(client: Client) -> pb.GatewayLookupReply:
+        batch = client.batch([feature.table for feature in features], bags)
+        hold(checked_bytes(batch))
+        with client.lookup(batch, missing) as found:
+            checked_bytes(found.batch)  # A restore may change a dim.
+            floats, flags = pool(found.batch, found.rows(), weights).floats, found.flags()
+        # With no IDs, no worker has told the step.
+        version = found.version if flags.size else reads.statuses(client.session, False)[0].version
+        reply = pb.GatewayLookupReply(step=version.step)
+        for (first, rows, dim), start, stop in zip(
+            found.batch.outputs(), bags.starts, bags.stops, strict=True
+        ):
+            result = reply.features.add(dim=dim)
+            _put_packed(result, _Result.VALUES_FIELD_NUMBER, floats[first : first + rows * dim])
+            _put_packed(result, _Result.FOUND_FIELD_NUMBER, flags[start:stop])
+        return reply
 
-    fetched = upstream.read(fetch)
-    tables = [fetched.tables[feature.table] for feature in features]
-    checked_bytes(features, [rows.shape[1] for rows, _ in tables])  # A restore may change a dim.
-    reply = pb.GatewayLookupReply(step=fetched.version.step)
-    for feature, (rows, found), index in zip(features, tables, indexes, strict=True):
-        result = reply.features.add(dim=rows.shape[1])
-        values = pooled(feature, rows, index).astype("<f4", copy=False)
-        _put_packed(result, _Result.VALUES_FIELD_NUMBER, values)
-        _put_packed(result, _Result.FOUND_FIELD_NUMBER, found[index])
-    return reply
+    return upstream.read(answer)
 
 
 def tables(
     upstream: Upstream, request: pb.GatewayTablesRequest, hold: Hold
 ) -> pb.GatewayTablesReply:
-    def describe(fleet: Fleet) -> pb.GatewayTablesReply:
-        step = reads.statuses(fleet, with_tables=False)[0].version.step
-        fleet.refresh()  # A trainer may have added tables.
+    def describe(client: Client) -> pb.GatewayTablesReply:
+        step = reads.statuses(client.session, with_tables=False)[0].version.step
+        client.session.refresh()  # A trainer may have added tables.
         reply = pb.GatewayTablesReply(step=step)
-        for name, table in sorted(fleet.tables.items()):
+        for name, table in sorted(client.tables.items()):
             reply.tables.add(name=name, dim=table.dim)
         return reply
 
@@ -62,26 +61,7 @@ def tables(
         return pb.GatewayTablesReply()
 
 
-def _deduplicate(features: Sequence[Feature]) -> tuple[dict[str, Batch], list[Int32s]]:
-    """One batch per table, and for each feature where its IDs are among the distinct ones."""
-    sharers: dict[str, list[Feature]] = {}
-    for feature in features:
-        sharers.setdefault(feature.table, []).append(feature)
-    batches, indexes = {}, {}
-    for table, group in sharers.items():
-        batches[table] = batch = Batch(np.concatenate([feature.ids for feature in group]))
-        ends = list(itertools.accumulate(feature.ids.size for feature in group))
-        indexes[table] = iter(np.split(batch.inverse, ends[:-1]))
-    return batches, [next(indexes[feature.table]) for feature in features]
-
-
 def _put_packed(result: _Result, field: int, array: Floats | Bools) -> None:
     """On the wire, packed floats and bools are an array's own bytes. `extend` would box each."""
-    if not array.size:
-        return
-    head, size = bytearray([field << 3 | _LENGTH_DELIMITED]), array.nbytes
-    while size > 0x7F:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    head.append(size)
-    result.MergeFromString(b"".join((head, array.data)))
+    if array.size:
+        result.MergeFromString(b"".join((field_head(field, array.nbytes), array.data)))

@@ -7,10 +7,11 @@ import numpy as np
 
 from zch import limits
 from zch.checks import show
+from zch.core.batch import Bags, Batch, Pooling, end_to_end
 from zch.core.ids import hash_text
-from zch.core.native import Floats, Int32s, Int64s
+from zch.core.native import Floats, Int64s
+from zch.core.rows import Missing
 from zch.errors import InvalidInput
-from zch.shard.interface import Missing
 from zch.transport.grpc.gateway_pb2 import GatewayLookupRequest as Request
 
 
@@ -19,7 +20,7 @@ class Feature:
     table: str
     ids: Int64s
     pooling: Request.Pooling
-    starts: Int32s  # One more than there are bags.
+    offsets: Int64s  # Where each bag starts.
     weights: Floats | None
 
 
@@ -36,12 +37,24 @@ def read_features(request: Request) -> list[Feature]:
     return [_read(f"feature {at}, of table {show(f.table)}", f) for at, f in enumerate(features)]
 
 
-def checked_bytes(features: Sequence[Feature], dims: Sequence[int]) -> int:
-    """A bound both on the rows to fetch and on those to return."""
-    size = sum(
-        4 * dim * max(feature.ids.size, feature.starts.size - 1)
-        for feature, dim in zip(features, dims, strict=True)
+def bags_of(features: Sequence[Feature]) -> tuple[Bags, Floats | None]:
+    """All features end to end, and their weights if any has some."""
+    poolings = [[Pooling[Request.Pooling.Name(f.pooling)], 0, 0] for f in features]
+    bags = Bags(
+        *end_to_end([feature.ids for feature in features]),
+        np.array(poolings, np.int64),
+        *end_to_end([feature.offsets for feature in features]),
     )
+    if all(feature.weights is None for feature in features):
+        return bags, None
+    parts = [np.ones(f.ids.size, np.float32) if f.weights is None else f.weights for f in features]
+    return bags, np.concatenate(parts)
+
+
+def checked_bytes(batch: Batch) -> int:
+    """A bound both on the rows to fetch and on those to return."""
+    _, bags, dims = batch.native.outputs().reshape(-1, 3).T
+    size = 4 * int(dims @ np.maximum(bags, batch.bags.stops - batch.bags.starts))
     _check_limit(size, "bytes of rows", limits.MAX_GATEWAY_ROW_BYTES)
     return size
 
@@ -55,8 +68,8 @@ def _read(what: str, feature: Request.Feature) -> Feature:
     if feature.pooling not in Request.Pooling.values():
         raise InvalidInput(f"{what}: pooling is {feature.pooling}; pass NONE, SUM, MEAN or MAX")
     ids = _ids(what, feature)
-    starts, weights = _starts(what, feature, ids.size), _weights(what, feature, ids.size)
-    return Feature(feature.table, ids, feature.pooling, starts, weights)
+    offsets, weights = _offsets(what, feature, ids.size), _weights(what, feature, ids.size)
+    return Feature(feature.table, ids, feature.pooling, offsets, weights)
 
 
 def _ids(what: str, feature: Request.Feature) -> Int64s:
@@ -67,7 +80,7 @@ def _ids(what: str, feature: Request.Feature) -> Int64s:
     return np.fromiter(map(hash_text, feature.texts), np.uint64).view(np.int64)
 
 
-def _starts(what: str, feature: Request.Feature, count: int) -> Int32s:
+def _offsets(what: str, feature: Request.Feature, count: int) -> Int64s:
     if feature.pooling == Request.NONE and feature.lengths:
         raise InvalidInput(f"{what}: lengths need pooling; pass SUM, MEAN or MAX, or no lengths")
     lengths = np.array(feature.lengths, np.uint32)
@@ -76,9 +89,8 @@ def _starts(what: str, feature: Request.Feature, count: int) -> Int32s:
             f"{what}: lengths add up to {total:,}, but there are {count:,} IDs; pass the number "
             f"of IDs in each bag, such as [{count}] for one bag"
         )
-    starts = np.zeros(lengths.size + 1, np.int32)
-    np.cumsum(lengths, dtype=np.int32, out=starts[1:])
-    return starts
+    offsets: Int64s = lengths.cumsum(dtype=np.int64) - lengths
+    return offsets
 
 
 def _weights(what: str, feature: Request.Feature, count: int) -> Floats | None:

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from zch.client.fleet import Fleet
+from zch.client.client import Client
 from zch.errors import InvalidInput, OutOfStep, Unauthorized, Unavailable
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.credentials import Credentials
-from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.transport import GrpcTransport
 
 T = TypeVar("T")
 
@@ -25,25 +25,27 @@ class Upstream:
     def __init__(self, addresses: str, timeout: float, credentials: Credentials) -> None:
         self.timeout = timeout
         self._addresses, self._credentials = parse_addresses(addresses), credentials
-        self._current: Fleet | None = None
-        # A fleet that was replaced stays open until its last call has ended.
-        self._users: collections.Counter[Fleet] = collections.Counter()
+        self._current: Client | None = None
+        # A client that was replaced stays open until its last call has ended.
+        self._users: collections.Counter[Client] = collections.Counter()
         self._closed = False
         self._lock, self._opening = threading.Lock(), threading.Lock()
 
     def check(self) -> None:
         """Raises on wrong addresses or credentials, or if a worker is down. It opens nothing."""
-        seconds = min(self.timeout, _CHECK_SECONDS)
-        with contextlib.closing(Fleet.dial(self._addresses, seconds, self._credentials)) as fleet:
-            fleet.describe()
+        with contextlib.closing(self._dial(min(self.timeout, _CHECK_SECONDS))) as client:
+            client.session.describe()
 
-    def read(self, call: Callable[[Fleet], T]) -> T:
+    def _dial(self, timeout: float) -> Client:
+        return Client(GrpcTransport(self._addresses, timeout, self._credentials))
+
+    def read(self, call: Callable[[Client], T]) -> T:
         """What is wrong between us and the workers is not the caller's fault: it is Unavailable."""
         try:
-            with contextlib.suppress(OutOfStep), self._fleet() as fleet:
-                return call(fleet)
-            with self._fleet() as fleet:
-                return call(fleet)
+            with contextlib.suppress(OutOfStep), self._client() as client:
+                return call(client)
+            with self._client() as client:
+                return call(client)
         except (OutOfStep, Unauthorized) as error:
             raise _unreadable(error) from None
 
@@ -51,59 +53,59 @@ class Upstream:
         """Also ends the calls that still wait for a worker."""
         with self._lock:
             self._closed = True
-            for fleet in self._users:
-                fleet.close()
+            for client in self._users:
+                client.close()
 
     @contextlib.contextmanager
-    def _fleet(self) -> Iterator[Fleet]:
+    def _client(self) -> Iterator[Client]:
         with self._lock:
             if self._closed:
                 raise Unavailable("the gateway is stopping; try another")
             if self._current is None:
-                self._current = Fleet.dial(self._addresses, self.timeout, self._credentials)
-            fleet = self._current
-            self._users[fleet] += 1
+                self._current = self._dial(self.timeout)
+            client = self._current
+            self._users[client] += 1
         usable = False
         try:
-            self._open(fleet)
+            self._open(client)
             usable = True
-            yield fleet
+            yield client
         except OutOfStep:
             usable = False
             raise
         finally:
-            self._release(fleet, usable)
+            self._release(client, usable)
 
-    def _release(self, fleet: Fleet, usable: bool) -> None:
+    def _release(self, client: Client, usable: bool) -> None:
         with self._lock:
-            if not usable and fleet is self._current:
+            if not usable and client is self._current:
                 self._current = None
                 # It may have followed a resize, and the old workers may be gone.
-                self._addresses = [cast(RemoteShard, shard).address for shard in fleet.shards]
-            self._users[fleet] -= 1
-            if not self._users[fleet] and fleet is not self._current:
-                del self._users[fleet]
-                fleet.close()
+                self._addresses = [w.address for w in cast(GrpcTransport, client.transport).workers]
+            self._users[client] -= 1
+            if not self._users[client] and client is not self._current:
+                del self._users[client]
+                client.close()
 
-    def _open(self, fleet: Fleet) -> None:
+    def _open(self, client: Client) -> None:
         if not self._opening.acquire(timeout=self.timeout):
             raise Unavailable("the gateway is still connecting to its workers; check that they run")
         try:
-            if not fleet.tables:
-                _check_filled(fleet)
-                fleet.open({}, None)
+            if not client.tables:
+                _check_filled(client)
+                client.session.open({}, None)
         except InvalidInput as error:
             raise _unreadable(error) from None
         finally:
             self._opening.release()
 
 
-def _check_filled(fleet: Fleet) -> None:
+def _check_filled(client: Client) -> None:
     """To open an empty worker would fix its seed and identity before a trainer has chosen them."""
-    infos = fleet.describe()
+    infos = client.session.describe()
     empty = [
         shard.name
-        for shard, info in zip(fleet.shards, infos, strict=True)
+        for shard, info in zip(client.transport.shards, infos, strict=True)
         if not (info.state and info.state.tables)
     ]
     if len(empty) == len(infos):

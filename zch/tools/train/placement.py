@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from zch.client.connection import connect_with
 from zch.core.routing import check_world_size
 from zch.errors import InvalidInput
 from zch.serving.launch import local_workers
 from zch.shard.interface import TrainerRank
-from zch.store import DEFAULT_TIMEOUT, Store, distributed_seat
+from zch.store import DEFAULT_TIMEOUT, Store, connect_with, distributed_rank
 from zch.tables import Table
 from zch.transport.grpc.credentials import Credentials
 
@@ -34,34 +33,34 @@ class Placement:
 def joined_team() -> Iterator[TrainerRank]:
     """Under torchrun, this process's place among its trainers."""
     if not (dist.is_available() and dist.is_torchelastic_launched()) or dist.is_initialized():
-        yield distributed_seat()
+        yield distributed_rank()
         return
     dist.init_process_group("gloo")
     try:
-        yield distributed_seat()
+        yield distributed_rank()
     finally:
         dist.destroy_process_group()
 
 
 @contextlib.contextmanager
 def opened_store(
-    placement: Placement, seat: TrainerRank, tables: Sequence[Table], seed: int
+    placement: Placement, place: TrainerRank, tables: Sequence[Table], seed: int
 ) -> Iterator[Store]:
     with contextlib.ExitStack() as stack:
         addresses = [placement.addresses]
-        if placement.addresses is None and (placement.world_size or seat.trainers > 1):
-            if os.environ.get("LOCAL_WORLD_SIZE", str(seat.trainers)) != str(seat.trainers):
+        if placement.addresses is None and (placement.world_size or place.trainers > 1):
+            if os.environ.get("LOCAL_WORLD_SIZE", str(place.trainers)) != str(place.trainers):
                 raise InvalidInput("trainers on several machines need workers; pass --connect")
-            if seat.rank == 0:
+            if place.rank == 0:
                 workers = stack.enter_context(local_workers(placement.world_size or 1))
                 addresses = [",".join(workers.addresses)]
-            if seat.trainers > 1:
+            if place.trainers > 1:
                 dist.broadcast_object_list(addresses)
         if addresses[0] is None:
             store = Store(tables, seed=seed)
         else:
             credentials = placement.credentials if placement.addresses else None
-            store = connect_with(addresses[0], tables, seed, DEFAULT_TIMEOUT, seat, credentials)
+            store = connect_with(addresses[0], tables, seed, DEFAULT_TIMEOUT, place, credentials)
         yield stack.enter_context(store)
-        if seat.trainers > 1:
+        if place.trainers > 1:
             dist.barrier()  # The others may still be reading from rank 0's workers.

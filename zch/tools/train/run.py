@@ -57,14 +57,14 @@ def run(job: Job) -> dict[str, Any] | None:
     settings = _settings(job, saved)
     if job.plot is not None:
         check_can_draw(job.plot)
-    with joined_team() as seat, contextlib.ExitStack() as stack:
-        if job.save is not None and seat.rank == 0:
+    with joined_team() as place, contextlib.ExitStack() as stack:
+        if job.save is not None and place.rank == 0:
             _check_can_save(job.save, job.resume)
-        data = stack.enter_context(dataset(job.log, settings, quiet=seat.rank > 0))
-        if seat.rank == 0:
+        data = stack.enter_context(dataset(job.log, settings, quiet=place.rank > 0))
+        if place.rank == 0:
             _warn_of_data(job, data, saved)
         tables = [settings.table(column) for column in data.columns]
-        with opened_store(job.placement, seat, [] if saved else tables, settings.seed) as store:
+        with opened_store(job.placement, place, [] if saved else tables, settings.seed) as store:
             if saved is not None and job.resume is not None:
                 store.restore(job.resume, tables=tables)
             elif used := [
@@ -74,12 +74,12 @@ def run(job: Job) -> dict[str, Any] | None:
                     f"the workers already hold rows of table {used[0]!r}, which would not fit a "
                     "new model; pass --resume with that run's checkpoint, or start empty workers"
                 )
-            trainer = Trainer(store, data, settings, seat)
+            trainer = Trainer(store, data, settings, place)
             if saved is not None:
                 trainer.resume(saved)
-            curves = {"a row per ID": _fit(job, trainer, data, settings, seat, job.save)}
+            curves = {"a row per ID": _fit(job, trainer, data, settings, place, job.save)}
             report = _report(trainer, data, settings)
-        if seat.rank > 0:
+        if place.rank > 0:
             return None
         if job.compare_hashing:
             hashing = Hashing({name: entry["rows"] for name, entry in report["tables"].items()})
@@ -181,15 +181,15 @@ def _fit(
     trainer: Trainer,
     data: Dataset,
     settings: Settings,
-    seat: TrainerRank,
+    place: TrainerRank,
     save: Path | None,
 ) -> Curves:
     epochs = range(trainer.epoch, settings.epochs)
     steps, done = sum(data.steps(epoch, settings.batch_size) for epoch in epochs), 0
     curves = Curves(trainer, steps)
-    if not epochs and seat.rank == 0:
+    if not epochs and place.rank == 0:
         warn(f"the checkpoint is at epoch {trainer.epoch} of this log; raise --epochs to go on")
-    with progress_bar("training", unit="step", quiet=seat.rank > 0) as progress:
+    with progress_bar("training", unit="step", quiet=place.rank > 0) as progress:
 
         def stepped(loss: float) -> None:
             nonlocal done

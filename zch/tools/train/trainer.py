@@ -36,17 +36,17 @@ class Trainer:
         store: Store,
         data: Dataset,
         settings: Settings,
-        seat: TrainerRank = TrainerRank(),  # noqa: B008 - immutable
+        place: TrainerRank = TrainerRank(),  # noqa: B008 - immutable
         rename: Rename = lambda column, ids: ids,
     ) -> None:
         self.store, self.epoch = store, 0
-        self._data, self._settings, self._seat, self._rename = data, settings, seat, rename
+        self._data, self._settings, self._seat, self._rename = data, settings, place, rename
         moments = (torch.from_numpy(m).float() for m in (data.dense_mean, data.dense_spread))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
             self.model = Recommender(settings.model, store, data.columns, *moments)
         self._forward: torch.nn.Module = self.model
-        if seat.trainers > 1:
+        if place.trainers > 1:
             self._forward = torch.nn.parallel.DistributedDataParallel(self.model)
         chosen = settings.dense_optimizer()
         self._dense_options = vars(chosen)

@@ -1,1 +1,1 @@
-"""The wire: generated stubs, the codec, and a shard at the far end."""
+"""The wire: generated stubs, the codecs, and shards at the far end."""

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 
 from zch import checks, limits
-from zch.core.floats import from_bfloat16, to_bfloat16
-from zch.core.native import Floats
 from zch.errors import InvalidInput
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc.wire import LEAST_SPARED_BYTES
 
 INT64, FLOAT32, UINT32, BOOL = pb.Array.INT64, pb.Array.FLOAT32, pb.Array.UINT32, pb.Array.BOOL
 BFLOAT16 = pb.Array.BFLOAT16
@@ -28,32 +25,14 @@ _DTYPE_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _DTYPES
 
 def put_array(target: pb.Array, array: Any) -> None:
     """Fills a field in place; to pass a message to a constructor would copy it again."""
-    _put_form(target, array)
+    target.dtype = _DTYPE_CODES[array.dtype]
+    target.shape.extend(array.shape)
     target.data = array.tobytes()
 
 
-def _put_form(target: pb.Array, array: Any) -> None:
-    target.dtype = _DTYPE_CODES[array.dtype]
-    target.shape.extend(array.shape)
-
-
-def put_rows(
-    target: pb.Array, rows: Floats, dtype: int, spared: dict[int, memoryview], item: int
-) -> None:
-    """The data of large rows goes to `spared[item]` instead, for `wire.together`."""
-    array: Any = to_bfloat16(rows) if dtype == BFLOAT16 else rows
-    if array.nbytes < LEAST_SPARED_BYTES:
-        put_array(target, array)
-    else:
-        _put_form(target, array)
-        spared[item] = np.ascontiguousarray(array).data.cast("B")
-
-
-def get_array(
-    message: pb.Array, what: str, dtype: int, axes: int, spared: memoryview | None = None
-) -> Any:
+def get_array(message: pb.Array, what: str, dtype: int, axes: int) -> Any:
     """A read-only array."""
-    shape, data = tuple(message.shape[: axes + 1]), message.data if spared is None else spared
+    shape, data = tuple(message.shape[: axes + 1]), message.data
     if (
         message.dtype != dtype
         or len(shape) != axes
@@ -66,13 +45,6 @@ def get_array(
         )
     array = np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
     return array if array.flags.aligned else array.copy()
-
-
-def get_rows(message: pb.Array, what: str, spared: memoryview | None) -> Any:
-    """Float32, whichever dtype they came in."""
-    if message.dtype == BFLOAT16:
-        return from_bfloat16(get_array(message, what, BFLOAT16, 2, spared))
-    return get_array(message, what, FLOAT32, 2, spared)
 
 
 def get_arrays(message: Any, kinds: Mapping[str, tuple[int, int]]) -> dict[str, Any]:

@@ -2,54 +2,40 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sized
 from typing import Any
 
 from zch import checks, limits
+from zch.core.change import Change, Kind
 from zch.core.declarations import from_json, to_json
 from zch.core.history import read_history
-from zch.core.native import Int64s
 from zch.core.records import Chunk, Size, StoreState
 from zch.core.routing import check_world_size
+from zch.core.rows import Missing
+from zch.engine.records import TableStats
 from zch.errors import InvalidInput
 from zch.shard.interface import (
-    Change,
-    Found,
     Header,
-    Kind,
-    Lookup,
-    Missing,
     Redirect,
     ResizeMessage,
     ShardInfo,
     Status,
     Step,
     Stream,
-    TableStats,
     TrainerRank,
     Version,
 )
-from zch.shard.merge import join_changes
 from zch.tables import Tables, by_name
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc import wire
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.array_codec import (
-    BOOL,
     FLOAT32,
     INT64,
-    UINT32,
-    WIRE_DTYPES,
-    get_array,
     get_arrays,
-    get_rows,
     put_array,
-    put_rows,
 )
 
 # Each array's dtype and number of axes.
-_BESIDE_VALUES = {"ids": (INT64, 1), "counts": (UINT32, 1), "state": (FLOAT32, 2)}
-_CHANGE_ARRAYS = ("values", *_BESIDE_VALUES)
 _CHUNK_ARRAYS = {
     "ids": (INT64, 1),
     "usage": (INT64, 2),
@@ -135,14 +121,14 @@ def decode_state(message: pb.StoreState) -> StoreState:
     return StoreState(message.seed, tables, message.step, clock, message.own_clock, history)
 
 
-def encode_notice(notice: Redirect) -> pb.Notice:
-    addresses, identity, version, epoch = notice
+def encode_redirect(redirect: Redirect) -> pb.Notice:
+    addresses, identity, version, epoch = redirect
     return pb.Notice(
         addresses=addresses, identity=identity, version=encode_version(version), epoch=epoch
     )
 
 
-def decode_notice(message: pb.Notice) -> Redirect:
+def decode_redirect(message: pb.Notice) -> Redirect:
     addresses = tuple(parse_addresses(message.addresses))
     check_world_size(len(addresses))
     epoch = checks.integer("the epoch", message.epoch, 0, limits.MAX_CLOCK)
@@ -156,9 +142,9 @@ def checked_name(what: str, text: str) -> str:
     return text
 
 
-def encode_parcel(parcel: ResizeMessage) -> pb.ReceiveRequest:
-    *_, item = parcel
-    request = pb.ReceiveRequest(**{k: v for k, v in parcel._asdict().items() if k != "item"})
+def encode_resize_message(message: ResizeMessage) -> pb.ReceiveRequest:
+    *_, item = message
+    request = pb.ReceiveRequest(**{k: v for k, v in message._asdict().items() if k != "item"})
     if isinstance(item, Chunk):
         put_chunk(request.chunk, item)
     elif isinstance(item, StoreState):
@@ -168,7 +154,7 @@ def encode_parcel(parcel: ResizeMessage) -> pb.ReceiveRequest:
     return request
 
 
-def decode_parcel(request: pb.ReceiveRequest) -> ResizeMessage:
+def decode_resize_message(request: pb.ReceiveRequest) -> ResizeMessage:
     decoders: dict[str, Any] = {
         "chunk": get_chunk,
         "state": decode_state,
@@ -197,7 +183,8 @@ def encode_info(info: ShardInfo) -> pb.ShardInfo:
         version=encode_version(info.version),
         staged=encode_version(info.staged) if info.staged else None,
         provisional=info.provisional,
-        moved=encode_notice(info.moved) if info.moved else None,
+        moved=encode_redirect(info.moved) if info.moved else None,
+        takes_batches=info.takes_batches,
     )
 
 
@@ -213,7 +200,8 @@ def decode_info(message: pb.ShardInfo) -> ShardInfo:
         decode_version(message.version),
         decode_version(message.staged) if message.HasField("staged") else None,
         message.provisional,
-        decode_notice(message.moved) if message.HasField("moved") else None,
+        decode_redirect(message.moved) if message.HasField("moved") else None,
+        message.takes_batches,
     )
 
 
@@ -252,50 +240,13 @@ def decode_status(message: pb.StatusReply) -> Status:
     )
 
 
-def encode_lookup_request(
-    header: pb.Header, ids: Mapping[str, Int64s], missing: Missing, dtype: Any = FLOAT32
-) -> pb.LookupRequest:
-    request = pb.LookupRequest(header=header, missing=missing.name, dtype=dtype)
-    for name, part in ids.items():
-        put_array(request.tables.add(name=name).ids, part)
-    return request
+def decode_missing(missing: int) -> Missing:
+    return Missing(checks.integer("missing", missing, 0, max(Missing)))
 
 
-def decode_lookup_request(request: pb.LookupRequest) -> tuple[dict[str, Int64s], Missing]:
-    _check_table_count(request.tables)
-    ids = {
-        table.name: get_array(table.ids, f"table {checks.show(table.name)}: ids", INT64, 1)
-        for table in request.tables
-    }
-    if len(ids) != len(request.tables):
-        raise InvalidInput("a lookup names a table twice; join its IDs")
-    if request.dtype and request.dtype not in WIRE_DTYPES.values():
-        raise InvalidInput(f"a lookup's dtype must be FLOAT32 or BFLOAT16, not {request.dtype}")
-    return ids, Missing(checks.integer("missing", request.missing, 0, max(Missing)))
-
-
-def _check_table_count(tables: Sequence[Any]) -> None:
+def check_table_count(tables: Sized) -> None:
     if len(tables) > limits.MAX_TABLES:
         raise InvalidInput(f"a request names more than {limits.MAX_TABLES:,} tables")
-
-
-def encode_lookup(lookup: Lookup, dtype: int) -> Any:
-    reply = pb.LookupReply(version=encode_version(lookup.version))
-    spared: dict[int, memoryview] = {}
-    for number, (name, (rows, found)) in enumerate(lookup.tables.items()):
-        table = reply.tables.add(name=name)
-        put_rows(table.rows, rows, dtype, spared, number)
-        put_array(table.found, found)
-    return wire.together(reply, spared)
-
-
-def decode_lookup(reply: pb.LookupReply) -> Lookup:
-    spared = wire.spared_of(reply)
-    tables = {
-        t.name: Found(get_rows(t.rows, "rows", spared.get(n)), get_array(t.found, "found", BOOL, 1))
-        for n, t in enumerate(reply.tables)
-    }
-    return Lookup(decode_version(reply.version), tables)
 
 
 def put_chunk(target: pb.Chunk, chunk: Chunk) -> None:
@@ -320,93 +271,23 @@ def decode_stream_head(head: pb.DumpReply.Head) -> tuple[Version, StoreState, di
     return decode_version(head.version), decode_state(head.state), sizes
 
 
-def encode_seat(seat: TrainerRank, wait_seconds: float) -> pb.Seat:
-    return pb.Seat(rank=seat.rank, trainers=seat.trainers, wait_seconds=wait_seconds)
+def encode_seat(trainer: TrainerRank, wait_seconds: float) -> pb.Seat:
+    return pb.Seat(rank=trainer.rank, trainers=trainer.trainers, wait_seconds=wait_seconds)
 
 
 def decode_seat(message: pb.Seat) -> tuple[TrainerRank, float]:
     trainers = checks.integer("trainers", message.trainers or 1, 1, limits.MAX_TRAINERS)
-    seat = TrainerRank(
+    trainer = TrainerRank(
         checks.integer("the trainer's rank", message.rank, 0, trainers - 1), trainers
     )
-    return seat, checks.real("wait_seconds", message.wait_seconds, low=0)
+    return trainer, checks.real("wait_seconds", message.wait_seconds, low=0)
 
 
-def change_bytes(change: Change) -> int:
-    arrays = (getattr(change, field) for field in _CHANGE_ARRAYS)
-    return sum(array.nbytes for array in arrays if array is not None)
+def decode_kind(kind: int) -> Kind:
+    return Kind(checks.integer("kind", kind, min(Kind), max(Kind)))
 
 
-def encode_step(
-    header: pb.Header, step: Step, wait_seconds: float, message_bytes: int, dtype: int = FLOAT32
-) -> Iterator[pb.PrepareRequest]:
-    """One message if the arrays fit in `message_bytes`, and else as many as it takes.
-
-    `dtype` is that of gradients. Assigned rows always travel exactly.
-    """
-    dtype = dtype if step.kind == Kind.UPDATE else FLOAT32
-    spared: dict[int, memoryview] = {}
-    request = pb.PrepareRequest(
-        header=header,
-        version=encode_version(step.version),
-        kind=step.kind.name,
-        clock=step.clock,
-        seat=encode_seat(step.seat, wait_seconds),
-        refusal=step.refusal,
-    )
-    filled = 0
-    for name, change in step.changes.items():
-        size = change.ids.size
-        lines = max(1, size * message_bytes // max(1, change_bytes(change)))
-        for start in range(0, max(1, size), lines):
-            part = change[start : start + lines]
-            if filled and filled + change_bytes(part) > message_bytes:
-                request.more = True
-                yield wire.together(request, spared)
-                request, spared, filled = pb.PrepareRequest(), {}, 0
-            filled += change_bytes(part)
-            target = request.changes.add(table=name, lr=part.lr, momentum=part.momentum)
-            for field in _BESIDE_VALUES:
-                if (array := getattr(part, field)) is not None:
-                    put_array(getattr(target, field), array)
-            if part.values is not None:
-                put_rows(target.values, part.values, dtype, spared, len(request.changes) - 1)
-    yield wire.together(request, spared)
-
-
-def decode_changes(request: pb.PrepareRequest) -> list[tuple[str, Change]]:
-    _check_table_count(request.changes)
-    changes, spared = [], wire.spared_of(request)
-    for number, message in enumerate(request.changes):
-        arrays = get_arrays(message, _BESIDE_VALUES)
-        if message.HasField("values"):
-            what = f"table {checks.show(message.table)}: values"
-            arrays["values"] = get_rows(message.values, what, spared.get(number))
-        if "ids" not in arrays or any(len(a) != len(arrays["ids"]) for a in arrays.values()):
-            raise InvalidInput(
-                f"table {checks.show(message.table)}: a change needs ids, and a line per ID in "
-                "each other array"
-            )
-        changes.append((message.table, Change(**arrays, lr=message.lr, momentum=message.momentum)))
-    return changes
-
-
-def decode_step(first: pb.PrepareRequest, changes: Iterable[tuple[str, Change]]) -> Step:
-    pieces: dict[str, list[Change]] = {}
-    for name, change in changes:
-        pieces.setdefault(name, []).append(change)
-        if _form(change) != _form(pieces[name][0]):
-            raise InvalidInput(f"table {checks.show(name)}: its changes differ in arrays or rates")
-    return Step(
-        Kind(checks.integer("kind", first.kind, min(Kind), max(Kind))),
-        decode_version(first.version),
-        first.clock if first.HasField("clock") else None,
-        {name: join_changes(parts) for name, parts in pieces.items()},
-        decode_seat(first.seat)[0],
-        first.refusal,
-    )
-
-
-def _form(change: Change) -> object:
-    arrays = [getattr(change, field) for field in _CHANGE_ARRAYS]
-    return [None if a is None else a.shape[1:] for a in arrays], repr((change.lr, change.momentum))
+def decode_step(first: pb.StepRequest | pb.PrepareRequest, change: Change) -> Step:
+    clock = first.clock if first.HasField("clock") else None
+    kind, trainer = decode_kind(first.kind), decode_seat(first.seat)[0]
+    return Step(kind, decode_version(first.version), clock, change, trainer, first.refusal)

@@ -62,6 +62,18 @@ class Array(_message.Message):
     padding: bytes
     def __init__(self, dtype: _Optional[_Union[Array.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., padding: _Optional[bytes] = ...) -> None: ...
 
+class Batch(_message.Message):
+    __slots__ = ("tables", "dims", "sizes", "ids")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    tables: bytes
+    dims: bytes
+    sizes: bytes
+    ids: bytes
+    def __init__(self, tables: _Optional[bytes] = ..., dims: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., ids: _Optional[bytes] = ...) -> None: ...
+
 class Done(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -107,7 +119,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional", "moved", "has_checkpoint_root")
+    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional", "moved", "has_checkpoint_root", "takes_batches")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +132,7 @@ class ShardInfo(_message.Message):
     PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_BATCHES_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     incarnation: str
@@ -132,7 +145,8 @@ class ShardInfo(_message.Message):
     provisional: bool
     moved: Notice
     has_checkpoint_root: bool
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ..., moved: _Optional[_Union[Notice, _Mapping]] = ..., has_checkpoint_root: bool = ...) -> None: ...
+    takes_batches: bool
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ..., moved: _Optional[_Union[Notice, _Mapping]] = ..., has_checkpoint_root: bool = ..., takes_batches: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("identity", "seed", "tables_json")
@@ -239,6 +253,30 @@ class LookupReply(_message.Message):
     version: Version
     tables: _containers.RepeatedCompositeFieldContainer[LookupReply.Table]
     def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupReply.Table, _Mapping]]] = ...) -> None: ...
+
+class BatchLookupRequest(_message.Message):
+    __slots__ = ("header", "batch", "missing", "dtype")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    batch: Batch
+    missing: LookupRequest.Missing
+    dtype: Array.DType
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ...) -> None: ...
+
+class BatchLookupReply(_message.Message):
+    __slots__ = ("rows", "padding", "version", "found")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    rows: bytes
+    padding: bytes
+    version: Version
+    found: bytes
+    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., found: _Optional[bytes] = ...) -> None: ...
 
 class DumpRequest(_message.Message):
     __slots__ = ("header", "table", "buckets", "since")
@@ -401,6 +439,42 @@ class PrepareRequest(_message.Message):
     refusal: str
     more: bool
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[PrepareRequest.Change, _Mapping]]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("rows", "padding", "header", "version", "kind", "clock", "seat", "refusal", "more", "batch", "dtype", "counts", "lr", "momentum", "state_dims", "state")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    STATE_DIMS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    rows: bytes
+    padding: bytes
+    header: Header
+    version: Version
+    kind: PrepareRequest.Kind
+    clock: int
+    seat: Seat
+    refusal: str
+    more: bool
+    batch: Batch
+    dtype: Array.DType
+    counts: bytes
+    lr: bytes
+    momentum: bytes
+    state_dims: bytes
+    state: bytes
+    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ..., counts: _Optional[bytes] = ..., lr: _Optional[bytes] = ..., momentum: _Optional[bytes] = ..., state_dims: _Optional[bytes] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class MeasureReply(_message.Message):
     __slots__ = ("squares",)

@@ -49,6 +49,11 @@ class ShardStub(object):
                 request_serializer=zch_dot_v1_dot_shard__pb2.StatusRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.LookupBatch = channel.unary_unary(
+                '/zch.v1.Shard/LookupBatch',
+                request_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/zch.v1.Shard/Lookup',
                 request_serializer=zch_dot_v1_dot_shard__pb2.LookupRequest.SerializeToString,
@@ -73,6 +78,11 @@ class ShardStub(object):
                 '/zch.v1.Shard/Claim',
                 request_serializer=zch_dot_v1_dot_shard__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.ShardInfo.FromString,
+                _registered_method=True)
+        self.PrepareBatch = channel.stream_unary(
+                '/zch.v1.Shard/PrepareBatch',
+                request_serializer=zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
                 _registered_method=True)
         self.Prepare = channel.unary_unary(
                 '/zch.v1.Shard/Prepare',
@@ -103,6 +113,11 @@ class ShardStub(object):
                 '/zch.v1.Shard/Abort',
                 request_serializer=zch_dot_v1_dot_shard__pb2.AbortRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.MeasureBatch = channel.stream_unary(
+                '/zch.v1.Shard/MeasureBatch',
+                request_serializer=zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.MeasureReply.FromString,
                 _registered_method=True)
         self.Measure = channel.stream_unary(
                 '/zch.v1.Shard/Measure',
@@ -162,8 +177,15 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LookupBatch(self, request, context):
+        """Reads rows of any number of tables, all at one version. It changes no record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lookup(self, request, context):
-        """Reads rows, all at one version. It changes no record.
+        """LookupBatch, by name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -204,11 +226,18 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Prepare(self, request, context):
+    def PrepareBatch(self, request_iterator, context):
         """Validates a step, reserves its memory and stages it, in place of any earlier attempt. Readers
         see no change yet. With several trainers it answers when the last part has come, and gives all
         the same answer. If the call fails with no answer from the worker, the step may be staged: send
         it again, or Claim a new epoch.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prepare(self, request, context):
+        """PrepareBatch, by name and in one message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,9 +281,16 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Measure(self, request_iterator, context):
-        """Merges the trainers' gradients as PrepareBulk would, and returns their size, for clipping. It
+    def MeasureBatch(self, request_iterator, context):
+        """Merges the trainers' gradients as PrepareBatch would, and returns their size, for clipping. It
         stages nothing. Give it an attempt number of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Measure(self, request_iterator, context):
+        """MeasureBatch, by name. Its stream is like that of PrepareBulk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -321,6 +357,11 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=zch_dot_v1_dot_shard__pb2.StatusRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.StatusReply.SerializeToString,
             ),
+            'LookupBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookupBatch,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.SerializeToString,
+            ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.LookupRequest.FromString,
@@ -345,6 +386,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Claim,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.ClaimRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.ShardInfo.SerializeToString,
+            ),
+            'PrepareBatch': grpc.stream_unary_rpc_method_handler(
+                    servicer.PrepareBatch,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.StepRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
             ),
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
@@ -375,6 +421,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.AbortRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'MeasureBatch': grpc.stream_unary_rpc_method_handler(
+                    servicer.MeasureBatch,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.StepRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.MeasureReply.SerializeToString,
             ),
             'Measure': grpc.stream_unary_rpc_method_handler(
                     servicer.Measure,
@@ -488,6 +539,33 @@ class Shard(object):
             '/zch.v1.Shard/Status',
             zch_dot_v1_dot_shard__pb2.StatusRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookupBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zch.v1.Shard/LookupBatch',
+            zch_dot_v1_dot_shard__pb2.BatchLookupRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.BatchLookupReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -623,6 +701,33 @@ class Shard(object):
             '/zch.v1.Shard/Claim',
             zch_dot_v1_dot_shard__pb2.ClaimRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.ShardInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareBatch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/zch.v1.Shard/PrepareBatch',
+            zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
             options,
             channel_credentials,
             insecure,
@@ -785,6 +890,33 @@ class Shard(object):
             '/zch.v1.Shard/Abort',
             zch_dot_v1_dot_shard__pb2.AbortRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureBatch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/zch.v1.Shard/MeasureBatch',
+            zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.MeasureReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,7 +9,7 @@ _Code = grpc.StatusCode
 
 
 class TrainersMissing(errors.Unavailable):
-    """The worker has given up on a meeting of trainers, so to send again would not help."""
+    """The worker has given up waiting for the other trainers, so to send again would not help."""
 
 
 class Forbidden(errors.Unauthorized):
@@ -63,6 +63,6 @@ def code_of(error: errors.ZchError) -> grpc.StatusCode:
 
 def error_of(code: grpc.StatusCode, message: str) -> errors.ZchError:
     if code == _Code.UNIMPLEMENTED:
-        return errors.InvalidInput(f"{message}; it is no zch worker, or an older one")
+        return errors.InvalidInput(f"{message}; it is no zch worker, or an older one to upgrade")
     # After a failure that we do not know, the outcome is unknown too.
     return _ERRORS.get(code, errors.Unavailable)(message)

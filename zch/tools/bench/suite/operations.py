@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 import zch
+from zch.engine.host import SERVE_DTYPES
 from zch.serving.launch import local_workers
-from zch.shard.serving_backend import SERVE_DTYPES
 from zch.tools import demo
 from zch.tools.bench.results import Figure
 from zch.tools.bench.settings import Options

@@ -1,0 +1,159 @@
+#include "host/pooling.hpp"
+
+#include <atomic>
+
+namespace zch {
+namespace {
+
+// A mean divides by this.
+float length_of(const std::int32_t* starts, std::size_t bag) {
+  return std::max(1, starts[bag + 1] - starts[bag]);
+}
+
+// Of equal values the first wins, as in torch.
+void take_maximum(const Terms& terms, std::size_t bag, float* __restrict out,
+                  std::int32_t* __restrict winners, std::size_t dim) {
+  const std::int32_t first = terms.starts[bag], last = terms.starts[bag + 1];
+  std::fill_n(winners, dim, first);
+  if (first == last) return void(std::fill_n(out, dim, 0.0f));
+  copy_floats(out, terms.row(first, dim), dim);
+  for (std::int32_t p = first + 1; p < last; ++p) {
+    const float* __restrict row = terms.row(p, dim);
+    for (std::size_t j = 0; j < dim; ++j) {
+      winners[j] = row[j] > out[j] ? p : winners[j];
+      out[j] = row[j] > out[j] ? row[j] : out[j];
+    }
+  }
+}
+
+}  // namespace
+
+void pool(const Batch& batch, const float* const* rows, const float* weights, float* out,
+          std::int32_t* winners) {
+  const Bags& bags = batch.bags;
+  const Buffer<float> by_position(weights ? bags.positions() : 0);
+  for (std::size_t p = 0; p < by_position.size(); ++p) by_position[p] = weights[bags.sources[p]];
+  const Terms terms{rows, batch.inverse.data(), bags.starts.data(),
+                    weights ? by_position.data() : nullptr, bags.positions()};
+  bags.layout.run(bags.positions(), [=, &bags](std::size_t feature, std::size_t begin,
+                                               std::size_t end, std::size_t dim) {
+    const Pooling pooling = bags.poolings[feature];
+    float* room = out + bags.layout.offset(feature, begin);
+    if (pooling == Pooling::kMax) {
+      std::int32_t* won =
+          winners + bags.max_starts[feature] + (begin - bags.layout.starts[feature]) * dim;
+      for (std::size_t bag = begin; bag < end; ++bag, room += dim, won += dim) {
+        take_maximum(terms, bag, room, won, dim);
+      }
+      return;
+    }
+    for (std::size_t bag = begin; bag < end; ++bag, room += dim) {
+      const float* sum = terms.sum(bag, room, dim);
+      if (sum != room) copy_floats(room, sum, dim);
+      if (pooling != Pooling::kMean) continue;
+      const float length = length_of(terms.starts, bag);
+      for (std::size_t j = 0; j < dim; ++j) room[j] /= length;
+    }
+  });
+}
+
+GradientSums::GradientSums(const Batch& batch, std::span<const BagGradients> gradients,
+                           const float* weights, const std::int32_t* winners, bool copy)
+    : batch_(batch), terms_(batch.bags.positions()), weights_(weights ? terms_.size() : 0) {
+  const Bags& bags = batch.bags;
+  const Layout& layout = bags.layout;
+  // A position's term is its bag's gradient, but for a mean's and a maximum's, which are derived.
+  for (std::size_t f = 0; f < layout.segments(); ++f) {
+    const Pooling pooling = bags.poolings[f];
+    std::size_t derived = copy || pooling == Pooling::kMean ? layout.rows(f) : 0;
+    if (pooling == Pooling::kMax) {
+      derived = bags.starts[layout.starts[f + 1]] - bags.starts[layout.starts[f]];
+    }
+    derived_layout_.add(derived, layout.dims[f]);
+  }
+  derived_ = Buffer<float>(derived_layout_.floats());
+  derive_terms(gradients, winners);
+
+  for (std::size_t f = 0; f < layout.segments(); ++f) {
+    const BagGradients own{derived_.data() + derived_layout_.float_starts[f],
+                           std::size_t(layout.dims[f])};
+    sources_.push_back(derived_layout_.rows(f) ? own : gradients[bags.order[f]]);
+    const auto [data, stride] = sources_.back();
+    const auto starts = bags.starts.span(layout.starts[f], layout.starts[f + 1] + 1);
+    const std::size_t positions = starts.back() - starts.front();
+    const bool unpooled = bags.poolings[f] == Pooling::kNone && positions == layout.rows(f);
+    if (unpooled || bags.poolings[f] == Pooling::kMax) {
+      const float** terms = terms_.data() + starts.front();
+      for (std::size_t p = 0; p < positions; ++p) terms[p] = data + p * stride;
+      continue;
+    }
+    for (std::size_t b = 0; b + 1 < starts.size(); ++b) {
+      std::ranges::fill(terms_.span(starts[b], starts[b + 1]), data + b * stride);
+    }
+  }
+  for (std::size_t k = 0; k < weights_.size(); ++k) {
+    weights_[k] = weights[bags.sources[batch.positions[k]]];
+  }
+}
+
+void GradientSums::derive_terms(std::span<const BagGradients> gradients,
+                                const std::int32_t* winners) {
+  const Bags& bags = batch_.bags;
+  if (derived_.size() == 0) return;
+  bags.layout.run(derived_layout_.rows(),
+                  [&](std::size_t f, std::size_t begin, std::size_t end, std::size_t dim) {
+                    if (derived_layout_.rows(f) == 0) return;
+                    const std::int32_t* starts = bags.starts.data();
+                    const std::size_t first_bag = bags.layout.starts[f];
+                    const auto [data, stride] = gradients[bags.order[f]];
+                    float* out = derived_.data() + derived_layout_.float_starts[f];
+                    for (std::size_t bag = begin; bag < end; ++bag) {
+                      const std::size_t b = bag - first_bag;
+                      const float* __restrict gradient = data + b * stride;
+                      if (bags.poolings[f] == Pooling::kMax) {
+                        const std::int32_t* won = winners + bags.max_starts[f] + b * dim;
+                        for (std::int32_t p = starts[bag]; p < starts[bag + 1]; ++p) {
+                          float* __restrict term = out + (p - starts[first_bag]) * dim;
+                          // As in torch, which adds the gradient to zeros, -0.0 becomes 0.0.
+                          for (std::size_t j = 0; j < dim; ++j)
+                            term[j] = won[j] == p ? 0.0f + gradient[j] : 0.0f;
+                        }
+                      } else if (bags.poolings[f] == Pooling::kMean) {
+                        const float length = length_of(starts, bag);
+                        for (std::size_t j = 0; j < dim; ++j)
+                          out[b * dim + j] = gradient[j] / length;
+                      } else {
+                        copy_floats(out + b * dim, gradient, dim);
+                      }
+                    }
+                  });
+}
+
+Terms GradientSums::of_rank(std::size_t rank) const {
+  return {terms_.data(), batch_.positions.data(), batch_.starts.data() + batch_.first_of(rank),
+          weights_.size() ? weights_.data() : nullptr, terms_.size()};
+}
+
+bool GradientSums::are_moderate() const {
+  const Layout& layout = batch_.bags.layout;
+  std::atomic<bool> moderate = all_moderate(derived_) && all_moderate(weights_);
+  const std::size_t grain =
+      std::max<std::size_t>(1, layout.rows() * 2 * kFloatsPerTask / (layout.floats() + 1));
+  parallel_for(layout.rows(), grain, [&](std::size_t first, std::size_t last) {
+    for_segments(layout.starts, first, last,
+                 [&](std::size_t f, std::size_t begin, std::size_t end) {
+                   if (derived_layout_.rows(f)) return;
+                   const auto [data, stride] = sources_[f];
+                   const float* rows = data + (begin - layout.starts[f]) * stride;
+                   if (stride != std::size_t(layout.dims[f]) ||
+                       !all_moderate({rows, (end - begin) * stride})) {
+                     moderate = false;
+                   }
+                 });
+  });
+  return moderate;
+}
+
+bool GradientSums::add_up(float* out) const { return sum_terms(batch_.layout, of_rank(0), out); }
+
+}  // namespace zch

@@ -1,0 +1,86 @@
+"""Checks of batches that came from outside the process. The kernels rely on them."""
+
+import numpy as np
+
+from zch import checks, limits
+from zch.core.batch import Share
+from zch.core.change import Change, check_state_signs, split_tables
+from zch.core.declarations import state_dim
+from zch.core.native import core
+from zch.core.routing import buckets_of
+from zch.core.rows import Missing
+from zch.core.schema import Schema
+from zch.errors import InvalidInput
+from zch.shard.interface import Step
+
+_LARGEST_LR = 3.4e38  # Within float32.
+
+
+def check_lookup(share: Share, missing: Missing, schema: Schema, buckets: range) -> int:
+    """Returns the bytes that the reply will take."""
+    schema.check_has(share)
+    reply_bytes = share.size + (0 if missing == Missing.NO_ROWS else 4 * share.floats)
+    if reply_bytes > limits.MAX_REPLY_BYTES:
+        raise InvalidInput(
+            f"the lookup asks one worker for {reply_bytes:,} bytes, over the limit of "
+            f"{limits.MAX_REPLY_BYTES:,}; split the batch, or use export"
+        )
+    _check_routing(share, schema, buckets)
+    return reply_bytes
+
+
+def check_step(step: Step, schema: Schema, buckets: range) -> None:
+    """Its arrays have the right sizes. Only what fails is looked at table by table."""
+    change, share = step.change, step.change.share
+    if step.clock is not None:
+        checks.integer("the clock", step.clock, 0, limits.MAX_CLOCK)
+    schema.check_has(share)
+    _check_routing(share, schema, buckets)
+    if (repeat := share.find_repeat()) is not None:
+        name = schema.table_at(share, repeat).name
+        raise InvalidInput(f"table {name!r}: an ID is repeated; send each once, summed")
+    if change.counts is not None and not change.counts.all():
+        name = schema.table_at(share, int(change.counts.argmin())).name
+        raise InvalidInput(f"table {name!r}: every count must be at least 1")
+    _check_rates(change, schema)
+    if change.state_dims is not None:
+        for table, width in zip(schema.tables_of(share), change.state_dims.tolist(), strict=True):
+            if width not in (0, state_dim(table)):
+                raise InvalidInput(
+                    f"table {table.name!r}: its state has width {state_dim(table)}, not {width}"
+                )
+    if change.state is not None or not (
+        change.values is None or core.all_finite(change.values.flat())
+    ):
+        _check_values(change, schema)
+
+
+def _check_routing(share: Share, schema: Schema, buckets: range) -> None:
+    if share.size > limits.MAX_IDS_PER_CALL and share.sizes.max() > limits.MAX_IDS_PER_CALL:
+        name = schema.tables_of(share)[share.sizes.argmax()].name
+        raise InvalidInput(f"table {name!r}: over {limits.MAX_IDS_PER_CALL:,} IDs; split the batch")
+    if (at := share.find_stray(buckets.start, buckets.stop)) is not None:
+        stray = share.ids[at : at + 1]
+        raise InvalidInput(
+            f"table {schema.table_at(share, at).name!r}: ID {stray[0]} is in bucket "
+            f"{buckets_of(stray)[0]}, but this worker owns buckets {buckets.start} to "
+            f"{buckets.stop - 1}; route by mix(id) mod 768"
+        )
+
+
+def _check_rates(change: Change, schema: Schema) -> None:
+    lr, momentum = change.lr, change.momentum
+    if lr is None or momentum is None:
+        return
+    for t in np.flatnonzero(~((lr >= 0) & (lr < _LARGEST_LR) & (momentum >= 0) & (momentum < 1))):
+        name = schema.tables_of(change.share)[t].name
+        checks.real(f"table {name!r}: lr", float(lr[t]), low=0)
+        checks.real(f"table {name!r}: momentum", float(momentum[t]), low=0, below=1)
+
+
+def _check_values(change: Change, schema: Schema) -> None:
+    for name, part in split_tables(change, schema).items():
+        if not all(core.all_finite(rows) for rows in (part.values, part.state) if rows is not None):
+            raise InvalidInput(f"table {name!r}: values hold NaN or infinity; send finite ones")
+        if part.state is not None:
+            check_state_signs(schema.tables[name], part.state)

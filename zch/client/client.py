@@ -1,0 +1,208 @@
+"""`Client`: all that can be done with a store, in NumPy. All of zch's faces share it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from zch.checkpoint.files import PathLike
+from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.checkpoint.reshard import verify
+from zch.client import reads, saving
+from zch.client.prefetching import Prefetches
+from zch.client.session import Session
+from zch.client.team import Team
+from zch.client.writer import StepOptions, Writer
+from zch.core.batch import Bags, Batch
+from zch.core.change import Kind, check_state_signs
+from zch.core.gradients import Gradients
+from zch.core.native import Bools, Floats, Int64s, core
+from zch.core.pooling import DeferredSums
+from zch.core.records import StoreState
+from zch.core.rows import Missing
+from zch.errors import InvalidInput
+from zch.limits import MAX_LOOKUP_BYTES
+from zch.shard.interface import Header, ShardHandle, TrainerRank, Version
+from zch.tables import Table, Tables, by_name
+from zch.transport.proposal import Proposal
+from zch.transport.transport import Lookup, Transport
+
+T = TypeVar("T")
+
+_LONE_TRAINER = TrainerRank()
+
+
+class Client:
+    """Lookups may run on many threads; the other calls take turns."""
+
+    def __init__(self, transport: Transport, trainer: TrainerRank = _LONE_TRAINER) -> None:
+        self.transport, self.session = transport, Session(transport, needs_batches=True)
+        self.team = Team(transport, trainer)
+        self._writer = Writer(self.session, self.team)
+        self._turn, self._prefetches = threading.RLock(), Prefetches()
+        # The learning rates that the last `restore` was given, which an optimizer may follow.
+        self.restored_rates: dict[str, float] = {}
+        # Raises if this client must not write. Under torch.distributed, `Store` sets it.
+        self.check_may_write: Callable[[], None] = lambda: None
+        # What higher layers keep with the store, each under its own key.
+        self.extensions: dict[object, Any] = {}
+
+    @property
+    def tables(self) -> Tables:
+        return self.session.schema.tables
+
+    @property
+    def world_size(self) -> int:
+        return len(self.transport.shards)
+
+    def current_step(self) -> int:
+        with self._turn:
+            if self._writer.in_doubt and self.team.alone:
+                self._writer.settle()
+            if not self.session.position.epoch:
+                self._writer.told_step = reads.settled_step(self.session)
+            return self.session.position.version.step
+
+    def batch(self, tables: Iterable[str], bags: Bags) -> Batch:
+        """Deduplicates and routes a call's IDs. `tables` has a name per feature."""
+        return Batch(self.session.select(tables), bags, self.world_size)
+
+    @contextlib.contextmanager
+    def lookup(self, batch: Batch, missing: Missing = Missing.INITIAL) -> Iterator[Lookup]:
+        """The distinct IDs' rows, all of one step. Pool or copy them within the block."""
+        with self.transport.reading():
+            yield reads.lookup(self.session, batch, missing)
+
+    def contains(self, table: str, ids: Int64s) -> Bools:
+        with self.lookup(self.batch([table], Bags.unpooled([ids])), Missing.NO_ROWS) as found:
+            return found.flags()
+
+    def in_background(self, read: Callable[[], T], future: "Future[T]") -> None:
+        """Runs a lookup on another thread. This client's next write waits for it."""
+        with self._turn:
+            self._prefetches.start(read, future)
+
+    @contextlib.contextmanager
+    def checking_input(self) -> Iterator[None]:
+        """Surrounds the checks of a step's arguments, so that other trainers hear of bad ones."""
+        self.check_may_write()
+        try:
+            yield
+        except InvalidInput as error:
+            with self._writing():
+                self._writer.refuse(error)
+
+    def update(self, gradients: Gradients, options: StepOptions) -> None:
+        batch, counts, sums = gradients
+        self._step(Proposal(Kind.UPDATE, batch, sums, counts), options)
+
+    def assign(
+        self, table: Table, ids: Int64s, weights: Floats, state: Floats | None, options: StepOptions
+    ) -> None:
+        with self.checking_input():
+            if not all(core.all_finite(rows) for rows in (weights, state) if rows is not None):
+                raise InvalidInput(
+                    f"table {table.name!r}: the rows to assign hold NaN or infinity; "
+                    "pass finite ones"
+                )
+            batch = self.batch([table.name], Bags.unpooled([ids]))
+            if (distinct := batch.native).ids.size != ids.size:
+                raise InvalidInput(
+                    f"table {table.name!r}: ID {distinct.ids[distinct.counts.argmax()]} is "
+                    "duplicated; assign takes each ID once"
+                )
+            if state is not None:
+                check_state_signs(table, state)
+                state = state[batch.first_sources()]
+        in_order = DeferredSums(batch, [weights]).added_up()  # Each is a sum of one.
+        self._step(Proposal(Kind.ASSIGN, batch, in_order, state=state), options)
+
+    def remove(self, table: Table, ids: Int64s) -> None:
+        self._step(
+            Proposal(Kind.REMOVE, self.batch([table.name], Bags.unpooled([ids]))), StepOptions()
+        )
+
+    def _step(self, proposal: Proposal, options: StepOptions) -> None:
+        with self._writing():
+            self._writer.step(proposal, options)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._turn:
+            self._prefetches.wait()
+            with self.transport.writing():
+                yield
+
+    def gradient_norm(self, gradients: Gradients) -> float:
+        with self._turn:
+            return self._writer.gradient_norm(gradients)
+
+    @property
+    def last_sent(self) -> Version | None:
+        """Names the last step that was sent, whatever came of it."""
+        return self._writer.last_sent
+
+    def has_happened(self, sent: Version) -> bool:
+        with self._writing():
+            if self._writer.in_doubt:
+                self._writer.settle()
+            return self.session.position.is_at(sent)
+
+    def export(self, table: str, buckets: range) -> tuple[Int64s, Floats]:
+        with self._turn:
+            return reads.export(self.session, table, buckets)
+
+    def digest(self) -> str:
+        with self._turn:
+            return reads.digest(self.session)[1]
+
+    def save(self, path: PathLike, extra: Callable[[], bytes | None], delta: bool) -> None:
+        """Only the leader calls `extra`."""
+        with self._turn, self.transport.writing():
+            self.transport.check_open()
+            # The last step's outcome may be unknown to only some of the trainers.
+            if any(self.team.exchange("settle", self._writer.in_doubt)):
+                self._writer.settle()
+            self.team.lead("save", lambda: saving.save(self.session, path, extra(), delta))
+
+    def restore(self, path: PathLike, tables: Iterable[Table] | None, allow_drop: bool) -> None:
+        try:
+            ours, refusal = by_name(() if tables is None else tables), None
+        except InvalidInput as error:
+            ours, refusal = {}, error
+        opened: list[tuple[StoreState, Checkpoint]] = []  # Only on the leader.
+        with self._writing(), contextlib.ExitStack() as stack:
+
+            def read_manifest() -> int:
+                checkpoint = stack.enter_context(open_checkpoint(path))
+                opened.append((saving.state_to_load(checkpoint, ours.values()), checkpoint))
+                if self._writer.would_depose():  # Only a sound checkpoint is worth that.
+                    verify(checkpoint)
+                return checkpoint.state.step
+
+            def prepare(shard: ShardHandle, header: Header, version: Version) -> None:
+                shard.prepare_load(header, version, *opened[0], allow_drop)
+
+            self.transport.check_open()
+            self._writer.replace(self.team.lead("open", read_manifest, refusal), prepare)
+            self.restored_rates = {name: table.optimizer.lr for name, table in ours.items()}
+
+    def copied(self) -> "Client":
+        with self._turn:
+            self.transport.check_open()
+            copy = Client(self.transport.copied())
+        copy.session.open(self.tables, self.session.schema.seed)
+        return copy
+
+    def close(self) -> None:
+        self._prefetches.wait()
+        self.transport.close()
+
+
+def check_lookup_size(floats: int) -> None:
+    if 4 * floats > MAX_LOOKUP_BYTES:
+        raise InvalidInput(
+            f"the lookup would return {4 * floats:,} bytes, over the limit of "
+            f"{MAX_LOOKUP_BYTES:,}; split the batch"
+        )

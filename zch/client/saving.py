@@ -1,0 +1,106 @@
+"""Between a store and a checkpoint."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+from zch import checks
+from zch.checkpoint.commit import Draft, drafting
+from zch.checkpoint.files import File, PathLike, as_path, check_size
+from zch.checkpoint.manifest import MAX_DELTAS, FileEntry, Layer, Manifest
+from zch.checkpoint.reader import Checkpoint
+from zch.checkpoint.retable import with_tables
+from zch.client import reads
+from zch.client.session import Session
+from zch.core.records import StoreState
+from zch.errors import CheckpointError, StreamBroken, warn
+from zch.shard.interface import Header, SavedFile, ShardHandle, Stream
+from zch.tables import Table
+
+
+def save(session: Session, path: PathLike, extra: bytes | None, delta: bool = False) -> None:
+    checks.one_of("delta", delta, (False, True))
+    with drafting(as_path(path)) as draft:
+        extra_entry = None
+        if extra is not None:
+            with File.create(draft.extra_path()) as file:
+                file.write(extra, 0)
+                extra_entry = file.seal()
+        draft.publish(_write(session, draft, extra_entry, delta))
+
+
+@reads.streaming
+def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool) -> Manifest:
+    newest = max(
+        session.transport.each(lambda shard: shard.describe()), key=lambda info: info.version
+    )
+    parent = _ancestor(draft, newest.state) if delta and newest.state else None
+    extra = extra or (parent.extra if parent else None)
+    if parent is None or len(parent.deltas) >= MAX_DELTAS:
+        return Manifest(*_write_files(session, draft, None), extra)
+    state, shards = _write_files(session, draft, parent)
+    return Manifest(state, parent.shards, extra, (*parent.deltas, Layer(shards, parent.checksum)))
+
+
+def _ancestor(draft: Draft, state: StoreState) -> Manifest | None:
+    """The checkpoint in the directory, if changes since its step lead from it to `state`."""
+    if (manifest := draft.current()) is None:
+        return None
+    saved = manifest.state
+    if state.descends_from(saved):
+        try:
+            for entry in manifest.files:
+                check_size(draft.directory, entry)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}. To replace it, save without delta=True") from None
+        return manifest
+    dims = {(name, table.dim) for name, table in state.tables.items()}
+    if saved.seed != state.seed or any((n, t.dim) not in dims for n, t in saved.tables.items()):
+        raise CheckpointError(
+            f"{draft.directory} holds another store, with other tables or another seed, so a delta "
+            "cannot be added to it. Check the path; to replace it, save without delta=True"
+        )
+    warn(
+        f"this store did not come from the checkpoint of step {saved.step} in {draft.directory}: "
+        "it is another run, or was restored or given other tables since. It is saved in full"
+    )
+    return None
+
+
+def _write_files(
+    session: Session, draft: Draft, parent: Manifest | None
+) -> tuple[StoreState, tuple[FileEntry, ...]]:
+    """One attempt at a layer: a file per shard, all of one step."""
+    shards = session.transport.shards
+    since, checksum = (parent.state.step, parent.checksum) if parent else (None, None)
+    announce = functools.partial(draft.shard_paths, len(shards), delta=bool(parent))
+    unused = dict(zip(shards, announce(), strict=True))
+
+    def start(shard: ShardHandle, header: Header) -> Stream[SavedFile]:
+        def new_path() -> Path:
+            return unused.pop(shard, None) or announce([shards.index(shard)])[0]
+
+        return shard.save(header, new_path, since, checksum)
+
+    with reads.streams(session, start) as opened:
+        state = reads.state_of(session, opened)
+        if parent and not state.descends_from(parent.state):
+            raise StreamBroken("the store was restored in the middle of the save; save again")
+        files = session.transport.each(lambda stream: _finish(draft, stream), opened)
+    for warning in [file.warning for file in files if file.warning][:1]:
+        warn(warning)
+    return state, tuple(file.entry for file in files)
+
+
+def _finish(draft: Draft, stream: Stream[SavedFile]) -> SavedFile:
+    (file,) = stream.items
+    check_size(draft.directory, file.entry)
+    return file
+
+
+def state_to_load(checkpoint: Checkpoint, tables: Iterable[Table] | None) -> StoreState:
+    """Makes the checks that are quick, before anything changes."""
+    checkpoint.check_sizes()
+    # Or a restore would roll the rows back to a step whose dense weights are lost.
+    checkpoint.check_extra()
+    return with_tables(checkpoint.state, tables)

@@ -1,0 +1,132 @@
+"""On the host: from distinct IDs' rows to a row per bag, and the bags' gradients back to IDs.
+
+Both directions are our own sums, whose order is fixed; torch's vary with its threads.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from zch.core.batch import Batch
+from zch.core.native import Floats, Int32s, Int64s, core
+from zch.core.rows import HostRows, Rows
+
+_NO_WINNERS: Int32s = np.empty(0, np.int32)
+
+
+class Pooled(NamedTuple):
+    floats: Floats  # `Batch.outputs` says where each feature's are.
+    winners: Int32s  # For the gradients of max pooling: the position that gave each float.
+
+
+def pool(batch: Batch, rows: list[Rows], weights: Floats | None = None) -> Pooled:
+    """`rows` go by rank. `weights` has one for each of the caller's IDs."""
+    size = batch.native.max_floats
+    winners = np.empty(size, np.int32) if size else _NO_WINNERS
+    return Pooled(batch.native.pool(rows, weights, winners), winners)
+
+
+class Sums(Rows, Protocol):
+    """A row for each distinct ID of a batch."""
+
+    on_device: bool
+
+    @property
+    def finite(self) -> bool: ...
+
+    def part(self, rank: int) -> Rows: ...
+
+    def added_up(self) -> "Sums":
+        """The same, with nothing left to compute, and apart from the arrays that they came from."""
+
+    def divided(self, divisor: float) -> "Sums":
+        """It may change these in place."""
+
+    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> "Sums":
+        """Other sums, made where these are. `where` has a (part, first float) per feature."""
+
+
+class HostSums:
+    on_device = False
+
+    def __init__(self, batch: Batch, values: Floats, finite: bool) -> None:
+        self.finite, self._batch, self._values = finite, batch, values
+        self._bounds = batch.float_bounds()
+
+    def flat(self) -> Floats:
+        return self._values
+
+    def part(self, rank: int) -> Rows:
+        return HostRows(self._values[self._bounds[rank] : self._bounds[rank + 1]])
+
+    def added_up(self) -> Sums:
+        return self
+
+    def divided(self, divisor: float) -> Sums:
+        core.divide(self._values, divisor)
+        finite = core.all_finite(self._values) if divisor < 1 else self.finite
+        return HostSums(self._batch, self._values, finite)
+
+    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+        return sum_parts(batch, parts, where)
+
+
+class DeferredSums:
+    """Sums that are not yet added up. The native optimizer adds each as it applies it.
+
+    `gradients` has an array per feature, with a row per bag. Unless it is to `copy` them, they
+    must not change while the sums are in use.
+    """
+
+    on_device = False
+
+    def __init__(
+        self,
+        batch: Batch,
+        gradients: Sequence[Floats],
+        weights: Floats | None = None,
+        winners: Int32s = _NO_WINNERS,
+        *,
+        where: Int64s | None = None,
+        copy: bool = False,
+    ) -> None:
+        self._batch = batch
+        self._native = core.GradientSums(batch.native, gradients, where, weights, winners, copy)
+        self._added_up: HostSums | None = None
+
+    @functools.cached_property
+    def finite(self) -> bool:
+        """Terms below 2⁴⁰ prove that no sum overflows. Larger ones are added up to see."""
+        return self._native.are_moderate() or self.added_up().finite
+
+    def flat(self) -> Floats:
+        return self.added_up().flat()
+
+    def part(self, rank: int) -> Rows:
+        return (self._added_up or self._native).part(rank)
+
+    def added_up(self) -> HostSums:
+        if self._added_up is None:
+            self._added_up = HostSums(self._batch, *self._native.add_up())
+        return self._added_up
+
+    def divided(self, divisor: float) -> Sums:
+        return self.added_up().divided(divisor)
+
+    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+        return sum_parts(batch, parts, where)
+
+
+def sum_parts(batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+    return DeferredSums(batch, [part.flat() for part in parts], where=where).added_up()
+
+
+def lasting_sums(
+    batch: Batch, gradients: Sequence[Floats], weights: Floats | None, winners: Int32s
+) -> Sums:
+    """Sums that outlast `gradients`. If the bags are few, a copy of theirs is the cheaper way."""
+    few = 4 * batch.native.bag_floats <= batch.native.floats
+    sums = DeferredSums(batch, gradients, weights, winners, copy=few)
+    return sums if few else sums.added_up()

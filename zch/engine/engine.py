@@ -1,0 +1,174 @@
+"""The `Engine` seam: one shard's index and rows, for all its tables.
+
+The index is native and on the host for every engine, and hands out the slots. Engines differ in
+where a slot's row is, and in the kernels that read and update it.
+"""
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zch.core.batch import Share
+from zch.core.change import Change, Kind, share_of
+from zch.core.declarations import quota_of
+from zch.core.native import Floats, Int64s, core
+from zch.core.routing import buckets_of
+from zch.core.rows import NO_ROWS, Found, Missing, Rows
+from zch.core.schema import Schema, number_of
+from zch.engine.records import TableRecords, TableRows, TableStats, Watcher
+from zch.errors import InvalidInput, OutOfMemory
+from zch.limits import MAX_SLOTS
+from zch.tables import Table, find_table
+
+
+class PreparedStep(NamedTuple):
+    """A step that is checked and has its memory. It is good until the engine next changes."""
+
+    kind: Kind
+    step: int
+    change: Change
+    plan: core.StepPlan
+    # Memory that is held for the commit, which frees it just before it needs as much.
+    workspace: list[Any] | None = None
+
+
+class Engine(abc.ABC):
+    """The caller locks: reads and scans may overlap each other, and nothing else."""
+
+    def __init__(
+        self, index: core.ShardIndex, buckets: range, device: str, max_memory: int | None
+    ) -> None:
+        self.buckets, self.device, self.max_memory = buckets, device, max_memory
+        self.schema = Schema({}, 0)
+        self._index = index
+        self._records: dict[str, TableRecords] = {}
+        self._watchers: set[Watcher] = set()  # Of all tables.
+
+    @abc.abstractmethod
+    def backend_for(self, table: Table) -> str:
+        """Raises InvalidInput for a table that this engine cannot serve."""
+
+    @abc.abstractmethod
+    def _read_rows(self, share: Share, zero_missing: bool) -> Rows:
+        """It leaves the IDs' slots in the share."""
+
+    @abc.abstractmethod
+    def _reserve(self, step: PreparedStep) -> PreparedStep:
+        """Takes all the memory that the commit needs. Raises MemoryError, and loses nothing."""
+
+    @abc.abstractmethod
+    def _commit(self, step: PreparedStep, watched: int | None) -> None:
+        """If a step is `watched`, it calls `_hand_over` between the index and the rows."""
+
+    @abc.abstractmethod
+    def _rows_of(self, table: core.OpenTable) -> TableRows: ...
+
+    def check_can_serve(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            self.backend_for(table)
+
+    def declare(self, schema: Schema) -> None:
+        """It has all tables of the last one."""
+        self._index.declare(schema.native)
+        self.schema = schema
+
+    def read(self, share: Share, missing: Missing) -> Found:
+        """The rows may be the tables' own, so they are good only until the engine next changes."""
+        if missing == Missing.NO_ROWS:
+            self._index.find(share)
+            return Found(NO_ROWS, share.slots >= 0)
+        return Found(self._read_rows(share, missing == Missing.ZEROS), share.slots >= 0)
+
+    def initial(self, table: Table, ids: Int64s) -> Floats:
+        """The IDs' initial vectors, whether or not they have rows."""
+        share, all_ids = (
+            share_of({table.name: ids}, self.schema),
+            np.arange(ids.size, dtype=np.int32),
+        )
+        return self._index.initial_vectors(share, all_ids).reshape(-1, table.dim)
+
+    def prepare(self, kind: Kind, change: Change, step: int, clock: int) -> PreparedStep:
+        """All that can refuse the step, or fail. It changes no record."""
+        share = change.share
+        plan = self._index.plan(share, kind, step, clock)
+        if (position := plan.overflow) is not None:
+            table, overflowing = self.schema.table_at(share, position), share.ids[position:][:1]
+            raise InvalidInput(
+                f"table {table.name!r} has no room for ID {overflowing[0]}: bucket "
+                f"{buckets_of(overflowing)[0]} holds {quota_of(table):,} rows, and assign evicts "
+                f"none. Raise the capacity of {table.capacity:,}, or remove IDs first"
+            )
+        if self.max_memory is not None:
+            self.check_room(f"step {step}", [plan.growth])
+        if plan.too_large is not None:
+            raise OutOfMemory(
+                f"table {self.schema.tables_of(share)[plan.too_large].name!r} would pass "
+                f"{MAX_SLOTS:,} rows on one shard; reshard to a larger world size"
+            )
+        return self._reserve(PreparedStep(kind, step, change, plan))
+
+    def commit(self, step: PreparedStep) -> Mapping[str, int]:
+        """Returns how many new IDs found no room, for the tables where any did."""
+        watched = max([w.step for w in list(self._watchers)]) if self._watchers else None
+        self._commit(step, watched)
+        return {self.schema.by_number[number].name: n for number, n in step.plan.rejected()}
+
+    def _hand_over(self, plan: core.StepPlan) -> None:
+        for ordinal in plan.changed:
+            self._records_of(self._index.at(ordinal)).hand_over()
+
+    def scan(self) -> dict[str, TableRecords]:
+        """The tables that have been written to. The others are empty, and cost nothing."""
+        opened = map(self._index.at, range(self._index.open_count))
+        return {records.table.name: records for records in map(self._records_of, opened)}
+
+    def load(self, name: str) -> TableRecords:
+        """A table's records, to be added to."""
+        find_table(self.schema.tables, name)
+        return self._records.get(name) or self._records_of(self._index.open(number_of(name)))
+
+    def _records_of(self, opened: core.OpenTable) -> TableRecords:
+        table = self.schema.by_number[opened.number]
+        if table.name not in self._records:
+            rows = self._rows_of(opened)
+            made = TableRecords(table, self.buckets, self._index, opened, rows, self._watchers)
+            self._records.setdefault(table.name, made)  # Two scans may get here together.
+        return self._records[table.name]
+
+    def stats(self) -> dict[str, TableStats]:
+        written = self.scan()
+        return {
+            name: written[name].stats(self.backend_for(table))
+            if name in written
+            else TableStats(backend=self.backend_for(table))
+            for name, table in self.schema.tables.items()
+        }
+
+    @property
+    def memory(self) -> int:
+        """The bytes of tables on the engine's device, which count against `max_memory`."""
+        return self._on_device(self._index.footprint)
+
+    @property
+    def spare_memory(self) -> int | None:
+        return None if self.max_memory is None else self.max_memory - self.memory
+
+    def check_room(
+        self, what: str, growth: Iterable[core.Footprint], held_elsewhere: int = 0
+    ) -> None:
+        """What takes no more memory always passes, so a full shard still trains and removes."""
+        if self.max_memory is None:
+            return
+        more, used = sum(map(self._on_device, growth)), self.memory + held_elsewhere
+        if more > 0 and used + more > self.max_memory:
+            both = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
+            raise OutOfMemory(
+                f"{what} needs {more:,} more bytes, but {used:,} of the {self.max_memory:,} that "
+                f"--max-memory allows are in use.{both} Raise it, give the tables a capacity, or "
+                "reshard to a larger world size"
+            )
+
+    def _on_device(self, footprint: core.Footprint) -> int:
+        return footprint.rows + (footprint.index if self.device == "cpu" else 0)

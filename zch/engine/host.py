@@ -1,0 +1,68 @@
+"""The native engine: rows in host memory, on the C++ kernels of csrc/host/engine.cpp."""
+
+from collections.abc import Iterable
+
+from zch.core.batch import Share
+from zch.core.native import Floats, Int32s, core, empty_rows
+from zch.core.rows import Rows
+from zch.core.schema import Schema
+from zch.engine.engine import Engine, PreparedStep
+from zch.engine.records import TableRecords, TableRows
+from zch.tables import Table
+
+SERVE_DTYPES = ("float32", "float16", "bfloat16", "int8")
+
+
+class HostEngine(Engine):
+    """With a `serve_dtype` it is a replica's: it keeps weights alone, and takes no steps."""
+
+    def __init__(
+        self, buckets: range, max_memory: int | None = None, serve_dtype: str | None = None
+    ) -> None:
+        row_format = core.RowFormat[serve_dtype or "training"]
+        self._native = core.HostEngine(buckets.start, len(buckets), row_format)
+        self._backend = f"replica-{serve_dtype}" if serve_dtype else "native"
+        super().__init__(self._native.index, buckets, "cpu", max_memory)
+
+    def backend_for(self, table: Table) -> str:
+        return self._backend
+
+    def check_can_serve(self, tables: Iterable[Table]) -> None:
+        """It serves every table."""
+
+    def _read_rows(self, share: Share, zero_missing: bool) -> Rows:
+        return self._native.read(share, zero_missing)
+
+    def _reserve(self, step: PreparedStep) -> PreparedStep:
+        self._native.reserve(step.plan)
+        return step
+
+    def _commit(self, step: PreparedStep, watched: int | None) -> None:
+        self._native.commit(step.plan, *step.change[1:], watched, self._hand_over)
+
+    def _rows_of(self, table: core.OpenTable) -> TableRows:
+        return _HostTableRows(self.schema.by_number[table.number], table.rows)
+
+
+class _HostTableRows:
+    def __init__(self, table: Table, rows: core.Rows) -> None:
+        self._dim, self._rows = table.dim, rows
+
+    def reserve(self, slots: int) -> None:
+        self._rows.reserve(slots)
+
+    def copy_out(self, slots: Int32s, with_state: bool) -> tuple[Floats, Floats]:
+        weights = empty_rows(slots.size, self._dim)
+        state = empty_rows(slots.size if with_state else 0, self._rows.state_dim)
+        self._rows.copy_out(slots, weights, state if with_state else None)
+        return weights, state
+
+    def copy_in(self, slots: Int32s, weights: Floats, state: Floats | None) -> None:
+        self._rows.copy_in(slots, weights, state if self._rows.state_dim else None)
+
+
+def empty_records(table: Table, buckets: range, weights_only: bool = False) -> TableRecords:
+    """A table on the host that belongs to no shard."""
+    engine = HostEngine(buckets, serve_dtype="float32" if weights_only else None)
+    engine.declare(Schema({table.name: table}, 0))
+    return engine.load(table.name)

@@ -1,0 +1,213 @@
+"""One table's records on one shard, for snapshots to scan and for checkpoints to load."""
+
+import dataclasses
+from typing import Protocol
+
+import numpy as np
+
+from zch.core.native import Bools, Floats, Int32s, Int64s, core
+from zch.core.records import COUNT, Chunk
+from zch.errors import InvalidInput, OutOfMemory
+from zch.limits import MAX_SLOTS
+from zch.tables import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class TableStats:
+    """One table's figures. Evicted, expired and rejected count from its creation."""
+
+    rows: int = 0
+    max_rows: int | None = None
+    bytes: int = 0
+    pending: int = 0
+    evicted: int = 0
+    expired: int = 0
+    rejected: int = 0
+    backend: str = ""
+
+
+class TableRows(Protocol):
+    """One table's weights and optimizer state, by slot, wherever its engine keeps them."""
+
+    def reserve(self, slots: int) -> None:
+        """Raises MemoryError, and then loses nothing."""
+
+    def copy_out(self, slots: Int32s, with_state: bool) -> tuple[Floats, Floats]: ...
+
+    def copy_in(self, slots: Int32s, weights: Floats, state: Floats | None) -> None:
+        """No state stands for zeros."""
+
+
+class Watcher(Protocol):
+    """Wants the records of `step` as they were, when a later step changes them."""
+
+    step: int
+
+    def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None: ...
+
+
+class TableRecords:
+    """The caller locks, as for the engine."""
+
+    def __init__(
+        self,
+        table: Table,
+        buckets: range,
+        shard_index: core.ShardIndex,
+        opened: core.OpenTable,
+        rows: TableRows,
+        all_watchers: set[Watcher],
+    ) -> None:
+        self.table, self.buckets, self.rows = table, buckets, rows
+        self._shard_index, self._opened, self._index = shard_index, opened, opened.index
+        self._watchers: set[Watcher] = set()
+        self._all_watchers = all_watchers
+
+    @property
+    def last_change(self) -> int:
+        """The last step that may have changed a counter."""
+        return self._opened.last_change
+
+    @property
+    def bytes(self) -> int:
+        footprint = self._opened.footprint()
+        return footprint.index + footprint.rows
+
+    def stats(self, backend: str) -> TableStats:
+        evicted, expired, rejected = self._index.counters().reshape(-1, 3).sum(axis=0).tolist()
+        return TableStats(
+            rows=self._index.size(False),
+            bytes=self.bytes,
+            pending=self._index.size(True),
+            evicted=evicted,
+            expired=expired,
+            rejected=rejected,
+            backend=backend,
+        )
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watchers.add(watcher)
+        self._all_watchers.add(watcher)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        """It needs no lock."""
+        self._watchers.discard(watcher)
+        self._all_watchers.discard(watcher)
+
+    def hand_over(self) -> None:
+        """Gives the watchers the records that have just changed, before any row does."""
+        for pending in (False, True):
+            displaced = self._index.take_displaced(pending).reshape(-1, 5)
+            for watcher in list(self._watchers):
+                watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
+
+    def slots_of(self, pending: bool, ids: Int64s) -> Int32s:
+        slots = np.empty(ids.size, np.int32)
+        self._index.find(pending, ids, slots)
+        return slots
+
+    def own(self, buckets: range) -> slice:
+        return slice(buckets.start - self.buckets.start, buckets.stop - self.buckets.start)
+
+    def sizes(self, pending: bool, buckets: range) -> Int64s:
+        sizes = np.empty(len(self.buckets), np.int64)
+        self._index.bucket_sizes(pending, sizes)
+        return sizes[self.own(buckets)]
+
+    def counters(self, buckets: range) -> Int64s:
+        """As a chunk has them; no lines if all are zero."""
+        counters = self._index.counters().reshape(-1, 3)[self.own(buckets)]
+        return (
+            np.column_stack([buckets, counters]) if counters.any() else np.empty((0, 4), np.int64)
+        )
+
+    def sorted_slots(self, pending: bool, buckets: range) -> Int32s:
+        slots, own = np.empty(self.sizes(pending, buckets).sum(), np.int32), self.own(buckets)
+        self._index.sorted_slots(pending, own.start, own.stop, slots)
+        return slots
+
+    def lines(self, pending: bool, slots: Int32s) -> Int64s:
+        """Of (id, count, last step, last clock)."""
+        return np.column_stack(read_records(self._index, slots, pending))
+
+    def touched_after(self, pending: bool, steps: Int64s) -> Int32s:
+        """The sorted slots of records that are newer than their bucket's entry in `steps`."""
+        return self._index.touched_after(pending, steps)
+
+    def tracks_since(self, step: int, buckets: range) -> Bools:
+        """For each bucket, whether `removed_since` still knows all."""
+        tracked = np.empty(len(self.buckets), np.bool_)
+        self._index.tracks_since(step, tracked)
+        return tracked[self.own(buckets)]
+
+    def removed_since(self, step: int, buckets: range) -> Int64s:
+        own = self.own(buckets)
+        return self._index.removed_since(own.start, own.stop, step)
+
+    def growth_by(self, rows: int, pending: int) -> core.Footprint:
+        """What so many more records add, at most."""
+        return self._opened.growth(rows, pending)
+
+    def growth_from(self, chunk: Chunk) -> core.Footprint:
+        """What `amend` adds at most."""
+        unknown = int(np.count_nonzero(self.slots_of(False, chunk.ids) < 0))
+        return self.growth_by(unknown, int(np.count_nonzero(chunk.pending[:, COUNT])))
+
+    def remove(self, ids: Int64s) -> None:
+        """Outside a step, so that no delta will hear of it."""
+        self._index.watch(max((watcher.step for watcher in list(self._watchers)), default=None))
+        self._index.remove(ids, None)
+        self._shard_index.recount(self._opened)
+        self.hand_over()
+
+    def amend(self, chunk: Chunk) -> None:
+        """Applies changes, which `check_chunk` has passed."""
+        for bucket in chunk.whole.tolist():
+            for pending in (False, True):
+                slots = self.sorted_slots(pending, range(bucket, bucket + 1))
+                self.remove(read_records(self._index, slots, pending)[0])
+        self.remove(np.concatenate([chunk.ids, chunk.pending[:, 0]]))
+        self.load(dataclasses.replace(chunk, pending=chunk.pending[chunk.pending[:, COUNT] > 0]))
+
+    def load(self, chunk: Chunk) -> None:
+        """Adds saved records, which `check_chunk` has passed. `trim` follows the last."""
+        try:
+            if chunk.ids.size:
+                self._reserve_rows(self._index.size(False) + chunk.ids.size)
+                slots = np.empty(chunk.ids.size, np.int32)
+                self._index.load(False, chunk.ids, chunk.usage, slots)
+                self.rows.copy_in(slots, chunk.weights, chunk.state)
+            if chunk.pending.size:
+                ids, usage = chunk.pending[:, 0].copy(), chunk.pending[:, 1:].copy()
+                self._index.load(True, ids, usage, np.empty(ids.size, np.int32))
+            if chunk.counters.size:
+                self._index.set_counters(
+                    chunk.counters - np.array([self.buckets.start, 0, 0, 0], np.int64)
+                )
+        except ValueError as error:
+            raise InvalidInput(f"table {self.table.name!r}: {error}") from None
+        finally:
+            self._shard_index.recount(self._opened)
+
+    def _reserve_rows(self, slots: int) -> None:
+        if slots > MAX_SLOTS:
+            raise OutOfMemory(
+                f"table {self.table.name!r} would pass {MAX_SLOTS:,} rows on one shard; "
+                "reshard to a larger world size"
+            )
+        self.rows.reserve(slots)
+
+    def trim(self, step: int, clock: int) -> int:
+        """Drops the loaded records that the capacity or the TTL does not allow; says how many."""
+        dropped = self._index.trim(step, clock)
+        self._shard_index.recount(self._opened)
+        return dropped
+
+
+def read_records(
+    index: core.TableIndex, slots: Int32s, pending: bool = False
+) -> tuple[Int64s, Int64s]:
+    """The slots' IDs, and their lines of (count, last step, last clock)."""
+    ids, usage = np.empty(slots.size, np.int64), np.empty((slots.size, 3), np.int64)
+    index.read(pending, slots, ids, usage)
+    return ids, usage

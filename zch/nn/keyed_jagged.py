@@ -1,0 +1,56 @@
+"""Reads TorchRec's `KeyedJaggedTensor` as it is, in one piece. TorchRec stays optional."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from zch import tensors
+from zch.core.batch import Bags, Pooling
+from zch.core.ids import as_ids
+from zch.core.native import Int64s
+from zch.errors import InvalidInput
+from zch.limits import MAX_BATCH_IDS
+from zch.nn.bags import Feature, Features, Inputs, checked_offsets, checked_weights
+
+_WHAT = "the KeyedJaggedTensor"
+
+
+def is_keyed_jagged(inputs: Any) -> bool:
+    return hasattr(inputs, "length_per_key")
+
+
+def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
+    """`keys` says which of its keys each feature is."""
+    if jagged.inverse_indices_or_none() is not None:
+        raise InvalidInput(
+            "a KeyedJaggedTensor with inverse_indices is not supported; pass the full batch"
+        )
+    values, offsets = tensors.on_host_together([jagged.values(), jagged.offsets()])
+    ids = as_ids(values, f"the IDs of {_WHAT}", limit=MAX_BATCH_IDS).flatten()
+    offsets = checked_offsets(_WHAT, offsets, ids.size, include_last=True).copy()
+    bounds = np.cumsum([0, *jagged.stride_per_key()], dtype=np.int64)
+    if bounds[-1] != offsets.size - 1:
+        raise InvalidInput(
+            f"{_WHAT} has {offsets.size - 1} lengths, but its keys and strides make {bounds[-1]}; "
+            "give each key a length per sample"
+        )
+    first, stop = bounds[keys], bounds[keys + 1]
+    bags = Bags(ids, offsets[first], offsets[stop], features.poolings, offsets, first, stop)
+    rows = np.where(features.poolings[:, 0] == Pooling.NONE, bags.stops - bags.starts, stop - first)
+    shapes, devices = list(zip(rows.tolist(), strict=True)), [jagged.device()] * len(keys)
+    if (weights := jagged.weights_or_none()) is None:
+        return Inputs(features, bags, shapes, devices)
+    weights = checked_weights(_WHAT, Feature("", "sum"), weights, ids.shape)
+    summed = features.poolings[:, 0] == Pooling.SUM
+    _check_ones(features, bags, weights, np.flatnonzero(~summed).tolist())
+    weighted = (summed & weights.requires_grad).tolist()
+    return Inputs(features, bags, shapes, devices, weights.to(devices[0]), weighted)
+
+
+def _check_ones(features: Features, bags: Bags, weights: torch.Tensor, others: list[int]) -> None:
+    """It has weights for all its features or for none, so those that are not summed have ones."""
+    parts = [weights.detach()[bags.starts[f] : bags.stops[f]] for f in others]
+    if parts and not (torch.cat(parts) == 1).all():
+        f = next(f for f, part in zip(others, parts, strict=True) if not (part == 1).all())
+        checked_weights(features.labels[f], features.declared[f], weights, bags.ids.shape)

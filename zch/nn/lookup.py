@@ -1,0 +1,116 @@
+"""A module's lookup, as one autograd node for all its features and tables."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from zch import tensors
+from zch.client.client import check_lookup_size
+from zch.core.batch import Batch
+from zch.core.gradients import Gradients, merged
+from zch.engine.tensor.copies import tensor_of
+from zch.engine.tensor.pooling import weight_gradients
+from zch.nn import anchors as marks
+from zch.nn.bags import Inputs
+from zch.nn.pending import PendingGradients
+from zch.nn.torch_internals import accumulating_inputs
+
+
+class Fetched(NamedTuple):
+    batch: Batch  # The handle that the update takes.
+    outputs: list[torch.Tensor]  # By feature.
+    pooled: tensors.Pooled
+    rows: list[torch.Tensor]  # By rank: the distinct IDs', if the weights need gradients.
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.outputs, *self.rows, *self.pooled.kept()]
+
+
+class Request:
+    """All features of a batch, checked and copied. One call per worker gets their rows."""
+
+    def __init__(self, pending: PendingGradients, inputs: Inputs) -> None:
+        self.pending, self.inputs = pending, inputs
+        self.device = tensors.working_device(inputs.devices)
+        self._batch = pending.client.batch(inputs.features.tables, inputs.bags)
+        self._weights = None if inputs.weights is None else inputs.weights.detach().clone()
+        check_lookup_size(max(self._batch.native.bag_floats, self._batch.native.floats))
+
+    def fetch(self) -> Fetched:
+        with self.pending.client.lookup(self._batch) as found:
+            outputs, pooled = tensors.pool(found, self._weights, self.inputs.shapes, self.device)
+            kept = found.rows() if any(self.inputs.weighted) else []
+            rows = [tensor_of(part, self.device) for part in kept]
+        return Fetched(found.batch, outputs, pooled, rows)
+
+    def embed(self, fetched: Fetched, anchors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`anchors` go by the batch's tables. An ID's gradients add up in the features' order."""
+        outputs = _Lookup.apply(self, fetched, self.inputs.weights, *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+        return dict(zip(self.inputs.features.names, outputs, strict=True))
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        request: Request,
+        fetched: Fetched,
+        weights: torch.Tensor | None,
+        *anchors: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        outputs, inputs = fetched.outputs, request.inputs
+        ctx.pending, ctx.device, ctx.anchors = request.pending, request.device, anchors
+        ctx.fetched, ctx.order = fetched._replace(outputs=[]), request.pending.next_order()
+        ctx.set_materialize_grads(False)  # A table whose outputs go unused takes no step.
+        table_of = fetched.batch.tables.of_feature.tolist()
+        # The dtype follows `model.to(dtype)`, for the next layer's sake. The rows stay float32.
+        ctx.converts = {a.dtype for a in anchors} != {torch.float32} or len(set(inputs.devices)) > 1
+        if ctx.converts:
+            places = zip(outputs, inputs.devices, table_of, strict=True)
+            outputs = [out.to(device, anchors[table].dtype) for out, device, table in places]
+        if not all(trained := list(ctx.needs_input_grad[3:])):
+            for table, weighted in zip(table_of, inputs.weighted, strict=False):
+                trained[table] |= weighted
+            frozen = [
+                out for out, table in zip(outputs, table_of, strict=True) if not trained[table]
+            ]
+            ctx.mark_non_differentiable(*frozen)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        batch, _, pooled, rows = ctx.fetched
+        tables, anchors, device = batch.tables, ctx.anchors, ctx.device
+        used = {
+            t for t, grad in zip(tables.of_feature.tolist(), given, strict=True) if grad is not None
+        }
+        grads = _float32_gradients(given, batch, device, ctx.converts)
+        wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[3:])]
+        trained = [t for t, yes in enumerate(accumulating_inputs(ctx, wanted)) if yes]
+        if trained:
+            gradients = Gradients(batch, batch.native.counts, pooled.sums(grads))
+            if len(trained) < len(anchors):
+                gradients = merged(
+                    [gradients], [tables.tables[t] for t in trained], batch.world_size
+                )
+            ctx.pending.record(ctx.order, gradients, [anchors[t] for t in trained], device)
+        grad_weights = (
+            weight_gradients(batch, rows, grads) if ctx.needs_input_grad[2] and rows else None
+        )
+        return None, None, grad_weights, *marks.neutral_gradients(anchors, wanted)
+
+
+def _float32_gradients(
+    given: Sequence[torch.Tensor | None], batch: Batch, device: torch.device, converts: bool
+) -> list[torch.Tensor]:
+    """On the working device, with zeros for the outputs that went unused."""
+    grads = [grad for grad in given if grad is not None]
+    if len(grads) < len(given):
+        grads = [
+            torch.zeros(bags, dim, dtype=torch.float32, device=device) if grad is None else grad
+            for grad, (_, bags, dim) in zip(given, batch.outputs(), strict=True)
+        ]
+    return [grad.to(device, torch.float32) for grad in grads] if converts else grads

@@ -1,0 +1,205 @@
+"""A shard in this process, as its clients see it: the step machine, under its lock."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from zch.checkpoint.reader import Checkpoint
+from zch.core.batch import Share
+from zch.core.records import Chunk, StoreState
+from zch.core.rows import Found, HostRows, Missing
+from zch.core.schema import Schema
+from zch.errors import OutOfStep, Unavailable
+from zch.shard.events import Expected, Received
+from zch.shard.interface import (
+    Header,
+    LookupReply,
+    SavedFile,
+    Selection,
+    ShardInfo,
+    Status,
+    Step,
+    Stream,
+    Version,
+)
+from zch.shard.machine import StepMachine
+from zch.shard.streams import digests_of, written_to
+from zch.shard.tables import ShardTables, allocating
+from zch.tables import Tables
+
+
+class Shard:
+    """Safe to call from many threads."""
+
+    def __init__(self, machine: StepMachine) -> None:
+        self.machine, self.name, self.buckets = machine, machine.name, machine.buckets
+        self._lock, self._restoring = machine.lock, threading.Lock()
+
+    def start_from(
+        self, origin: str, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool = False
+    ) -> None:
+        """Loads a checkpoint's records, before the shard is opened."""
+        self.machine.reset(self._loaded(state, chunks, allow_drop))
+        self.machine.ownership = dataclasses.replace(self.machine.ownership, origin=origin)
+
+    def describe(self) -> ShardInfo:
+        with self._lock.reading():
+            return self._info()
+
+    def open(
+        self, identity: str, seed: int, tables: Tables, provisional: bool = False
+    ) -> ShardInfo:
+        """A provisional identity yields to any other, so a reader cannot lock the trainers out."""
+        machine = self.machine
+        with self._lock.writing():
+            if firm := bool(machine.ownership.identity) and not machine.ownership.provisional:
+                machine.check_caller(Header(identity, 0, machine.version))
+            machine.declare(seed, tables)
+            machine.change_ownership(identity=identity, provisional=provisional and not firm)
+            return self._info()
+
+    def status(self, header: Header, with_tables: bool) -> Status:
+        with self._reading(header) as tables:
+            return tables.status(self.machine.version, self._staged_version(), with_tables)
+
+    def own_status(self) -> Status | None:
+        """For the worker's metrics: a loaded shard has no identity until a client connects."""
+        with self._lock.reading():
+            tables = self.machine.tables
+            return (
+                tables.status(self.machine.version, self._staged_version(), True)
+                if tables
+                else None
+            )
+
+    def schema(self, header: Header) -> Schema:
+        """The tables against which a request with this header is checked."""
+        with self._reading(header) as tables:
+            return tables.engine.schema
+
+    def check_committed(self, header: Header) -> None:
+        """Raises if to answer at the header's version would commit it."""
+        with self._lock.reading():
+            if header.version <= self.machine.version:
+                return
+            self.machine.ownership.check_not_moved()
+            if header.version == self._staged_version():
+                raise Unavailable(f"no writer has committed step {header.version.step} here yet")
+        raise OutOfStep(
+            f"step {header.version.step} was never prepared here; if the worker was restarted, "
+            "start all from one checkpoint, and connect again"
+        )
+
+    def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:
+        with self._reading(header), allocating(self.name):
+            rows, flags = self.machine.lookup(header, share, missing)
+            return LookupReply(self.machine.version, Found(HostRows(rows.flat()), flags))
+
+    def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
+        with self._reading(header) as tables, allocating(self.name):
+            return self.machine.streams.open(tables, self.machine.version, selection)
+
+    def digest(self, header: Header) -> Stream[bytes]:
+        return digests_of(self.dump(header, Selection()), self.buckets)
+
+    def save(
+        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
+    ) -> Stream[SavedFile]:
+        return written_to(new_path, self.dump(header, Selection(since=since)), self.buckets, parent)
+
+    def claim(self, header: Header, writer: str) -> ShardInfo:
+        with self._lock.writing():
+            self.machine.check_caller(header._replace(epoch=0))
+            held = self.machine.ownership
+            if header.epoch <= held.epoch and (header.epoch, writer) != (held.epoch, held.writer):
+                raise held.other_writer()
+            self.machine.change_ownership(epoch=header.epoch, writer=writer, provisional=False)
+            return self._info()
+
+    def has_prepared(self, header: Header, version: Version) -> bool:
+        """Whether a request for `version` is a repeat of one that succeeded."""
+        with self._lock.reading():
+            self.machine.check_caller(header)
+            return self.machine.holds(version) and version.epoch == header.epoch > 0
+
+    def prepare(self, header: Header, step: Step) -> None:
+        with self._lock.writing():
+            self.machine.prepare(header, step)
+
+    def prepare_load(
+        self,
+        header: Header,
+        version: Version,
+        state: StoreState,
+        source: Checkpoint,
+        allow_drop: bool,
+    ) -> None:
+        self.prepare_restore(
+            header, version, state, lambda: source.chunks(self.buckets), allow_drop
+        )
+
+    def prepare_restore(
+        self,
+        header: Header,
+        version: Version,
+        state: StoreState,
+        chunks: Callable[[], Iterable[Chunk]],
+        allow_drop: bool,
+    ) -> None:
+        machine = self.machine
+
+        def recorded() -> Iterator[Chunk]:
+            machine.record(Expected(state, amends=False))
+            for chunk in chunks():
+                yield chunk
+                machine.record(Received(chunk))  # Only one that loaded.
+
+        with self._restoring:
+            with self._lock.writing():
+                if not machine.begin(header, version):
+                    return
+            # Lookups go on meanwhile, from the old tables.
+            tables = self._loaded(state, recorded(), allow_drop)
+            with self._lock.writing():
+                if machine.begin(header, version):
+                    machine.stage_tables(version, tables)
+
+    def commit(self, header: Header) -> Mapping[str, int]:
+        with self._lock.writing():
+            return self.machine.commit(header)
+
+    def abort(self, header: Header, version: Version) -> None:
+        with self._lock.writing():
+            self.machine.abort(header, version)
+            if self.machine.staged is None and not self._restoring.locked():
+                self.machine.compact_if_due()  # A refused restore has logged its records.
+
+    def close(self) -> None:
+        with self._lock.writing():
+            self.machine.tables = self.machine.staged = None
+
+    def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> ShardTables:
+        with allocating(self.name):
+            tables = self.machine.new_tables(state)
+            tables.fill(chunks, allow_drop, beside=self.machine.tables)
+        return tables
+
+    def _staged_version(self) -> Version | None:
+        return self.machine.staged.version if self.machine.staged else None
+
+    def _info(self) -> ShardInfo:
+        machine = self.machine
+        state = machine.tables.state if machine.tables else None
+        return machine.ownership.describe(
+            machine.rank, machine.world_size, state, machine.version, self._staged_version()
+        )
+
+    @contextlib.contextmanager
+    def _reading(self, header: Header) -> Iterator[ShardTables]:
+        """To name a staged version is to commit it."""
+        if header.version > self.machine.version:
+            self.commit(header)
+        with self._lock.reading():
+            yield self.machine.check(header)

@@ -1,0 +1,83 @@
+"""The shards of an embedded store. They share one lock, so a call sees them all at one step."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from zch.core import native
+from zch.core.batch import Batch
+from zch.core.locks import ReadWriteLock
+from zch.core.pooling import Sums
+from zch.core.routing import check_world_size
+from zch.core.rows import NOTHING_FOUND, Missing
+from zch.engine.placement import Placement
+from zch.errors import ZchError
+from zch.shard.interface import Header, Selection, Step
+from zch.shard.machine import StepMachine
+from zch.shard.shard import Shard
+from zch.transport.signals import uninterrupted
+from zch.transport.transport import Lookup, Transport
+
+_TIMEOUT = 60.0
+
+
+class LocalTransport(Transport):
+    kind = "embedded"
+
+    def __init__(
+        self, world_size: int, placement: Placement, max_memory: int | None = None
+    ) -> None:
+        native.configure()
+        size, self._lock = check_world_size(world_size), ReadWriteLock()
+        self._machines = [
+            StepMachine(rank, size, placement, max_memory, self._lock) for rank in range(size)
+        ]
+        self.local_shards = [Shard(machine) for machine in self._machines]
+        super().__init__(self.local_shards, _TIMEOUT)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """No step changes a row meanwhile, so rows are pooled straight from their tables."""
+        header = self.position.header()
+        if header.version > self._machines[-1].version:
+            self.commit(header)
+        return self._lock.reading()
+
+    def lookup(self, batch: Batch, missing: Missing) -> Lookup:
+        self.check_open()
+        header = self.position.header()
+        found = [
+            machine.lookup(header, share, missing) if share.size else NOTHING_FOUND
+            for machine, share in zip(self._machines, batch.shares, strict=True)
+        ]
+        return Lookup(batch, self._machines[0].version, found)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return uninterrupted()
+
+    def ready(self, sums: Sums) -> Sums:
+        """The engines can add them up as they apply them."""
+        return sums
+
+    def prepare(self, header: Header, parts: Sequence[Step]) -> None:
+        with self._lock.writing():
+            try:
+                for machine, part in zip(self._machines, parts, strict=True):
+                    machine.prepare(header, part)
+            except BaseException:
+                # In one process no outcome is unknown, so no part may wait for a later commit.
+                for machine, part in zip(self._machines, parts, strict=True):
+                    with contextlib.suppress(ZchError):
+                        machine.abort(header, part.version)
+                raise
+
+    def commit(self, header: Header) -> list[Mapping[str, int]]:
+        with self._lock.writing():
+            return [machine.commit(header) for machine in self._machines]
+
+    def copied(self) -> "LocalTransport":
+        first = self._machines[0]
+        copy = LocalTransport(first.world_size, first.placement, first.max_memory)
+        for shard, twin in zip(self.shards, copy.local_shards, strict=True):
+            with contextlib.closing(shard.dump(self.position.header(), Selection())) as stream:
+                twin.start_from("", stream.state, stream.items)
+        return copy

@@ -1,0 +1,41 @@
+"""The one retry loop."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from zch.errors import StreamBroken
+
+T = TypeVar("T")
+
+# Its own generator, so that a retry leaves the user's random stream alone.
+_jitter = random.SystemRandom()
+
+
+def attempts(seconds: float) -> Iterator[float]:
+    """Yields the time left, with a growing, jittered pause between yields, until none is."""
+    deadline = time.monotonic() + seconds
+    yield seconds
+    for number in itertools.count():
+        pause = _jitter.uniform(0.5, 1.0) * min(0.5, 0.002 * 2 ** min(number, 10))
+        # An attempt with no time to finish would hide the last real error behind a timeout.
+        if time.monotonic() + pause + 0.05 >= deadline:
+            return
+        time.sleep(pause)
+        yield max(0.05, deadline - time.monotonic())
+
+
+def restarting(read: Callable[[], T], seconds: float) -> T:
+    """Begins a read of streams again when one breaks off, for `seconds` from the first break."""
+    try:
+        return read()
+    except StreamBroken as error:
+        broken = error
+    for _ in attempts(seconds):
+        try:
+            return read()
+        except StreamBroken as error:
+            broken = error
+    raise broken
