@@ -33,6 +33,10 @@ class OldestClocks {
     if (!nodes_.empty()) raise_below(1, cutoff, new_bound);
   }
 
+  void clear() {
+    raise_below(kNever, [](std::uint32_t) { return kNever; });
+  }
+
  private:
   std::uint32_t buckets() const { return nodes_.size() / 2; }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "common/hash.hpp"
+#include "host/record_set.hpp"
 
 namespace zch {
 
@@ -24,8 +24,9 @@ struct Plan {
   Arrivals first_arrivals() const { return arrivals_from(newcomers.data()); }
   Arrivals arrivals_after(Arrivals last) const { return arrivals_from(last.data() + last.size()); }
 
-  // Orders the newcomers by bucket, and with `by_id` by ID within each.
-  void sort_newcomers(std::uint32_t buckets, bool by_id);
+  // Lists the IDs that have no slot by bucket, and with `by_id` by ID within each.
+  // Throws std::invalid_argument on one of another shard.
+  void list_newcomers(std::span<const Id> ids, const RecordSet& records, bool by_id);
 
   std::int64_t step, clock;
   bool forced;           // For `assign`: no admission threshold and no eviction.
@@ -39,6 +40,7 @@ struct Plan {
   std::uint64_t generation;
 
  private:
+  void sort_by_bucket(std::span<const Id> ids, const RecordSet& records);
   Arrivals arrivals_from(const Newcomer* first) const {
     const Newcomer *last = first, *end = newcomers.data() + newcomers.size();
     while (last != end && last->bucket == first->bucket) ++last;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <limits>
 #include <new>
 #include <stdexcept>
@@ -64,13 +65,18 @@ std::size_t RecordSet::bytes() const {
 
 std::size_t RecordSet::growth_bound(std::size_t records) const {
   if (records == 0) return 0;
-  // A slot takes 28 bytes with its clock. The rest is for maps, which grow in jumps.
-  constexpr std::size_t kPerRecord = 48;
-  // Until the buckets have a few records each, a record is likely to bring a group with it.
-  const std::size_t sparse = 2 * buckets_ - std::min<std::size_t>(2 * buckets_, size_ / 2);
-  // Even one record can make a map half as large again, beside the one that it replaces.
-  const std::size_t one_map = 2 * arena_.group_bytes() / buckets_;
-  return records * kPerRecord + std::min(records, sparse) * sizeof(Group) + one_map +
+  // A map that fills up is replaced by one half as large again. Over time that costs each record
+  // about 25 bytes, before the old maps are reclaimed.
+  const std::size_t steady = records * 28;
+  // But it comes in jumps: allow for one more, and for three standard deviations of their number.
+  const std::size_t jump = 2 * arena_.group_bytes() / buckets_;
+  const auto spread = static_cast<std::size_t>(3 * std::sqrt(1.0 * steady * jump));
+  const std::size_t jumps = std::min(jump + spread, jump * buckets_);
+  // Until the buckets have a few records each, a record may bring its bucket's first group.
+  const std::size_t first_groups =
+      size_ < 4 * buckets_ ? std::min<std::size_t>(records, buckets_) : 0;
+  const std::size_t slots = records * (sizeof(Id) + sizeof(Usage) + sizeof(std::int64_t));
+  return slots + steady + jumps + first_groups * sizeof(Group) +
          (arena_.is_open() ? 0 : opening_bytes() + sizeof(Group));
 }
 

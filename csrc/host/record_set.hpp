@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "host/group_arena.hpp"
@@ -38,6 +39,12 @@ class RecordSet {
   // Buckets are numbered from the set's first. An ID of another shard gives buckets() or more.
   std::uint32_t buckets() const { return buckets_; }
   std::uint32_t local_bucket(Id id) const { return bucket_of(id) - first_bucket_; }
+  // The same, for an ID that must be of this shard.
+  std::uint32_t own_bucket(Id id) const {
+    const std::uint32_t bucket = local_bucket(id);
+    if (bucket >= buckets_) throw std::invalid_argument("an ID belongs to another shard");
+    return bucket;
+  }
 
   std::size_t size() const { return size_; }
   std::size_t size(std::uint32_t bucket) const { return size_ == 0 ? 0 : sizes_[bucket]; }

@@ -24,6 +24,7 @@ std::size_t TableIndex::Aging::bytes() const {
 void TableIndex::note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock) {
   if (!policy_.ttl) return;
   set.clocks.reserve(set.records.buckets());
+  if (set.records.size() == 0) set.clocks.clear();  // Removals leave the bounds as they were.
   set.clocks.lower(bucket, clock);
 }
 
@@ -107,12 +108,6 @@ std::size_t TableIndex::pending_limit(std::uint32_t bucket) const {
   return 4096 + 4 * policy_.quota.value_or(live().size(bucket));
 }
 
-std::uint32_t TableIndex::own_bucket(Id id) const {
-  const std::uint32_t bucket = live().local_bucket(id);
-  if (bucket >= live().buckets()) throw std::invalid_argument("an ID belongs to another shard");
-  return bucket;
-}
-
 Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
                       const Slot* found) const {
   Plan plan;
@@ -136,7 +131,8 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
       if (slot != kNoSlot && expired(live()[slot], clock)) slot = kNoSlot;
     }
   }
-  list_newcomers(ids, plan);
+  // Where everyone is admitted, the order within a bucket shows nowhere.
+  plan.list_newcomers(ids, live(), policy_.quota || policy_.min_count > 1);
 
   std::size_t inserts = 0;
   for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
@@ -150,17 +146,6 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
   plan.pending_slot_end = pending().slot_end_after(waits ? plan.newcomers.size() : 0);
   if (forced && plan.crowded) plan.overflow = find_overflow(plan);
   return plan;
-}
-
-void TableIndex::list_newcomers(std::span<const Id> ids, Plan& plan) const {
-  const auto count = std::ranges::count(plan.slots, kNoSlot);
-  if (count == 0) return;
-  plan.newcomers.reserve(count);
-  for (std::uint32_t i = 0; i < ids.size(); ++i) {
-    if (plan.slots[i] == kNoSlot) plan.newcomers.push_back({ids[i], i, own_bucket(ids[i])});
-  }
-  // Where everyone is admitted, the order within a bucket shows nowhere.
-  plan.sort_newcomers(live().buckets(), policy_.quota || policy_.min_count > 1);
 }
 
 std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
@@ -391,7 +376,7 @@ void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* sl
   RecordSet& target = set.records;
   target.reserve_slots(target.slot_end_after(records.size()));
   std::vector<std::size_t> arrivals(target.buckets());
-  for (const Record& record : records) ++arrivals[own_bucket(record.id)];
+  for (const Record& record : records) ++arrivals[live().own_bucket(record.id)];
   for (std::uint32_t b = 0; b < target.buckets(); ++b) {
     if (arrivals[b] == 0) continue;
     target.reserve_bucket(b, target.size(b) + arrivals[b]);
@@ -401,7 +386,7 @@ void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* sl
     if (live().find(record.id) != kNoSlot || pending().find(record.id) != kNoSlot) {
       throw std::invalid_argument("an ID has two records");
     }
-    const std::uint32_t bucket = own_bucket(record.id);
+    const std::uint32_t bucket = live().own_bucket(record.id);
     note_clock(set, bucket, record.last_clock);
     *slots++ = target.insert(bucket, record);
   }
@@ -430,7 +415,7 @@ void TableIndex::load_aligned(std::span<const Record> records) {
   for (std::size_t slot = 0; slot < records.size(); ++slot) {
     const Record& record = records[slot];
     if (record.count == 0) continue;
-    if (own_bucket(record.id) != slot / stride || slot % stride == stride - 1) {
+    if (live().own_bucket(record.id) != slot / stride || slot % stride == stride - 1) {
       throw std::invalid_argument("an ID is in a slot that its bucket does not give out");
     }
     if (live().find(record.id) != kNoSlot) throw std::invalid_argument("an ID has two slots");

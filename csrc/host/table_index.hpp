@@ -124,8 +124,6 @@ class TableIndex {
   std::size_t quota() const { return policy_.quota.value_or(SIZE_MAX); }
   bool evicts_by_count() const { return policy_.quota && policy_.eviction == Eviction::kLfu; }
   std::size_t pending_limit(std::uint32_t bucket) const;
-  std::uint32_t own_bucket(Id id) const;
-  void list_newcomers(std::span<const Id> ids, Plan& plan) const;
   std::optional<Id> find_overflow(const Plan& plan) const;
   void touch_known(const Plan& plan, const std::uint32_t* counts, std::uint32_t* totals);
   void note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals);
