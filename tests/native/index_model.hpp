@@ -33,6 +33,16 @@ struct BucketModel {
     return gone;
   }
 
+  std::int64_t next_expiry() const {
+    std::int64_t first = INT64_MAX;
+    if (!policy.ttl) return first;
+    for (const Records* records : {&live, &pending}) {
+      for (const auto& entry : *records)
+        first = std::min(first, entry.second.last_clock + *policy.ttl + 1);
+    }
+    return first;
+  }
+
   bool overflows(const Counts& batch, std::int64_t clock) const {
     BucketModel after = *this;
     after.expire(clock);

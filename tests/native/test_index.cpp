@@ -32,7 +32,11 @@ class Fuzzer {
       if (choice == 0) {
         reload();
       } else if (choice <= 2) {
-        remove();
+        remove(distinct_ids());
+      } else if (choice == 5) {
+        expire();
+      } else if (choice == 6 && !s_.policy.aligned_slots) {
+        take_out_and_load();
       } else {
         step(choice <= 4);
       }
@@ -62,6 +66,7 @@ class Fuzzer {
     }
     std::vector<Id> ids(chosen.begin(), chosen.end());
     random_.shuffle(ids);
+    if (random_.below(2)) std::ranges::stable_sort(ids, {}, bucket_of);
     return ids;
   }
 
@@ -92,12 +97,16 @@ class Fuzzer {
         index_->plan(ids, step_ + 1, clock, forced, random_.below(2) ? found.data() : nullptr);
     CHECK(plan.overflow.has_value() == overflows);
     if (overflows) return;
+    for (std::uint32_t b = 0; b < s_.buckets; ++b) {
+      for (const auto& arrival : plan.arrivals(b)) CHECK(bucket(ids[arrival.position]) == b);
+    }
     index_->reserve(plan);
     if (random_.below(10) == 0) return;  // A discarded step leaves no trace.
     ++step_, clock_ = clock;
     std::vector<Slot> slots(ids.size());
     std::vector<std::uint8_t> outcomes(ids.size());
     index_->commit(plan, repeats ? nullptr : counts.data(), slots.data(), outcomes.data());
+    CHECK(index_->next_expiry() > clock_);
 
     std::map<Id, Outcome> admitted;
     for (std::uint32_t b = 0; b < s_.buckets; ++b) {
@@ -131,10 +140,38 @@ class Fuzzer {
     return admissions;
   }
 
-  void remove() {
-    const std::vector<Id> ids = distinct_ids();
+  void remove(const std::vector<Id>& ids) {
     index_->remove(ids, step_);
     for (Id id : ids) model_[bucket(id)].live.erase(id), model_[bucket(id)].pending.erase(id);
+  }
+
+  // A step that names no ID of this table. Often it lands on the bound, or just before.
+  void expire() {
+    const std::int64_t bound = index_->next_expiry();
+    const std::uint64_t generation = index_->generation();
+    const std::int64_t near = std::min(bound, clock_ + 6) - std::int64_t(random_.below(2));
+    ++step_, clock_ = std::max(clock_, near);
+    std::size_t gone = 0;
+    for (BucketModel& model : model_) gone += model.expire(clock_);
+    CHECK(index_->expire(step_, clock_) == gone);
+    CHECK(index_->next_expiry() > clock_);
+    CHECK(clock_ >= bound || index_->generation() == generation);
+  }
+
+  // As a resize does: records arrive that are older than all that the index knows of.
+  void take_out_and_load() {
+    std::vector<Id> ids;
+    std::vector<Record> records;
+    for (Id id : distinct_ids()) {
+      if (!model_[bucket(id)].live.contains(id)) continue;
+      ids.push_back(id), records.push_back(model_[bucket(id)].live.at(id));
+    }
+    remove(ids);
+    expire();
+    for (const Record& record : records) model_[bucket(record.id)].live[record.id] = record;
+    std::vector<Slot> slots(ids.size());
+    index_->load(records, false, slots.data());
+    for (std::size_t i = 0; i < ids.size(); ++i) slot_of_[ids[i]] = slots[i];
   }
 
   // As a checkpoint does, at times into a smaller quota.
@@ -159,6 +196,7 @@ class Fuzzer {
     std::size_t dropped = 0;
     for (BucketModel& model : model_) dropped += model.trim(clock_);
     CHECK(index_->trim(step_, clock_) == dropped);
+    CHECK(index_->next_expiry() > clock_);
   }
 
   void load_aligned() {
@@ -187,11 +225,16 @@ class Fuzzer {
   }
 
   void compare() {
+    const auto counters = index_->counters_if_any();
+    std::int64_t next_expiry = INT64_MAX;
     for (std::uint32_t b = 0; b < s_.buckets; ++b) {
       compare(index_->live(), b, model_[b].live);
       compare(index_->pending(), b, model_[b].pending);
-      CHECK(index_->counters()[b] == model_[b].counters);
+      CHECK((counters.empty() ? TableIndex::Counters{} : counters[b]) == model_[b].counters);
+      next_expiry = std::min(next_expiry, model_[b].next_expiry());
     }
+    CHECK(index_->next_expiry() <= next_expiry);
+    CHECK(next_expiry < INT64_MAX || index_->next_expiry() == INT64_MAX);
     std::vector<Slot> slots(pool_.size());
     index_->live().find(pool_, slots.data());
     for (std::size_t i = 0; i < pool_.size(); ++i) CHECK(slots[i] == expected_slot(pool_[i]));
@@ -245,6 +288,9 @@ void refuses_misuse() {
 
 }  // namespace
 
+void test_index_bytes();
+void test_memory();
+
 void test_index() {
   const std::vector<std::string> levels = simd_names();
   for (std::uint64_t seed = 0; seed < 120; ++seed) {
@@ -253,11 +299,19 @@ void test_index() {
     run("index, seed " + std::to_string(seed),
         [&] { Fuzzer(random_scenario(random, seed), seed).run(); });
   }
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    const Policy policy{2, static_cast<Eviction>(seed % 3), 10 * seed, seed % 4 == 0 ? 2u : 1u};
+    const std::uint32_t buckets = seed % 2 ? kBuckets : 96;
+    run("index, few IDs a step in many buckets, seed " + std::to_string(seed),
+        [&] { Fuzzer({policy, 0, buckets, 4 * buckets, buckets / 8, 120}, seed).run(); });
+  }
   run("index, more pending counts than a bucket keeps",
       [] { Fuzzer({{20, Eviction::kLru, std::nullopt, 6}, 3, 1, 12000, 9000, 12}, 1).run(); });
   run_everywhere("index, batches large enough for threads",
                  [] { return Fuzzer({{}, 0, kBuckets, 40000, 60000, 3}, 2).run(); });
   run("index refuses misuse", refuses_misuse);
+  test_index_bytes();
+  test_memory();
 }
 
 }  // namespace zch::test
