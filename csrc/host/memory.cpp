@@ -33,6 +33,32 @@ bool remap([[maybe_unused]] char* from, [[maybe_unused]] std::size_t size,
 #endif
 }
 
+bool is_pooled(std::size_t size) { return size >= kPoolFrom && size < kOwnPagesFrom; }
+
+char* allocate(std::size_t size) {
+  if (size >= kOwnPagesFrom) return map_huge_pages(size);
+  if (size >= kPoolFrom) return pool_allocate(size);
+  return static_cast<char*>(::operator new(size, std::align_val_t{kArrayUnit}));
+}
+
+void release(char* data, std::size_t size) {
+  if (size >= kOwnPagesFrom) {
+    munmap(data, size);
+  } else if (size >= kPoolFrom) {
+    pool_free(data, size);
+  } else {
+    ::operator delete(data, std::align_val_t{kArrayUnit});
+  }
+}
+
+char* move_to_larger(char* data, std::size_t size, std::size_t new_size) {
+  char* larger = allocate(new_size);
+  if (size >= kOwnPagesFrom && remap(data, size, larger, new_size)) return larger;
+  std::copy_n(data, size, larger);
+  release(data, size);
+  return larger;
+}
+
 struct BufferCache {
   std::mutex mutex;
   std::vector<std::unique_ptr<Pages>> buffers;  // Oldest first.
@@ -47,32 +73,15 @@ BufferCache* cache = [] {
 
 }  // namespace
 
-Pages::~Pages() { release(); }
-
-void Pages::release() {
-  if (size_ >= kOwnPagesFrom) {
-    munmap(data_, size_);
-  } else if (size_ > 0) {
-    pool_free(data_, size_);
-  }
-}
+Pages::~Pages() { release(data_, size_); }
 
 void Pages::grow(std::size_t bytes) {
   // Spare room in the pool is resident, so arrays there grow in smaller steps.
-  const std::size_t step = size_ / (size_ >= kOwnPagesFrom ? 4 : 8);
-  bytes = round_up(std::max(bytes, size_ + step), kPoolUnit);
-  char* grown;
-  if (bytes >= kOwnPagesFrom) {
-    bytes = round_up(bytes, kHugePage);
-    grown = map_huge_pages(bytes);
-  } else {
-    grown = pool_allocate(bytes);
-    std::memset(grown + size_, 0, bytes - size_);
-  }
-  if (size_ < kOwnPagesFrom || !remap(data_, size_, grown, bytes)) {
-    std::copy_n(data_, size_, grown);
-    release();
-  }
+  const std::size_t step = size_ / (is_pooled(size_) ? 8 : 4);
+  bytes = round_up(std::max(bytes, size_ + step), kArrayUnit);
+  if (bytes >= kOwnPagesFrom) bytes = round_up(bytes, kHugePage);
+  char* grown = move_to_larger(data_, size_, bytes);
+  if (bytes < kOwnPagesFrom) std::memset(grown + size_, 0, bytes - size_);
   data_ = grown;
   size_ = bytes;
 }
@@ -82,7 +91,7 @@ std::unique_ptr<Pages> take_buffer(std::size_t bytes) {
     std::lock_guard lock(cache->mutex);
     auto& buffers = cache->buffers;
     for (std::size_t i = buffers.size(); i-- > 0;) {
-      if (buffers[i]->size() < bytes || buffers[i]->size() > 2 * bytes + kPoolUnit) continue;
+      if (buffers[i]->size() < bytes || buffers[i]->size() > 2 * bytes + kArrayUnit) continue;
       auto buffer = std::move(buffers[i]);
       buffers.erase(buffers.begin() + i);
       cache->bytes -= buffer->size();

@@ -1,5 +1,5 @@
-// Zeroed arrays on huge pages, aligned to cache lines. A large one has a mapping of its own, which
-// is resident only where touched. The others share pages: see page_pool.hpp.
+// Zeroed arrays, aligned to cache lines. Small ones are on the heap, and mid-sized ones share huge
+// pages (page_pool.hpp). A large one has its own, which are resident only where touched.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,6 @@ class Pages {
 
  private:
   void grow(std::size_t bytes);
-  void release();
 
   char* data_ = nullptr;
   std::size_t size_ = 0;

@@ -47,9 +47,9 @@ std::size_t RecordSet::slot_end_after(std::size_t inserts) const {
   return std::max(slot_end_, size_ + inserts);
 }
 
-// Each bucket's extent and size, and what rounding adds to five arrays on average.
+// Each bucket's extent and size, and what alignment adds to five small arrays.
 std::size_t RecordSet::opening_bytes() const {
-  return buckets_ * (sizeof(Extent) + sizeof(std::uint32_t)) + 5 * kPoolUnit / 2;
+  return buckets_ * (sizeof(Extent) + sizeof(std::uint32_t)) + 5 * kArrayUnit;
 }
 
 void RecordSet::open() {

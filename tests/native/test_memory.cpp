@@ -48,7 +48,7 @@ void small_arrays_share_pages() {
     pages.push_back(reinterpret_cast<std::uintptr_t>(array.data()) / 4096);
   }
   std::ranges::sort(pages);
-  CHECK(std::unique(pages.begin(), pages.end()) - pages.begin() < 50);
+  CHECK(std::unique(pages.begin(), pages.end()) - pages.begin() < 250);
 }
 
 void freed_memory_is_returned_and_reused() {
