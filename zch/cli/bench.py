@@ -58,7 +58,15 @@ def _output(context: click.Context, option: click.Parameter, path: Path | None) 
     return path
 
 
-@click.command("bench", cls=Command, epilog=f"The cases are: {', '.join(CASES)}.")
+def _case_names(by_default: bool) -> str:
+    return ", ".join(name for name, case in CASES.items() if case.by_default == by_default)
+
+
+@click.command(
+    "bench",
+    cls=Command,
+    epilog=f"The default cases are: {_case_names(True)}. The others are: {_case_names(False)}.",
+)
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)), metavar="[CASES]...")
 @_count("--tables", "The number of tables.", limits.MAX_TABLES)
 @_count("--rows", "Live IDs, over all tables.", 2**31 - 1, least=100)
@@ -109,10 +117,10 @@ def bench(
     log_spec: Callable[[str], LogSpec],
     **flags: Any,
 ) -> None:
-    """Time zch beside its peers, in turns, and print the ratios with their targets.
+    """Time zch beside its peers, in turns, and print the ratios.
 
-    Without CASES, it runs those that have a target, except the soak. Each case has its own
-    defaults; an option replaces them in every case that takes it. For example:
+    Without CASES, it runs the default ones. Each case has its own settings; an option replaces
+    them in every case that takes it. For example:
 
     \b
     zch bench train bag --dim 128 --batch-sizes 4096,65536 --chart ratios.png

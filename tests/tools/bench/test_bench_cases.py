@@ -51,7 +51,6 @@ def test_a_case_gives_its_results(in_one_process, name, given, count):
     results = measure(name, **given)
     assert len(results) == count
     for result in results:
-        assert result.target is None  # These are not the targets' sizes.
         if isinstance(result, Comparison):
             assert len(result.ours.rounds) == len(result.theirs.rounds) == 1
             assert result.ratio > 0

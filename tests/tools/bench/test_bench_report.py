@@ -10,18 +10,21 @@ from zch.tools.bench.catalog import CASES
 from zch.tools.bench.results import Comparison, Figure, Timing
 from zch.tools.bench.runs import Run
 from zch.tools.bench.settings import Traffic
+from zch.tools.bench.thresholds import threshold_of
 from zch.tools.bench.timing import race
 
 ZIPF = Traffic("zipf", 65_536)
 OURS = Timing([[0.001, 0.003], [0.001, 0.001], [0.004, 0.004]], 8000)
 THEIRS = Timing([[0.01, 0.01]] * 3, 8000)
 RESULTS = [
-    Comparison("Fast", "A", OURS, THEIRS, ZIPF, target=4),
-    Comparison("Fast", "B", OURS, THEIRS, ZIPF, target=6),
+    Comparison("Fast", "MCH", OURS, THEIRS, ZIPF),
+    Comparison("Fast", "ready rows", THEIRS, OURS, ZIPF),
     Comparison("Slow", "C", Timing([[2.0], [4.0], [5.0]]), Timing([[1.0]])),
-    Figure("Size", 44.04, "bytes", "of each", target=40),
 ]
-OUTCOMES = [report.Outcome(Run("train", CASES["train"].own), RESULTS)]
+OUTCOMES = [
+    report.Outcome(Run("train", CASES["train"].own), RESULTS),
+    report.Outcome(Run("memory", CASES["memory"].own), [Figure("Size", 44.04, "bytes", "of each")]),
+]
 
 
 def test_p99_is_of_single_batches():
@@ -46,31 +49,31 @@ def test_sides_take_turns_and_the_first_round_does_not_count():
 def test_the_table():
     lines = report.as_markdown(OUTCOMES).splitlines()
     timings = "4.00 (2.00-8.00) | 4.00 ms | 0.800 (0.800-0.800) | 10.0 ms | 5.00x"
-    assert f"| Fast, Zipf | A | {timings} | 4x: met |" in lines
-    assert f"| Fast, Zipf | B | {timings} | 6x: **missed** |" in lines
+    assert f"| Fast, Zipf | MCH | {timings} |" in lines
     seconds = "4.00 s (2.00-5.00) | 5.00 s | 1.00 s (1.00-1.00) | 1.00 s"
-    assert f"| Slow | C | {seconds} | 0.250x |  |" in lines
-    assert "| Size | 44.0 bytes | of each | 40: **missed** |" in lines
+    assert f"| Slow | C | {seconds} | 0.250x |" in lines
+    assert "| Size | 44.0 bytes | of each |" in lines
 
 
 def test_the_json():
     found = json.loads(json.dumps(report.as_json(OUTCOMES, ["a notice"])))
     assert found["hardware"]["cores"] >= 1 and {"zch", "torch"} <= found["versions"].keys()
-    options, (fast, _, slow, size) = (found["cases"]["train"][k] for k in ("options", "results"))
+    options, (fast, behind, slow) = (found["cases"]["train"][k] for k in ("options", "results"))
+    (size,) = found["cases"]["memory"]["results"]
     assert options.keys() == CASES["train"].takes
     assert (options["rows"], options["lr"], options["momentum"]) == (1_260_000, 0.05, 0)
-    assert (fast["ratio"], fast["at_least"], fast["met"]) == (pytest.approx(5), 4, True)
+    assert (fast["ratio"], fast["at_least"], fast["met"]) == (pytest.approx(5), 5, True)
+    assert (behind["at_least"], behind["met"]) == (0.8, False)
     assert (fast["distribution"], fast["batch_size"]) == ZIPF
     assert (fast["zch"]["median_seconds"], fast["zch"]["p99_seconds"]) == (0.002, 0.004)
     assert (slow["ratio"], slow["met"], size["at_most"], size["met"]) == (0.25, None, 40, False)
 
 
-def test_the_chart_has_a_bar_for_each_ratio_and_a_mark_for_each_target():
+def test_the_chart_has_a_bar_for_each_ratio_coloured_by_who_is_faster():
     (axes,) = chart.figure_of(OUTCOMES).axes
-    assert [bar.get_x() + bar.get_width() for bar in axes.patches] == pytest.approx([5, 5, 0.25])
-    assert len({bar.get_facecolor() for bar in axes.patches}) == 3
-    (marks,) = (line for line in axes.lines if line.get_label() == "target")
-    assert marks.get_xydata().tolist() == [[4, 0], [6, 1]]
+    assert [bar.get_x() + bar.get_width() for bar in axes.patches] == pytest.approx([5, 0.2, 0.25])
+    faster, slower, also_slower = (bar.get_facecolor() for bar in axes.patches)
+    assert faster != slower == also_slower
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,6 @@ def test_the_chart_has_a_bar_for_each_ratio_and_a_mark_for_each_target():
         ({"backend": "torch"}, ZIPF, False),
     ],
 )
-def test_a_target_shows_only_with_its_own_options(changes, traffic, holds):
+def test_the_json_has_a_threshold_only_with_a_cases_own_options(changes, traffic, holds):
     run = Run("train", replace(CASES["train"].own, **changes))
-    assert run.judged(replace(RESULTS[0], traffic=traffic)).target == (4 if holds else None)
+    assert threshold_of(run, replace(RESULTS[0], traffic=traffic)) == (5 if holds else None)

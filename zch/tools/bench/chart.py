@@ -1,4 +1,4 @@
-"""Each comparison's ratio beside its target, as an image."""
+"""Each comparison's ratio, as an image."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -12,12 +12,8 @@ from zch.tools.bench.results import Comparison
 from zch.tools.bench.runs import Run
 
 _FORMATS = (".png", ".svg")
-# By whether the target is met. Blue and orange stay apart for colour-blind readers.
-_KINDS = {
-    True: ("#2b6cb0", "target met"),
-    False: ("#dd6b20", "target missed"),
-    None: ("#a0aec0", "no target"),
-}
+# Blue and orange stay apart for colour-blind readers.
+_FASTER, _SLOWER = "#2b6cb0", "#dd6b20"
 _TICKS = (0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 300, 1000)
 
 
@@ -33,40 +29,28 @@ def check_can_draw(path: Path, runs: Sequence[Run]) -> None:
 
 def figure_of(outcomes: Sequence[Outcome]) -> Any:
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
     rows = [(label, r) for label, r in labelled(outcomes) if isinstance(r, Comparison)]
-    figure = Figure(figsize=(9, 1.1 + 0.42 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 0.8 + 0.38 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xscale="log")
     for line, (label, result) in enumerate(rows):
+        color = _FASTER if result.ratio >= 1 else _SLOWER
         # Bars start at equal speed, so that a log scale does not distort them.
-        axes.barh(line, result.ratio - 1, 0.6, left=1, color=_KINDS[result.met][0])
+        axes.barh(line, result.ratio - 1, 0.6, left=1, color=color)
         _text(axes, 0, line, label, (-8, 5), ha="right", size=10)
         _text(axes, 0, line, f"beside {result.beside}", (-8, -6), ha="right", size=8.5, alpha=0.65)
         _text(axes, 1, line, f"{digits(result.ratio)}x", (8, 0), size=10, weight="bold")
-        if result.target is not None:
-            _text(axes, 1, line, f"of {result.target:g}x", (52, 0), size=9, alpha=0.65)
-    targets = [(r.target, line) for line, (_, r) in enumerate(rows) if r.target is not None]
-    kinds = {result.met for _, result in rows}
-    legend: list[Any] = [
-        Patch(color=c, label=name) for met, (c, name) in _KINDS.items() if met in kinds
-    ]
-    if targets:
-        marks: dict[str, Any] = {"marker": "|", "ms": 20, "mew": 2.5, "ls": "", "color": "black"}
-        legend += axes.plot(*zip(*targets, strict=True), label="target", **marks)
-    values = [1, *(r.ratio for _, r in rows), *(target for target, _ in targets)]
+    values = [1, *(r.ratio for _, r in rows)]
     low, high = min(values) / 1.5, max(values) * 1.5
     ticks = [tick for tick in _TICKS if low <= tick <= high]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
+    axes.tick_params(labeltop=True)  # The chart is too tall to read from one scale.
     axes.set(xlim=(low, high), ylim=(len(rows) - 0.5, -0.5), yticks=[], axisbelow=True)
-    axes.set_xlabel("zch's speed over the other's")
+    axes.set_xlabel("zch's speed over the other's: above 1x, zch is faster")
     axes.axvline(1, color="#4a5568", lw=0.8)
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["left", "top", "right"]].set_visible(False)
-    figure.legend(
-        handles=legend, loc="outside upper right", ncols=4, frameon=False, markerscale=0.6
-    )
     return figure
 
 

@@ -10,6 +10,7 @@ from zch.tools.bench import machine
 from zch.tools.bench.results import Comparison, Figure, Result, Timing
 from zch.tools.bench.runs import Run
 from zch.tools.bench.settings import DISTRIBUTIONS
+from zch.tools.bench.thresholds import threshold_of
 
 
 class Outcome(NamedTuple):
@@ -44,30 +45,19 @@ def digits(value: float) -> str:
 def as_markdown(outcomes: Sequence[Outcome]) -> str:
     rows, hardware = labelled(outcomes), machine.hardware()
     comparisons = [
-        [
-            label,
-            r.beside,
-            *_cells(r.ours),
-            *_cells(r.theirs),
-            f"{digits(r.ratio)}x",
-            _verdict(r, "x"),
-        ]
+        [label, r.beside, *_cells(r.ours), *_cells(r.theirs), f"{digits(r.ratio)}x"]
         for label, r in rows
         if isinstance(r, Comparison)
     ]
-    figures = [
-        [label, _amount(r), r.detail, _verdict(r, "x" * (r.unit == "x"))]
-        for label, r in rows
-        if isinstance(r, Figure)
-    ]
+    figures = [[label, _amount(r), r.detail] for label, r in rows if isinstance(r, Figure)]
     parts = [
         f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['simd']}, "
         f"{hardware['memory_bytes'] / 2**30:.0f} GiB; "
         + ", ".join(f"{name} {version}" for name, version in machine.versions().items()),
-        _table(["Work", "Beside", "zch", "p99", "Peer", "p99", "Ratio", "At least"], comparisons),
+        _table(["Work", "Beside", "zch", "p99", "Peer", "p99", "Ratio"], comparisons),
         "Rates are millions of IDs a second: the median round, and the range. p99 is of one batch."
         * bool(comparisons),
-        _table(["What", "Result", "Detail", "At most"], figures),
+        _table(["What", "Result", "Detail"], figures),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -89,12 +79,6 @@ def _amount(figure: Figure) -> str:
     return digits(figure.value) + " " * (figure.unit not in ("x", "%")) + figure.unit
 
 
-def _verdict(result: Result, unit: str) -> str:
-    if result.target is None:
-        return ""
-    return f"{result.target:g}{unit}: {'met' if result.met else '**missed**'}"
-
-
 def as_json(outcomes: Sequence[Outcome], notices: Sequence[str]) -> dict[str, Any]:
     return {
         "hardware": machine.hardware(),
@@ -103,7 +87,7 @@ def as_json(outcomes: Sequence[Outcome], notices: Sequence[str]) -> dict[str, An
         "cases": {
             run.name: {
                 "options": _options(run),
-                "results": [_result(result) for result in results],
+                "results": [_result(result, threshold_of(run, result)) for result in results],
                 "error": error,
             }
             for run, results, error in outcomes
@@ -126,16 +110,18 @@ def _options(run: Run) -> dict[str, Any]:
     return options
 
 
-def _result(result: Result) -> dict[str, Any]:
+def _result(result: Result, threshold: float | None) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "work": result.work,
         **(result.traffic._asdict() if result.traffic else {}),
     }
     if isinstance(result, Figure):
         entry |= {"value": result.value, "unit": result.unit, "detail": result.detail}
-        return entry | {"at_most": result.target, "met": result.met}
+        met = None if threshold is None else result.value <= threshold
+        return entry | {"at_most": threshold, "met": met}
     entry |= {"beside": result.beside, "zch": _timing(result.ours), "peer": _timing(result.theirs)}
-    return entry | {"ratio": result.ratio, "at_least": result.target, "met": result.met}
+    met = None if threshold is None else result.ratio >= threshold
+    return entry | {"ratio": result.ratio, "at_least": threshold, "met": met}
 
 
 def _timing(timing: Timing) -> dict[str, Any]:

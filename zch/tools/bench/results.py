@@ -37,38 +37,24 @@ class Timing:
 
 @dataclass(frozen=True)
 class Comparison:
-    """It meets its target if zch is at least so many times as fast."""
-
     work: str
     beside: str
     ours: Timing
     theirs: Timing
     traffic: Traffic | None = None
-    target: float | None = None
 
     @property
     def ratio(self) -> float:
         return self.ours.rate / self.theirs.rate
 
-    @property
-    def met(self) -> bool | None:
-        return None if self.target is None else self.ratio >= self.target
-
 
 @dataclass(frozen=True)
 class Figure:
-    """It meets its target if the value is at most that."""
-
     work: str
     value: float
     unit: str
     detail: str = ""
     traffic: Traffic | None = None
-    target: float | None = None
-
-    @property
-    def met(self) -> bool | None:
-        return None if self.target is None else self.value <= self.target
 
 
 Result: TypeAlias = Comparison | Figure

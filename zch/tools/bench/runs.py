@@ -63,23 +63,10 @@ class Run:
             )
         return None
 
-    def judged(self, result: Result) -> Result:
-        """A target holds only for the options that it was set for."""
-        own, options, traffic = self.case.own, self.options, result.traffic
-        harmless: dict[str, Any] = {"rounds": own.rounds, "log": None}
-        if traffic is not None:
-            harmless |= {"batch_sizes": own.batch_sizes, "distributions": own.distributions}
-        if options.backend == "native":
-            harmless["backend"] = None
-        if options.table() == own.table():
-            harmless |= dict.fromkeys(("lr", "momentum", "weight_decay"))
-        holds = replace(options, **harmless) == own and traffic in (None, *own.traffic)
-        return result if holds else replace(result, target=None)
-
     def measure(self) -> list[Result]:
         """In this process."""
         function = pkgutil.resolve_name(f"{__package__}.suite.{self.case.function}")
-        return [self.judged(result) for result in function(self.options)]
+        return list(function(self.options))
 
     def measure_afresh(self) -> list[Result]:
         """In a process that has run no other case."""

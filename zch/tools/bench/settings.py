@@ -1,4 +1,4 @@
-"""What a case is run with. The defaults are those for which the targets were set."""
+"""What a case is run with."""
 
 import itertools
 from collections.abc import Sequence

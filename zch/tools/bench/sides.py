@@ -151,7 +151,6 @@ class HostedSide:
 
 class Rival(NamedTuple):
     side: Contender
-    target: float | None = None
     tolerance: float = ROUNDING
 
 
@@ -167,8 +166,8 @@ def timed(
     sides = [ours, *(rival.side for rival in rivals.values())]
     for traffic in options.traffic:
         own, *others = race(options.rounds, [functools.partial(s.round, traffic) for s in sides])
-        for (beside, rival), theirs in zip(rivals.items(), others, strict=True):
-            yield Comparison(work, beside, own, theirs, traffic, rival.target)
+        for beside, theirs in zip(rivals, others, strict=True):
+            yield Comparison(work, beside, own, theirs, traffic)
 
 
 def compared(work: str, ours: Side, rivals: Mapping[str, Rival]) -> Iterator[Comparison]:

@@ -44,7 +44,7 @@ def start(options: Options) -> Iterator[Comparison]:
     sides = options, replace(options, tables=1)
     many, one = race(options.rounds, [partial(connect, side) for side in sides])
     work = f"Start {options.world_size} workers and connect, {options.tables:,} tables"
-    yield Comparison(work, "zch, 1 table", many, one, target=0.5)
+    yield Comparison(work, "zch, 1 table", many, one)
 
 
 def reshard(options: Options) -> Iterator[Comparison]:
@@ -71,7 +71,7 @@ def reshard(options: Options) -> Iterator[Comparison]:
         theirs = [["cp", "-r", str(source), str(out)], ["sync"]]
         timings = race(options.rounds, [partial(copy, ours, after), partial(copy, theirs, before)])
         work = f"zch-reshard, {before} to {after}, {bytes_in(source) / 1e9:.2g} GB"
-    yield Comparison(work, "cp -r, then sync", timings[0], timings[1], target=0.7)
+    yield Comparison(work, "cp -r, then sync", timings[0], timings[1])
 
 
 def _run(command: list[str]) -> None:

@@ -35,8 +35,8 @@ def train(options: Options) -> Iterator[Comparison]:
         Training(options) as ours,
     ):
         rivals = {
-            "TorchRec MCH, then FBGEMM": Rival(with_mch, 5),
-            "FBGEMM on ready row numbers": Rival(alone, 0.8),
+            "TorchRec MCH, then FBGEMM": Rival(with_mch),
+            "FBGEMM on ready row numbers": Rival(alone),
         }
         yield from compared(_WORK, ours, rivals)
 
@@ -46,13 +46,13 @@ def threads(options: Options) -> Iterator[Comparison]:
         HostedSide("stores:Training", replace(options, threads=1)) as one,
         Training(options) as ours,
     ):
-        rival = Rival(one, 1.5, tolerance=0 if options.backend in (None, "native") else 1e-4)
+        rival = Rival(one, tolerance=0 if options.backend in (None, "native") else 1e-4)
         yield from compared(f"{_WORK}, {options.threads} threads", ours, {"zch, 1 thread": rival})
 
 
 def scale(options: Options) -> Iterator[Comparison]:
     with Training(replace(options, rows=options.rows // 10)) as small, Training(options) as ours:
-        rivals = {f"zch, {len(small.ids):,} live IDs": Rival(small, 0.6)}
+        rivals = {f"zch, {len(small.ids):,} live IDs": Rival(small)}
         check(ours, rivals, sample(small))
         yield from timed(f"{_WORK}, {options.rows:,} live IDs", options, ours, rivals)
 
@@ -64,7 +64,7 @@ def tables(options: Options) -> Iterator[Comparison]:
         beside, positions = "zch, 1 table", sample(ours)
         require_agreement(ours.probe(positions), one.probe([torch.cat(positions)]), beside, 1e-4)
         work = f"{_WORK}, {options.tables} tables"
-        yield from timed(work, options, ours, {beside: Rival(one, 0.8)})
+        yield from timed(work, options, ours, {beside: Rival(one)})
 
 
 def backends(options: Options) -> Iterator[Comparison]:

@@ -17,7 +17,6 @@ from zch.tools.bench.stores import embedded_store
 from zch.tools.bench.suite.embedded import Churning
 from zch.tools.bench.timing import seconds_of
 
-_FLAT = 1.05
 _SOAK_PARTS = 10
 
 
@@ -60,7 +59,7 @@ def memory(options: Options) -> Iterator[Figure]:
             pass
         per_id, own = (resident()[0] - before) / options.rows, row_bytes(options.table())
     detail = f"{per_id:.1f} in all, of which {own} are weights and state; {options.rows:,} IDs"
-    yield Figure("Memory beyond weights and state", per_id - own, "bytes per ID", detail, target=40)
+    yield Figure("Memory beyond weights and state", per_id - own, "bytes per ID", detail)
 
 
 def growth(options: Options) -> Iterator[Figure]:
@@ -69,15 +68,15 @@ def growth(options: Options) -> Iterator[Figure]:
         steps = [(seconds, *resident()) for seconds in growing.steps(store, options.rows)]
     work, (_, final, peak) = f"Growth to {options.rows:,} IDs", steps[-1]
     detail = f"{peak / 1e6:,.0f} MB over {final / 1e6:,.0f} MB"
-    yield Figure(f"{work}: peak memory over final", peak / final, "x", detail, target=2)
+    yield Figure(f"{work}: peak memory over final", peak / final, "x", detail)
     # The final size would hide a table that doubled when it was half as large.
     _, then, peak = max(steps, key=lambda step: step[2] / step[1])
     detail = f"{peak / 1e6:,.0f} MB over {then / 1e6:,.0f} MB"
-    yield Figure(f"{work}: the same, at its worst step", peak / then, "x", detail, target=2)
+    yield Figure(f"{work}: the same, at its worst step", peak / then, "x", detail)
     times = [seconds for seconds, *_ in steps]
     slowest, usual = max(times), statistics.median(times)
     detail = f"{slowest * 1e3:.1f} ms over {usual * 1e3:.1f} ms; {len(times):,} steps"
-    yield Figure(f"{work}: slowest step over median", slowest / usual, "x", detail, target=10)
+    yield Figure(f"{work}: slowest step over median", slowest / usual, "x", detail)
 
 
 def soak(options: Options) -> Iterator[Figure]:
@@ -94,4 +93,4 @@ def soak(options: Options) -> Iterator[Figure]:
     early, late = peaks[1], peaks[-1]  # In the first part, buffers are still filling.
     detail = f"{late / 1e6:,.0f} MB over {early / 1e6:,.0f} MB; {steps:,} steps evicted {evicted:,}"
     work = f"Soak of {options.seconds:g} s: late memory over early"
-    yield Figure(work, late / early, "x", detail, target=_FLAT)
+    yield Figure(work, late / early, "x", detail)

@@ -41,7 +41,7 @@ class StoreTables(Pooled, Training):  # type: ignore[misc]  # `Pooled` decides w
 def bag(options: Options) -> Iterator[Comparison]:
     module = "EmbeddingBag" if len(features_of(options)) == 1 else "EmbeddingCollection"
     with HostedSide(_PEER, options, None) as theirs, StoreTables(options, None) as ours:
-        yield from compared(f"{module} step", ours, {_BESIDE: Rival(theirs, 3)})
+        yield from compared(f"{module} step", ours, {_BESIDE: Rival(theirs)})
 
 
 def model(options: Options) -> Iterator[Comparison]:

@@ -38,7 +38,7 @@ def lookup(options: Options) -> Iterator[Comparison]:
         ours = enter(Reading(options, enter(workers_for(options)).addresses))
         addresses = [server.call("address") for server in servers]
         theirs = enter(HostedSide("peer.bare_grpc:Client", options, addresses))
-        rivals = {"bare grpcio": Rival(theirs, 0.8, tolerance=0)}
+        rivals = {"bare grpcio": Rival(theirs, tolerance=0)}
         # The rows that the servers have ready.
         parts = torch.arange(max(options.batch_sizes)).tensor_split(options.world_size)
         check(ours, rivals, [torch.cat([torch.arange(len(part)) for part in parts])])
@@ -52,7 +52,7 @@ def parameter_server(options: Options) -> Iterator[Comparison]:
             enter(HostedSide("peer.parameter_server:Server", options, rank, place))
         theirs = enter(HostedSide("peer.parameter_server:Client", options, place))
         ours = enter(Served(options, enter(workers_for(options)).addresses))
-        yield from compared(_WORK, ours, {"torch.distributed.rpc server": Rival(theirs, 2)})
+        yield from compared(_WORK, ours, {"torch.distributed.rpc server": Rival(theirs)})
 
 
 def fleet(options: Options) -> Iterator[Comparison]:

@@ -28,16 +28,16 @@ def hash_in_eval(options: Options) -> Iterator[Comparison]:
     work, beside = "ManagedCollisionHash, eval", "TorchRec hash module"
     with HostedSide("peer.collision_modules:HashModule", options) as theirs:
         ours = ManagedHash(options, training=False)
-        yield from compared(f"{work}, hits", ours, {beside: Rival(theirs, 8, tolerance=0)})
+        yield from compared(f"{work}, hits", ours, {beside: Rival(theirs, tolerance=0)})
         require(not ours.module.unknown, "some of the hits were misses")
         ours.mark_ids(STRANGER_BIT)
         theirs.call("mark_ids", STRANGER_BIT)
         ours.slots(ours.ids | STRANGER_BIT)
         require(ours.module.unknown == options.rows, "some of the misses were hits")
-        yield from timed(f"{work}, misses", options, ours, {beside: Rival(theirs, 30)})
+        yield from timed(f"{work}, misses", options, ours, {beside: Rival(theirs)})
 
 
 def hash_in_training(options: Options) -> Iterator[Comparison]:
     with HostedSide("peer.collision_modules:Mch", options) as theirs:
-        ours, rival = ManagedHash(options, training=True), Rival(theirs, 20, tolerance=0)
+        ours, rival = ManagedHash(options, training=True), Rival(theirs, tolerance=0)
         yield from compared("ManagedCollisionHash, training", ours, {"TorchRec MCH": rival})
