@@ -16,6 +16,8 @@ from zch.tools.bench.sides import Probe, require_agreement
 ONE_WORKER = {"world_size": 1, "distributions": ("zipf",)}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
+IN_CPU_TIME = ("collection", "dlrm", "many-tables", "shards", "reshard-tables")
+
 # The case, its options, and the number of its results.
 CASES = [
     ("hash", {}, 2),
@@ -40,6 +42,16 @@ CASES = [
     ("journal", ONE_WORKER, 1),
     ("delta", {"world_size": 1}, 3),
     ("resize", ONE_WORKER, 1),
+    ("collection", {}, 2),
+    ("collection", {"tables": 1, "optimizer": "sgd"}, 2),
+    ("collection-bags", {"tables": 3, "pooling_factors": (20, 3)}, 2),
+    ("dlrm", {}, 2),
+    ("dlrm", {"tables": 2, "pooling_factors": (1, 3), "optimizer": "adagrad"}, 2),
+    ("dlrm", {"tables": 2, "optimizer": "sgd"}, 2),
+    ("many-tables", {}, 1),
+    ("shards", {"tables": 3}, 1),
+    ("reshard-tables", {"tables": 3, "world_size": 12}, 1),
+    pytest.param("many-tables-grpc", {"tables": 5, "world_size": 2}, 1, marks=on_linux),
     pytest.param("memory", {"tables": 2}, 1, marks=on_linux),
     pytest.param("growth", {}, 3, marks=on_linux),
     pytest.param("soak", {}, 1, marks=on_linux),
@@ -54,6 +66,7 @@ def test_a_case_gives_its_results(in_one_process, name, given, count):
         if isinstance(result, Comparison):
             assert len(result.ours.rounds) == len(result.theirs.rounds) == 1
             assert result.ratio > 0
+            assert result.ours.cpu_time == result.theirs.cpu_time == name.startswith(IN_CPU_TIME)
         else:
             assert math.isfinite(result.value)
 
@@ -70,7 +83,13 @@ def test_a_bag_case_counts_the_ids_of_whole_bags(in_one_process):
     assert {r.ours.ids for r in results} == {r.theirs.ids for r in results} == {200 // 11 * 11}
 
 
-@pytest.mark.parametrize("name", ["train", "bag", "model", "threads", "scale", "tables", "evict"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("train", "bag", "model", "threads", "scale", "tables", "evict"),
+        *("collection", "dlrm", "many-tables", "shards"),
+    ],
+)
 def test_a_store_with_the_wrong_rate_is_caught(in_one_process, monkeypatch, name):
     make, made = zch.Store.__init__, []
 
@@ -110,11 +129,12 @@ def test_wrong_slots_are_caught(in_one_process, monkeypatch, name, spoil, messag
         measure(name)
 
 
-def test_a_copy_of_another_checkpoint_is_caught(monkeypatch):
+@pytest.mark.parametrize("name", ["reshard", "reshard-tables"])
+def test_a_copy_of_another_checkpoint_is_caught(monkeypatch, name):
     save = zch.Store.save
     monkeypatch.setattr(zch.Store, "save", lambda s, path: (s.update({}), save(s, path)))
     with pytest.raises(zch.ZchError, match="zch-reshard wrote another checkpoint"):
-        measure("reshard", world_size=1)
+        measure(name, world_size=1, tables=2)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,17 @@ def test_the_table():
     assert "| Size | 44.0 bytes | of each |" in lines
 
 
+def test_cpu_time_is_named_in_the_table_the_json_and_the_chart():
+    timing = replace(OURS, cpu_time=True)
+    run = Run("shards", CASES["shards"].own)
+    outcomes = [report.Outcome(run, [Comparison("Work", "A", timing, timing)])]
+    assert "| Work | A (CPU time) |" in report.as_markdown(outcomes)
+    (found,) = report.as_json(outcomes, [])["cases"]["shards"]["results"]
+    assert (found["zch"]["clock"], found["at_least"], found["met"]) == ("cpu", None, None)
+    (axes,) = chart.figure_of(outcomes).axes
+    assert "beside A (CPU time)" in [text.get_text() for text in axes.texts]
+
+
 def test_the_json():
     found = json.loads(json.dumps(report.as_json(OUTCOMES, ["a notice"])))
     assert found["hardware"]["cores"] >= 1 and {"zch", "torch"} <= found["versions"].keys()

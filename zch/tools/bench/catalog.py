@@ -1,7 +1,7 @@
 """The cases: the options that each takes, its own values for them, and what it needs. No torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from zch.core.routing import BUCKETS
 from zch.tools.bench.settings import Options
@@ -12,6 +12,7 @@ _TRAFFIC = {"batch_sizes", "distributions", "log"}
 _PLACE = {"backend", "device", "world_size"}
 _STEPS = {*_TABLE, *_TRAFFIC, "rounds"}
 _ALL_STEPS = {*_STEPS, *_PLACE, "tables"}
+_CPU_STEPS = _ALL_STEPS - {"device"}
 _FOOTPRINT = {*_TABLE, "batch_sizes", "backend", "world_size"}
 _UNIFORM = ("uniform",)
 _TORCHREC = ("torchrec", "fbgemm_gpu")
@@ -99,6 +100,20 @@ def _with_workers(**own: object) -> Options:
     return Options(rows=2_000_000, world_size=2, **own)  # type: ignore[arg-type]
 
 
+def _collection(function: str, bag_size: int) -> Case:
+    """26 tables, as in Criteo's logs, and 512 samples a batch."""
+    return Case(
+        function,
+        _CPU_STEPS | {"pooling_factors"},
+        Options(tables=26, batch_sizes=(26 * 512 * bag_size,), pooling_factors=(bag_size,)),
+        by_default=True,
+        needs=_TORCHREC,
+        obstacles=(_fbgemm_serves, _bags_fit),
+    )
+
+
+_MANY_TABLES = Options(tables=200, dim=32, batch_sizes=(200 * 256,), distributions=_UNIFORM)
+
 CASES = {
     "hash": Case(
         "slots:hash_in_eval",
@@ -117,7 +132,7 @@ CASES = {
     ),
     "train": Case(
         "embedded:train",
-        _ALL_STEPS - {"device"},
+        _CPU_STEPS,
         by_default=True,
         needs=_TORCHREC,
         obstacles=(_fbgemm_serves,),
@@ -131,9 +146,10 @@ CASES = {
         by_default=True,
         obstacles=(_torch_serves, _bags_fit),
     ),
-    "threads": Case(
-        "embedded:threads", _ALL_STEPS - {"device"}, Options(threads=2), by_default=True
-    ),
+    "collection": _collection("collection:step", bag_size=1),
+    "collection-bags": _collection("collection:step", bag_size=20),
+    "dlrm": _collection("collection:dlrm", bag_size=1),
+    "threads": Case("embedded:threads", _CPU_STEPS, Options(threads=2), by_default=True),
     "scale": Case(
         "embedded:scale",
         _STEPS | _PLACE,
@@ -162,6 +178,21 @@ CASES = {
         fleets=2,
     ),
     "tables": Case("embedded:tables", _ALL_STEPS, Options(tables=26), by_default=True),
+    "many-tables": Case("embedded:many_tables", _CPU_STEPS, _MANY_TABLES, by_default=True),
+    "many-tables-grpc": Case(
+        "served:many_tables",
+        _CPU_STEPS,
+        replace(_MANY_TABLES, world_size=8),
+        by_default=True,
+        fleets=2,
+        needs_linux=True,
+    ),
+    "shards": Case(
+        "embedded:shards",
+        _CPU_STEPS,
+        Options(tables=26, batch_sizes=(26 * 2048,), distributions=_UNIFORM, world_size=96),
+        by_default=True,
+    ),
     "start": Case(
         "commands:start",
         _PLACE | _OPTIMIZER | {"tables", "dim", "threads", "rounds"},
@@ -176,6 +207,12 @@ CASES = {
         Options(rows=6_850_000, world_size=4, rounds=5),
         by_default=True,
         obstacles=(_can_grow(4),),
+    ),
+    "reshard-tables": Case(
+        "commands:reshard_tables",
+        _OPTIMIZER | {"tables", "rows", "dim", "world_size", "rounds"},
+        Options(tables=200, rows=200 * 2000, dim=8, world_size=96, rounds=5),
+        by_default=True,
     ),
     "memory": Case(
         "footprint:memory",

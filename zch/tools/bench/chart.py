@@ -7,7 +7,7 @@ from typing import Any
 
 from zch.checkpoint.files import naming
 from zch.errors import InvalidInput
-from zch.tools.bench.report import Outcome, digits, labelled
+from zch.tools.bench.report import Outcome, beside, digits, labelled
 from zch.tools.bench.results import Comparison
 from zch.tools.bench.runs import Run
 
@@ -38,7 +38,7 @@ def figure_of(outcomes: Sequence[Outcome]) -> Any:
         # Bars start at equal speed, so that a log scale does not distort them.
         axes.barh(line, result.ratio - 1, 0.6, left=1, color=color)
         _text(axes, 0, line, label, (-8, 5), ha="right", size=10)
-        _text(axes, 0, line, f"beside {result.beside}", (-8, -6), ha="right", size=8.5, alpha=0.65)
+        _text(axes, 0, line, f"beside {beside(result)}", (-8, -6), ha="right", size=8.5, alpha=0.65)
         _text(axes, 1, line, f"{digits(result.ratio)}x", (8, 0), size=10, weight="bold")
     values = [1, *(r.ratio for _, r in rows)]
     low, high = min(values) / 1.5, max(values) * 1.5

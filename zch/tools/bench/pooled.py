@@ -52,8 +52,7 @@ class Pooled(Side):
         self._dense: torch.optim.Optimizer = kind(self._model.head.parameters(), **vars(chosen))
 
     def counts(self, batch_size: int) -> list[int]:
-        per_sample = self.options.ids_per_sample()
-        return [batch_size // sum(per_sample) * count for count in per_sample]
+        return self.options.ids_in_bags(batch_size)
 
     def batch(self, positions: Positions) -> tuple[Bags, Tensor]:
         options, bags = self.options, []

@@ -36,6 +36,10 @@ def labelled(outcomes: Iterable[Outcome]) -> list[tuple[str, Result]]:
     return rows
 
 
+def beside(comparison: Comparison) -> str:
+    return comparison.beside + " (CPU time)" * comparison.ours.cpu_time
+
+
 def digits(value: float) -> str:
     """Three significant ones, and never an exponent."""
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -45,7 +49,7 @@ def digits(value: float) -> str:
 def as_markdown(outcomes: Sequence[Outcome]) -> str:
     rows, hardware = labelled(outcomes), machine.hardware()
     comparisons = [
-        [label, r.beside, *_cells(r.ours), *_cells(r.theirs), f"{digits(r.ratio)}x"]
+        [label, beside(r), *_cells(r.ours), *_cells(r.theirs), f"{digits(r.ratio)}x"]
         for label, r in rows
         if isinstance(r, Comparison)
     ]
@@ -126,6 +130,7 @@ def _result(result: Result, threshold: float | None) -> dict[str, Any]:
 
 def _timing(timing: Timing) -> dict[str, Any]:
     return {
+        "clock": "cpu" if timing.cpu_time else "wall",
         "ids_per_batch": timing.ids,
         "median_seconds": timing.median,
         "least_seconds": min(timing.means),

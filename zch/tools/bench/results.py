@@ -14,6 +14,7 @@ class Timing:
 
     rounds: list[list[float]]
     ids: int | None = None
+    cpu_time: bool = False  # Otherwise they are of the wall clock.
 
     @property
     def means(self) -> list[float]:

@@ -72,6 +72,11 @@ class Options:
         )
         return [factor * len(poolings) for factor, poolings in pairs]
 
+    def ids_in_bags(self, batch_size: int) -> list[int]:
+        """By table, in as many whole samples as fit in the batch."""
+        per_sample = self.ids_per_sample()
+        return [batch_size // sum(per_sample) * count for count in per_sample]
+
 
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")

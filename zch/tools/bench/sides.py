@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from zch.errors import ZchError
 from zch.tools.bench import processes
+from zch.tools.bench.clocks import CpuClock
 from zch.tools.bench.results import Comparison, Timing
 from zch.tools.bench.settings import Options, Traffic
-from zch.tools.bench.timing import BATCHES_PER_ROUND, race, seconds_of
+from zch.tools.bench.timing import BATCHES_PER_ROUND, race, seconds_on
 from zch.tools.bench.traffic import Positions, Sampler, population, seeded_normal
 
 # Sides may sum in different orders, and Adagrad turns a sum near zero into a whole stride.
@@ -56,6 +58,11 @@ class Side(abc.ABC):
         self.options, self.ids = options, population(options)
         self.device = torch.device(options.device)
         self._samplers: dict[str, Sampler] = {}
+        self._cpu_clock: CpuClock | None = None
+
+    def count_cpu_time(self, worker_pids: Sequence[int] = ()) -> None:
+        """Times later rounds by the CPU of this process and its workers, not by the wall clock."""
+        self._cpu_clock = CpuClock(worker_pids)
 
     @functools.cached_property
     def gradients(self) -> Tensor:
@@ -100,8 +107,10 @@ class Side(abc.ABC):
     def round(self, traffic: Traffic, number: int) -> Timing:
         seeds = range(number * BATCHES_PER_ROUND, (number + 1) * BATCHES_PER_ROUND)
         batches = [self.batch(self.draw(traffic, seed)) for seed in seeds]
-        seconds = [seconds_of(self._finish, batch) for batch in batches]
-        return Timing([seconds], sum(self.counts(traffic.batch_size)))
+        clock = self._cpu_clock or time.perf_counter
+        seconds = [seconds_on(clock, self._finish, batch) for batch in batches]
+        ids = sum(self.counts(traffic.batch_size))
+        return Timing([seconds], ids, cpu_time=self._cpu_clock is not None)
 
     def _finish(self, batch: Any) -> None:
         self.work(batch)

@@ -49,10 +49,16 @@ class FusedOp(Side):
         """What a batch holds for these positions."""
         return positions % self.options.rows_per_table
 
+    def bag_sizes(self) -> list[int]:
+        """By table."""
+        return [1] * self.options.tables
+
     def batch(self, positions: Positions) -> Batch:
-        keys = self.keys(torch.cat(positions))
-        by_table = self.gradients[: len(keys)].unflatten(0, (len(positions), -1))
-        return keys, torch.arange(len(keys) + 1), by_table.transpose(0, 1).flatten(1)
+        sizes = self.bag_sizes()
+        lengths = torch.tensor(sizes).repeat_interleave(len(positions[0]) // sizes[0])
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        by_table = self.gradients[: len(lengths)].unflatten(0, (len(positions), -1))
+        return self.keys(torch.cat(positions)), offsets, by_table.transpose(0, 1).flatten(1)
 
     def work(self, batch: Batch) -> tuple[Tensor, ...]:
         numbers, offsets, gradients = batch
@@ -62,3 +68,13 @@ class FusedOp(Side):
 
     def rows(self, positions: Positions) -> list[Tensor]:
         return [self._weights[t][self.row_numbers(t, part)] for t, part in enumerate(positions)]
+
+
+class FusedOpOnBags(FusedOp):
+    """On bags of the options' pooling factors."""
+
+    def bag_sizes(self) -> list[int]:
+        return self.options.per_table(self.options.pooling_factors)
+
+    def counts(self, batch_size: int) -> list[int]:
+        return self.options.ids_in_bags(batch_size)

@@ -14,11 +14,14 @@ from pathlib import Path
 import torch
 
 import zch
+from zch.tools.bench.clocks import cpu_of_ended_children
 from zch.tools.bench.results import Comparison, Timing
 from zch.tools.bench.settings import Options
 from zch.tools.bench.sides import require
 from zch.tools.bench.stores import Training, tables_of, workers_for
-from zch.tools.bench.timing import race, seconds_of
+from zch.tools.bench.timing import race, seconds_on
+
+_FEW_SHARDS = 8
 
 
 def installed(command: str) -> str:
@@ -47,31 +50,59 @@ def start(options: Options) -> Iterator[Comparison]:
     yield Comparison(work, "zch, 1 table", many, one)
 
 
+class _Copies:
+    """A filled store's checkpoint, and commands that copy it to `out`."""
+
+    def __init__(self, options: Options, directory: str) -> None:
+        self.source, self.out = Path(directory, "source"), Path(directory, "out")
+        with Training(options) as filled:
+            self._digest = filled.store.digest()
+            filled.store.save(self.source)
+
+    def reshard_command(self, world_size: int) -> list[str]:
+        flags = [f"--to-world-size={world_size}", f"--out={self.out}"]
+        return [installed("zch-reshard"), str(self.source), *flags]
+
+    def round(
+        self, commands: list[list[str]], world_size: int, number: int, cpu_time: bool = False
+    ) -> Timing:
+        """The round that warms up also checks the copy."""
+        os.sync()  # Neither side is to pay for what was written before it.
+        clock = cpu_of_ended_children if cpu_time else time.perf_counter
+        seconds = sum(seconds_on(clock, _run, command) for command in commands)
+        if number == 0:
+            with zch.Store.load(self.out) as store:
+                same = (store.world_size, store.digest()) == (world_size, self._digest)
+            require(same, f"{commands[0][0]} wrote another checkpoint")
+        shutil.rmtree(self.out)
+        return Timing([[seconds]], cpu_time=cpu_time)
+
+
 def reshard(options: Options) -> Iterator[Comparison]:
     """Both read from the page cache, and both wait for the disk."""
     before, after = options.world_size, 4 * options.world_size
     with tempfile.TemporaryDirectory() as directory:
-        source, out = Path(directory, "source"), Path(directory, "out")
-        with Training(options) as filled:
-            digest = filled.store.digest()
-            filled.store.save(source)
-        del filled
+        copies = _Copies(options, directory)
+        plain_copy = [["cp", "-r", str(copies.source), str(copies.out)], ["sync"]]
+        turns = [
+            partial(copies.round, [copies.reshard_command(after)], after),
+            partial(copies.round, plain_copy, before),
+        ]
+        ours, theirs = race(options.rounds, turns)
+        work = f"zch-reshard, {before} to {after}, {bytes_in(copies.source) / 1e9:.2g} GB"
+    yield Comparison(work, "cp -r, then sync", ours, theirs)
 
-        def copy(commands: list[list[str]], world_size: int, number: int) -> Timing:
-            os.sync()  # Neither side is to pay for what was written before it.
-            seconds = sum(seconds_of(_run, command) for command in commands)
-            if number == 0:
-                with zch.Store.load(out) as store:
-                    same = (store.world_size, store.digest()) == (world_size, digest)
-                require(same, f"{commands[0][0]} wrote another checkpoint")
-            shutil.rmtree(out)
-            return Timing([[seconds]])
 
-        ours = [[installed("zch-reshard"), str(source), f"--to-world-size={after}", f"--out={out}"]]
-        theirs = [["cp", "-r", str(source), str(out)], ["sync"]]
-        timings = race(options.rounds, [partial(copy, ours, after), partial(copy, theirs, before)])
-        work = f"zch-reshard, {before} to {after}, {bytes_in(source) / 1e9:.2g} GB"
-    yield Comparison(work, "cp -r, then sync", timings[0], timings[1])
+def reshard_tables(options: Options) -> Iterator[Comparison]:
+    with tempfile.TemporaryDirectory() as directory:
+        copies = _Copies(replace(options, world_size=1), directory)
+        turns = [
+            partial(copies.round, [copies.reshard_command(size)], size, cpu_time=True)
+            for size in (options.world_size, _FEW_SHARDS)
+        ]
+        many, few = race(options.rounds, turns)
+    work = f"zch-reshard, {options.tables:,} tables, 1 to {options.world_size}"
+    yield Comparison(work, f"zch-reshard, 1 to {_FEW_SHARDS}", many, few)
 
 
 def _run(command: list[str]) -> None:

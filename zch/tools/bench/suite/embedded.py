@@ -46,7 +46,7 @@ def threads(options: Options) -> Iterator[Comparison]:
         HostedSide("stores:Training", replace(options, threads=1)) as one,
         Training(options) as ours,
     ):
-        rival = Rival(one, tolerance=0 if options.backend in (None, "native") else 1e-4)
+        rival = Rival(one, _rounding_of_backend(options))
         yield from compared(f"{_WORK}, {options.threads} threads", ours, {"zch, 1 thread": rival})
 
 
@@ -59,12 +59,36 @@ def scale(options: Options) -> Iterator[Comparison]:
 
 def tables(options: Options) -> Iterator[Comparison]:
     with Training(options) as ours, Training(replace(options, tables=1)) as one:
-        while one.store.step < ours.store.step:  # For Adam's bias correction.
-            one.store.update({})
-        beside, positions = "zch, 1 table", sample(ours)
-        require_agreement(ours.probe(positions), one.probe([torch.cat(positions)]), beside, 1e-4)
-        work = f"{_WORK}, {options.tables} tables"
-        yield from timed(work, options, ours, {beside: Rival(one)})
+        yield from beside_one_table(f"{_WORK}, {options.tables} tables", ours, one)
+
+
+def many_tables(options: Options) -> Iterator[Comparison]:
+    with Training(options) as ours, Training(replace(options, tables=1)) as one:
+        ours.count_cpu_time()
+        one.count_cpu_time()
+        yield from beside_one_table(f"{_WORK}, {options.tables:,} tables", ours, one)
+
+
+def beside_one_table(work: str, ours: Training, one: Training) -> Iterator[Comparison]:
+    while one.store.step < ours.store.step:  # For Adam's bias correction.
+        one.store.update({})
+    beside, positions = "zch, 1 table", sample(ours)
+    require_agreement(ours.probe(positions), one.probe([torch.cat(positions)]), beside, 1e-4)
+    yield from timed(work, ours.options, ours, {beside: Rival(one)})
+
+
+def shards(options: Options) -> Iterator[Comparison]:
+    with Training(options) as ours, Training(replace(options, world_size=1)) as one:
+        ours.count_cpu_time()
+        one.count_cpu_time()
+        work = f"{_WORK}, {options.tables:,} tables, world size {options.world_size}"
+        rival = Rival(one, _rounding_of_backend(options))
+        yield from compared(work, ours, {"zch, world size 1": rival})
+
+
+def _rounding_of_backend(options: Options) -> float:
+    """Only the native backend promises the same bits."""
+    return 0 if options.backend in (None, "native") else 1e-4
 
 
 def backends(options: Options) -> Iterator[Comparison]:

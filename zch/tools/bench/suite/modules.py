@@ -13,6 +13,7 @@ from zch.tools.bench.sides import HostedSide, Rival, compared
 from zch.tools.bench.stores import Training
 
 _PEER, _BESIDE = "peer.torch_tables:HashedTables", "torch EmbeddingBag, sparse, hashed IDs"
+MODEL_ROUNDING = 0.05  # A ReLU that rounding tips over changes a whole gradient.
 
 
 class _OneBag(torch.nn.Module):
@@ -27,12 +28,14 @@ class _OneBag(torch.nn.Module):
 class StoreTables(Pooled, Training):  # type: ignore[misc]  # `Pooled` decides what a batch is.
     def __init__(self, options: Options, model: str | None) -> None:
         super().__init__(options)
-        features = features_of(options)
-        if len(features) == 1:
-            self.attach(_OneBag(self.store, *features.values()), model)
-        else:
-            self.attach(zch.EmbeddingCollection(self.store, features), model)
+        self.attach(self.module(), model)
         self._optimizer = zch.StoreOptimizer(self.store)
+
+    def module(self) -> torch.nn.Module:
+        features = features_of(self.options)
+        if len(features) == 1:
+            return _OneBag(self.store, *features.values())
+        return zch.EmbeddingCollection(self.store, features)
 
     def step_tables(self) -> None:
         self._optimizer.step()
@@ -47,6 +50,5 @@ def bag(options: Options) -> Iterator[Comparison]:
 def model(options: Options) -> Iterator[Comparison]:
     for kind in options.models:
         with HostedSide(_PEER, options, kind) as theirs, StoreTables(options, kind) as ours:
-            # A ReLU that rounding tips over changes a whole gradient.
-            rival = Rival(theirs, tolerance=0.05)
+            rival = Rival(theirs, tolerance=MODEL_ROUNDING)
             yield from compared(f"Training step, {kind}", ours, {_BESIDE: rival})

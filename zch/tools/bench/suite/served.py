@@ -13,6 +13,7 @@ from zch.tools.bench.results import Comparison
 from zch.tools.bench.settings import Options
 from zch.tools.bench.sides import HostedSide, Rival, check, compared, sample, timed
 from zch.tools.bench.stores import Batch, Served, team, workers_for
+from zch.tools.bench.suite.embedded import beside_one_table
 from zch.tools.bench.traffic import Positions, seeded_normal
 
 _WORK = "Lookup + update over gRPC"
@@ -61,6 +62,19 @@ def fleet(options: Options) -> Iterator[Comparison]:
         check(ours, rivals, sample(ours.first))
         work = f"{_WORK}, world size {options.world_size}, trainers {options.trainers}"
         yield from timed(work, options, ours, rivals)
+
+
+def many_tables(options: Options) -> Iterator[Comparison]:
+    with _with_workers_cpu(options) as ours, _with_workers_cpu(replace(options, tables=1)) as one:
+        work = f"{_WORK}, {options.tables:,} tables, {options.world_size} workers"
+        yield from beside_one_table(work, ours, one)
+
+
+@contextlib.contextmanager
+def _with_workers_cpu(options: Options) -> Iterator[Served]:
+    with workers_for(options) as workers, Served(options, workers.addresses) as side:
+        side.count_cpu_time([process.pid for process in workers.processes])
+        yield side
 
 
 def wire(options: Options) -> Iterator[Comparison]:
