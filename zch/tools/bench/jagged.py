@@ -1,5 +1,6 @@
 """Work on bags that arrive as TorchRec's `KeyedJaggedTensor`."""
 
+import logging
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from zch.tools.bench.pooled import Pooled
 from zch.tools.bench.traffic import Positions
+
+# TorchRec makes torch warn of a call between the two, which would break our line of progress.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 class Jagged(Pooled):
