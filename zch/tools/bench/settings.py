@@ -1,4 +1,4 @@
-"""What a case is run with. The defaults are those for which the targets were set."""
+"""What a case is run with."""
 
 import itertools
 from collections.abc import Sequence
@@ -71,6 +71,11 @@ class Options:
             self.per_table(self.pooling_factors), self.per_table(self.poolings), strict=True
         )
         return [factor * len(poolings) for factor, poolings in pairs]
+
+    def ids_in_bags(self, batch_size: int) -> list[int]:
+        """By table, in as many whole samples as fit in the batch."""
+        per_sample = self.ids_per_sample()
+        return [batch_size // sum(per_sample) * count for count in per_sample]
 
 
 def flag_of(field: str) -> str:

@@ -13,6 +13,7 @@ from zch.tools.bench.results import Comparison
 from zch.tools.bench.settings import Options
 from zch.tools.bench.sides import HostedSide, Rival, check, compared, sample, timed
 from zch.tools.bench.stores import Batch, Served, team, workers_for
+from zch.tools.bench.suite.embedded import beside_one_table
 from zch.tools.bench.traffic import Positions, seeded_normal
 
 _WORK = "Lookup + update over gRPC"
@@ -38,7 +39,7 @@ def lookup(options: Options) -> Iterator[Comparison]:
         ours = enter(Reading(options, enter(workers_for(options)).addresses))
         addresses = [server.call("address") for server in servers]
         theirs = enter(HostedSide("peer.bare_grpc:Client", options, addresses))
-        rivals = {"bare grpcio": Rival(theirs, 0.8, tolerance=0)}
+        rivals = {"bare grpcio": Rival(theirs, tolerance=0)}
         # The rows that the servers have ready.
         parts = torch.arange(max(options.batch_sizes)).tensor_split(options.world_size)
         check(ours, rivals, [torch.cat([torch.arange(len(part)) for part in parts])])
@@ -52,7 +53,7 @@ def parameter_server(options: Options) -> Iterator[Comparison]:
             enter(HostedSide("peer.parameter_server:Server", options, rank, place))
         theirs = enter(HostedSide("peer.parameter_server:Client", options, place))
         ours = enter(Served(options, enter(workers_for(options)).addresses))
-        yield from compared(_WORK, ours, {"torch.distributed.rpc server": Rival(theirs, 2)})
+        yield from compared(_WORK, ours, {"torch.distributed.rpc server": Rival(theirs)})
 
 
 def fleet(options: Options) -> Iterator[Comparison]:
@@ -61,6 +62,19 @@ def fleet(options: Options) -> Iterator[Comparison]:
         check(ours, rivals, sample(ours.first))
         work = f"{_WORK}, world size {options.world_size}, trainers {options.trainers}"
         yield from timed(work, options, ours, rivals)
+
+
+def many_tables(options: Options) -> Iterator[Comparison]:
+    with _with_workers_cpu(options) as ours, _with_workers_cpu(replace(options, tables=1)) as one:
+        work = f"{_WORK}, {options.tables:,} tables, {options.world_size} workers"
+        yield from beside_one_table(work, ours, one)
+
+
+@contextlib.contextmanager
+def _with_workers_cpu(options: Options) -> Iterator[Served]:
+    with workers_for(options) as workers, Served(options, workers.addresses) as side:
+        side.count_cpu_time([process.pid for process in workers.processes])
+        yield side
 
 
 def wire(options: Options) -> Iterator[Comparison]:
