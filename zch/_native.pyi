@@ -5,6 +5,7 @@ release the GIL. csrc/*.hpp say what each does, and which calls may overlap.
 """
 
 import enum
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -160,3 +161,72 @@ class TableIndex:
     def load(self, pending: bool, ids: _Int64s, usage: _Int64s, slots: _Int32s, /) -> None: ...
     def load_aligned(self, ids: _Int64s, usage: _Int64s, /) -> None: ...
     def trim(self, step: int, clock: int, /) -> int: ...
+
+class BucketHasher:
+    """Writes sizes and checksums into `summary`, which it keeps."""
+
+    def __init__(
+        self,
+        first_bucket: int,
+        summary: _Int64s,
+        hash: Callable[[memoryview], int],
+        new_hasher: Callable[[], object],
+        /,
+    ) -> None: ...
+    def add(self, pending: bool, count: int, columns: tuple[NDArray[np.generic], ...], /) -> int:
+        """Returns the line after the last record's. Records out of order raise ValueError."""
+
+def decode_summary(
+    stored: _Int64s, width: int, out: _Int64s, /
+) -> tuple[list[int], list[int], int, bool, bool]:
+    """The offsets before and after; the largest counter; any whole bucket; any field but 0."""
+
+def encode_summary(
+    lines: _Int64s, first: int, share: int, ends: list[int], width: int, stored: _Int64s, /
+) -> list[int]: ...
+def first_difference(a: _Int64s, b: _Int64s, /) -> int: ...
+def check_records(
+    ids: _Int64s,
+    usage: _Int64s,
+    pending: _Int64s,
+    counters: _Int64s,
+    whole: _Int64s,
+    start: int,
+    stop: int,
+    most: tuple[int, int, int, int],
+    removals: bool,
+    /,
+) -> None:
+    """`most` is the largest count, step, clock and counter."""
+
+def last_versions(
+    layers: list[tuple[_Int64s, _Int64s]],
+    first_bucket: int,
+    first_layers: _Int64s,
+    keep_removals: bool,
+    /,
+) -> tuple[_Int64s, _Int64s]: ...
+def gather_lines(
+    arrays: list[NDArray[np.generic]], positions: _Int64s, out: NDArray[np.generic], /
+) -> None: ...
+def lay_out(
+    metadata: str, tables: list[tuple[str, int, int, int, int]], buckets: int, summary_width: int, /
+) -> tuple[bytes, _Int64s, _Int64s, int, int]:
+    """A table is (key, rows, pending, dim, state_dim). Returns the fields of a layout."""
+
+class TensorWriter:
+    """Calls `write(data, offset)`. Views are of bytes."""
+
+    def __init__(
+        self,
+        starts: _Int64s,
+        stops: _Int64s,
+        most_waiting: int,
+        write: Callable[[bytes | memoryview, int], None],
+        /,
+    ) -> None: ...
+    def append(
+        self, table: int, first: int, views: list[memoryview], lines: int, start: int, stop: int, /
+    ) -> bool: ...
+    def flush(self) -> None: ...
+    def first_short(self) -> int: ...

@@ -179,4 +179,5 @@ NB_MODULE(_native, m) {
   bind_floats(m);
   bind_rows(m);
   bind_table_index(m);
+  bind_records(m);
 }

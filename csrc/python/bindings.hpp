@@ -56,5 +56,6 @@ auto without_gil(const Work& work) {
 }
 
 void bind_table_index(nb::module_& m);
+void bind_records(nb::module_& m);
 
 }  // namespace zch::python

@@ -1,7 +1,6 @@
 """Workers that can be killed and started again, and journalled shards in this process."""
 
 import contextlib
-import os
 import subprocess
 import sys
 
@@ -60,5 +59,5 @@ def newest(directory, kind):
 
 def entries_of(path):
     """Each entry's kind, and where it ends."""
-    with File(path, os.O_RDONLY) as file:
+    with File.open(path) as file:
         return [(entry.head["kind"], end) for entry, end in read_entries(file, False)]

@@ -7,19 +7,19 @@ Readers hold a shared lock on the directory, and files are retired only when no 
 """
 
 import contextlib
-import fcntl
-import os
 import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zch.checkpoint.files import File, naming, sync_directory
+from zch.checkpoint.files import File, naming
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import DATA_FILE_NAME, MANIFEST, Manifest, read_manifest
+from zch.checkpoint.storage import Files, Mode
 from zch.errors import CheckpointError
 
-_LOCK = ".zch-lock"
+LOCK = ".zch-lock"
 _NEXT_MANIFEST = ".zch-next-manifest"
 _LOCK_WAIT_SECONDS = 10.0
 
@@ -27,14 +27,14 @@ _LOCK_WAIT_SECONDS = 10.0
 class Draft:
     """The files of a checkpoint that is being written."""
 
-    def __init__(self, directory: Path, lock: File) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, lock: File, files: Files) -> None:
+        self.directory, self.files = directory, files
         self._lock = lock
         self._listing = threading.Lock()
 
     def current(self) -> Manifest | None:
         """What the directory holds now. No one else can replace it meanwhile."""
-        return _manifest_in(self.directory)
+        return _manifest_in(self.directory, self.files)
 
     def shard_paths(
         self, world_size: int, ranks: Iterable[int] | None = None, delta: bool = False
@@ -48,14 +48,14 @@ class Draft:
 
     def publish(self, manifest: Manifest) -> None:
         """The files that `manifest` names are sealed."""
-        self._list(sorted(_names_in_use(self.directory)))
+        self._list(sorted(_names_in_use(self.directory, self.files)))
         staged = self.directory / _NEXT_MANIFEST
-        with File(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+        with File.open(staged, Mode.OVERWRITE, self.files) as file:
             file.write(manifest.encode(), 0)
             file.sync()
-        sync_directory(self.directory)
-        os.replace(staged, self.directory / MANIFEST)
-        sync_directory(self.directory)
+        self.files.sync_directory(self.directory)
+        self.files.rename(staged, self.directory / MANIFEST)
+        self.files.sync_directory(self.directory)
 
     def _announce(self, stems: list[str]) -> list[Path]:
         token = secrets.token_hex(8)
@@ -65,122 +65,92 @@ class Draft:
 
     def _list(self, names: list[str]) -> None:
         with self._listing:
-            end = os.fstat(self._lock.descriptor).st_size
+            end = self._lock.size()
             self._lock.write("".join(f"\n{name}" for name in names).encode(), end)
             self._lock.sync()
 
 
-def is_announced(path: Path) -> bool:
+def is_announced(path: Path, files: Files = LOCAL) -> bool:
     """Whether a writer in that directory has listed the name, for a file that is yet to be made."""
-    lock = path.with_name(_LOCK) if path.name else path
-    with contextlib.suppress(OSError):
-        if DATA_FILE_NAME.fullmatch(path.name) and lock.is_file() and not lock.is_symlink():
-            return path.name.encode() in lock.read_bytes().split() and not os.path.lexists(path)
+    with contextlib.suppress(OSError, CheckpointError):
+        if DATA_FILE_NAME.fullmatch(path.name) and files.size(path.with_name(LOCK)):
+            with File.open(path.with_name(LOCK), Mode.READ, files) as lock:
+                return path.name in _listed(lock) and not files.exists(path)
     return False
 
 
 @contextlib.contextmanager
-def drafting(directory: Path) -> Iterator[Draft]:
+def drafting(directory: Path, files: Files = LOCAL) -> Iterator[Draft]:
     """Unless the draft is published, the directory keeps the checkpoint that it had."""
     with naming(directory, "write"):
-        missing = [path for path in (directory, *directory.parents) if not path.exists()]
-        directory.mkdir(parents=True, exist_ok=True)
+        missing = [path for path in (directory, *directory.parents) if not files.exists(path)]
+        files.make_directory(directory)
         for path in missing:
-            sync_directory(path.parent)
+            files.sync_directory(path.parent)
         try:
-            _names_in_use(directory)
+            _names_in_use(directory, files)
         except CheckpointError as error:
             raise CheckpointError(f"nothing was written, as {error}") from None
-        with _writer_lock(directory) as lock:
-            _sweep(directory, lock)
+        with _writer_lock(directory, files) as lock:
+            _sweep(directory, lock, files)
             try:
-                yield Draft(directory, lock)
+                yield Draft(directory, lock, files)
             finally:
                 # What cannot be deleted now stays listed for the next writer.
                 with contextlib.suppress(OSError, CheckpointError):
-                    if _sweep(directory, lock):
-                        lock.path.unlink()
+                    if _sweep(directory, lock, files):
+                        files.delete(lock.path)
 
 
 @contextlib.contextmanager
-def reading(directory: Path) -> Iterator[None]:
+def reading(directory: Path, files: Files) -> Iterator[None]:
     """Keeps a save from deleting the files of the manifest that is read inside."""
-    with naming(directory, "read"):
-        if not directory.is_dir():
-            raise CheckpointError(
-                f"there is no directory {directory}; give the one that was passed to save()"
-            )
-    with File(directory, os.O_RDONLY) as handle:
-        # Some network file systems lock no directories. A reader there may have to try again.
-        with contextlib.suppress(OSError):
-            fcntl.flock(handle.descriptor, fcntl.LOCK_SH)
-        try:
-            yield
-        finally:
-            _unlock(handle)
+    with contextlib.ExitStack() as stack:
+        with naming(directory, "read"):
+            if not files.is_directory(directory):
+                raise CheckpointError(
+                    f"there is no directory {directory}; give the one that was passed to save()"
+                )
+            stack.enter_context(files.reading(directory))
+        yield
 
 
-@contextlib.contextmanager
-def _writer_lock(directory: Path) -> Iterator[File]:
+def _writer_lock(directory: Path, files: Files) -> File:
     deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while time.monotonic() < deadline:
-        with File(directory / _LOCK, os.O_RDWR | os.O_CREAT) as lock:
-            try:
-                fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The last holder may have unlinked the file after we opened it.
-                held = os.path.samestat(os.fstat(lock.descriptor), lock.path.stat())
-            except (BlockingIOError, FileNotFoundError):
-                held = False
-            if held:
-                try:
-                    yield lock
-                finally:
-                    _unlock(lock)
-                return
+        if lock := File.lock(directory / LOCK, files):
+            return lock
         time.sleep(0.05)
     raise CheckpointError(
         f"another save or reshard is writing to {directory}; wait for it, or use another directory"
     )
 
 
-def _unlock(file: File) -> None:
-    # Closing is not enough: a child that was forked meanwhile shares the lock.
-    with contextlib.suppress(OSError):
-        fcntl.flock(file.descriptor, fcntl.LOCK_UN)
+def _listed(lock: File) -> list[str]:
+    return lock.read(0, lock.size()).decode(errors="replace").split()
 
 
-def _sweep(directory: Path, lock: File) -> bool:
+def _sweep(directory: Path, lock: File, files: Files) -> bool:
     """Deletes the listed files that the manifest does not name. False if a reader prevents it."""
-    (directory / _NEXT_MANIFEST).unlink(missing_ok=True)
-    listed = lock.read(0, os.fstat(lock.descriptor).st_size).decode(errors="replace").split()
-    if not listed:
+    files.delete(directory / _NEXT_MANIFEST)
+    if not (listed := _listed(lock)):
         return True
-    unused = set(filter(DATA_FILE_NAME.fullmatch, listed)) - _names_in_use(directory)
-    if any((directory / name).exists() for name in unused):
-        if _has_readers(directory):
+    unused = set(filter(DATA_FILE_NAME.fullmatch, listed)) - _names_in_use(directory, files)
+    if any(files.exists(directory / name) for name in unused):
+        # A reader that comes after this look sees the current manifest, whose files stay.
+        if files.has_readers(directory):
             return False
         # A writer may have died between its rename and its fsync.
-        sync_directory(directory)
-    for name in unused:
-        (directory / name).unlink(missing_ok=True)
+        files.sync_directory(directory)
+    for name in sorted(unused):
+        files.delete(directory / name)
     lock.resize(0)
     return True
 
 
-def _has_readers(directory: Path) -> bool:
-    # A reader that comes after this look sees the current manifest, whose files stay.
-    with File(directory, os.O_RDONLY) as handle:
-        try:
-            fcntl.flock(handle.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        _unlock(handle)
-    return False
+def _manifest_in(directory: Path, files: Files) -> Manifest | None:
+    return read_manifest(directory, files) if files.exists(directory / MANIFEST) else None
 
 
-def _manifest_in(directory: Path) -> Manifest | None:
-    return read_manifest(directory) if os.path.lexists(directory / MANIFEST) else None
-
-
-def _names_in_use(directory: Path) -> set[str]:
-    return manifest.file_names if (manifest := _manifest_in(directory)) else set()
+def _names_in_use(directory: Path, files: Files) -> set[str]:
+    return manifest.file_names if (manifest := _manifest_in(directory, files)) else set()

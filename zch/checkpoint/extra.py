@@ -163,7 +163,7 @@ def load_extra(path: PathLike) -> Any:
     with open_checkpoint(path) as checkpoint:
         if (entry := checkpoint.manifest.extra) is None:
             return None
-        with File.open_checked(checkpoint.directory, entry) as file:
+        with File.open_checked(checkpoint.directory, entry, checkpoint.files) as file:
             try:
                 # Not load_file, whose tensors map the file, and which takes only UTF-8 paths.
                 tensors = safetensors.torch.load(bytes(file.read(0, entry.size)))

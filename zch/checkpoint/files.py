@@ -1,4 +1,4 @@
-"""Positioned reads and writes, with errors that name the file."""
+"""An open file of some `Files`, with errors that name it."""
 
 import contextlib
 import errno
@@ -10,7 +10,9 @@ from typing import Self
 
 import xxhash
 
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry, damaged
+from zch.checkpoint.storage import Files, Handle, Mode
 from zch.checks import show
 from zch.errors import CheckpointError, InvalidInput
 from zch.limits import CHUNK_BYTES
@@ -38,28 +40,39 @@ def naming(path: Path, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space or use another disk" if full else "Check the path and its owner"
-        raise CheckpointError(
-            f"cannot {action} {error.filename or path}: {error.strerror or error}. {remedy}"
-        ) from error
+        raise _failure(path, action, error) from error
+
+
+def _failure(path: Path, action: str, error: OSError) -> CheckpointError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some space or use another disk" if full else "Check the path and its owner"
+    return CheckpointError(
+        f"cannot {action} {error.filename or path}: {error.strerror or error}. {remedy}"
+    )
 
 
 class File:
-    def __init__(self, path: Path, flags: int) -> None:
-        self.path = path
-        with naming(path, "open"):
-            self.descriptor = os.open(path, flags, 0o666)
+    """The calls that a small read takes do without `naming`, which would double their cost."""
+
+    def __init__(self, path: Path, handle: Handle) -> None:
+        self.path, self._handle = path, handle
 
     @classmethod
-    def create(cls, path: Path) -> Self:
-        return cls(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    def open(cls, path: Path, mode: Mode = Mode.READ, files: Files = LOCAL) -> Self:
+        try:
+            return cls(path, files.open(path, mode))
+        except OSError as error:
+            raise _failure(path, "open", error) from error
 
     @classmethod
-    def open_checked(cls, directory: Path, entry: FileEntry) -> Self:
+    def create(cls, path: Path, files: Files = LOCAL) -> Self:
+        return cls.open(path, Mode.CREATE, files)
+
+    @classmethod
+    def open_checked(cls, directory: Path, entry: FileEntry, files: Files) -> Self:
         """Opens a file of a manifest, and verifies its size and its checked bytes."""
-        path = check_size(directory, entry)
-        file = cls(path, os.O_RDONLY)
+        path = check_size(directory, entry, files)
+        file = cls.open(path, Mode.READ, files)
         with contextlib.ExitStack() as on_error:
             on_error.push(file)
             if file.checksum(entry.checked_bytes) != entry.checksum:
@@ -67,20 +80,36 @@ class File:
             on_error.pop_all()
         return file
 
+    @classmethod
+    def lock(cls, path: Path, files: Files) -> Self | None:
+        """None if another holds it. Closing the file ends the lock."""
+        with naming(path, "open"):
+            handle = files.lock(path)
+        return None if handle is None else cls(path, handle)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with naming(self.path, "close"):
-            os.close(self.descriptor)
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self._handle.close()
+        except OSError as error:
+            raise _failure(self.path, "close", error) from error
+
+    def size(self) -> int:
+        with naming(self.path, "read"):
+            return self._handle.size()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        while buffer.nbytes:
-            with naming(self.path, "read"):
-                count = os.preadv(self.descriptor, [buffer], offset)
-            if count == 0:
-                raise damaged(self.path, "it ends early")
-            buffer, offset = buffer[count:], offset + count
+        try:
+            count = self._handle.read_into(buffer, offset)
+        except OSError as error:
+            raise _failure(self.path, "read", error) from error
+        if count < buffer.nbytes:
+            raise damaged(self.path, "it ends early")
 
     def read(self, offset: int, size: int) -> bytearray:
         data = bytearray(size)
@@ -92,19 +121,16 @@ class File:
             yield self.read(offset, min(CHUNK_BYTES, size - offset))
 
     def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
-        rest = memoryview(data)
-        while rest.nbytes:
-            with naming(self.path, "write"):
-                count = os.pwrite(self.descriptor, rest, offset)
-            rest, offset = rest[count:], offset + count
+        with naming(self.path, "write"):
+            self._handle.write(memoryview(data), offset)
 
     def resize(self, size: int) -> None:
         with naming(self.path, "write"):
-            os.ftruncate(self.descriptor, size)
+            self._handle.resize(size)
 
     def sync(self) -> None:
         with naming(self.path, "write"):
-            os.fsync(self.descriptor)
+            self._handle.sync()
 
     def checksum(self, size: int) -> str:
         hasher = xxhash.xxh3_64()
@@ -115,32 +141,17 @@ class File:
     def seal(self, checked_bytes: int | None = None) -> FileEntry:
         """Makes a new file durable, and describes it for the manifest."""
         self.sync()
-        size = os.fstat(self.descriptor).st_size
+        size = self.size()
         checked_bytes = checked_bytes or size
         return FileEntry(self.path.name, size, checked_bytes, self.checksum(checked_bytes))
 
 
-class ClosedFile:
-    """A file that is open only during a read."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        with File(self.path, os.O_RDONLY) as file:
-            file.read_into(buffer, offset)
-
-
-def check_size(directory: Path, entry: FileEntry) -> Path:
+def check_size(directory: Path, entry: FileEntry, files: Files = LOCAL) -> Path:
     path = directory / entry.name
     with naming(path, "read"):
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing; copy the checkpoint's whole directory")
-        if (size := path.stat().st_size) != entry.size:
-            raise damaged(path, f"it has {size:,} bytes instead of {entry.size:,}")
+        size = files.size(path)
+    if size is None:
+        raise CheckpointError(f"{path} is missing; copy the checkpoint's whole directory")
+    if size != entry.size:
+        raise damaged(path, f"it has {size:,} bytes instead of {entry.size:,}")
     return path
-
-
-def sync_directory(directory: Path) -> None:
-    with File(directory, os.O_RDONLY) as handle:
-        handle.sync()

@@ -6,73 +6,61 @@ ourselves, as the library neither streams nor fixes the order of its keys.
 """
 
 import json
-import math
 from collections.abc import Mapping
 
 from zch import checks
 from zch.core.digest import SUMMARY_WIDTH, WHOLE
+from zch.core.native import core
 from zch.core.records import Size, columns_of
 from zch.tables import Tables
 
-SUMMARY = "buckets"
-_DTYPE_NAMES = {8: "I64", 4: "F32"}
+# A table's tensors are its columns, in their order, and then its summary.
+SUMMARY, _TENSORS = 5, 6
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Layout:
-    """A delta's file has a `parent`, the checksum of the manifest that it follows."""
+    """A delta's file has a `parent`, the checksum of the manifest that it follows.
+
+    `starts` and `stops` have each tensor's offsets in the file, in the line `numbers[table]`.
+    """
 
     def __init__(
         self, tables: Tables, buckets: range, sizes: Mapping[str, Size], parent: str | None = None
     ) -> None:
         self.buckets, self.is_delta = buckets, parent is not None
-        self.summary_width = width = SUMMARY_WIDTH if self.is_delta else WHOLE
+        self.summary_width = SUMMARY_WIDTH if self.is_delta else WHOLE
         self.sizes = dict(sorted(sizes.items()))
-        tensors = [(name, SUMMARY, 8, [len(buckets), width]) for name in self.sizes]
-        summary_bytes = len(tensors) * len(buckets) * width * 8
-        columns = [
-            (name, c.name, c.dtype.itemsize, [size.pending if c.of_pending else size.rows, *c.line])
-            for name, size in self.sizes.items()
-            for c in columns_of(tables[name])
-        ]
-        # Wider elements first keeps all aligned. The library cannot slice an empty tensor.
-        tensors += sorted((t for t in columns if 0 not in t[3]), key=lambda t: -t[2])
-
         metadata = {"buckets": f"{buckets.start}:{buckets.stop}"}
         if parent is not None:
             metadata["parent"] = parent
-        entries: dict[str, object] = {"__metadata__": metadata}
-        starts, end = {}, 0
-        for name, column, itemsize, shape in tensors:
-            starts[name, column] = start = end
-            end += itemsize * math.prod(shape)
-            entries[f"{name}/{column}"] = {
-                "dtype": _DTYPE_NAMES[itemsize],
-                "shape": shape,
-                "data_offsets": [start, end],
-            }
-        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-        text += b" " * (-len(text) % 8)
-        self.header = len(text).to_bytes(8, "little") + text
-        self.starts = {key: len(self.header) + start for key, start in starts.items()}
-        self.head_bytes = len(self.header) + summary_bytes
-        self.file_bytes = len(self.header) + end
+        self.numbers = {name: number for number, name in enumerate(self.sizes)}
+        lines = []
+        for name, (rows, pending) in self.sizes.items():
+            _, _, weights, state, _ = columns_of(tables[name])
+            lines.append((_to_json(name)[1:-1], rows, pending, weights.line[0], state.line[0]))
+        made = core.lay_out(_to_json(metadata), lines, len(buckets), self.summary_width)
+        self.header, starts, stops, self.head_bytes, self.file_bytes = made
+        self.starts, self.stops = starts.reshape(-1, _TENSORS), stops.reshape(-1, _TENSORS)
 
     @classmethod
     def parse(cls, header: bytes, tables: Tables, buckets: range, parent: str | None) -> "Layout":
         """Raises ValueError, unless `header` is exactly that of some layout of these tables."""
         try:
-            entries = json.loads(header[8:])
+            entries, suffix = json.loads(header[8:]), "/buckets"
 
             def lines(key: str) -> int:
                 count = entries[key]["shape"][0] if key in entries else 0
                 return checks.integer("a tensor's length", count, 0, 2**48)
 
+            # By the file's keys, so that a table that it lacks costs nothing.
+            names = (key.removesuffix(suffix) for key in entries if key.endswith(suffix))
             sizes = {
                 name: Size(lines(f"{name}/ids"), lines(f"{name}/pending"))
-                for name in tables
-                if f"{name}/{SUMMARY}" in entries
+                for name in names
+                if name in tables
             }
-        except (TypeError, LookupError, RecursionError):
+        except (TypeError, AttributeError, LookupError, RecursionError):
             raise ValueError("its header is malformed") from None
         layout = cls(tables, buckets, sizes, parent)
         if layout.header != header:

@@ -1,6 +1,6 @@
 """manifest.json: the one file that says what a checkpoint is."""
 
-import dataclasses
+import contextlib
 import functools
 import json
 import re
@@ -11,6 +11,8 @@ from typing import Any
 import xxhash
 
 from zch import checks
+from zch.checkpoint.local import LOCAL
+from zch.checkpoint.storage import Files, Mode
 from zch.core.declarations import from_json, to_json
 from zch.core.digest import canonical_json
 from zch.core.history import read_history
@@ -101,7 +103,7 @@ class Manifest:
         state = self.state
         optional = {
             "history": state.history,
-            "deltas": [dataclasses.asdict(delta) for delta in self.deltas],
+            "deltas": [{"shards": _forms(d.shards), "parent": d.parent} for d in self.deltas],
         }
         return {
             "format": _FORMAT,
@@ -113,10 +115,14 @@ class Manifest:
             "world_size": self.world_size,
             "dtypes": _DTYPES,
             "tables": [to_json(state.tables[name]) for name in sorted(state.tables)],
-            "shards": [dataclasses.asdict(entry) for entry in self.shards],
-            "extra": dataclasses.asdict(self.extra) if self.extra else None,
+            "shards": _forms(self.shards),
+            "extra": vars(self.extra) if self.extra else None,
             **{key: value for key, value in optional.items() if value},
         }
+
+
+def _forms(entries: tuple[FileEntry, ...]) -> list[dict[str, Any]]:
+    return [vars(entry) for entry in entries]
 
 
 def _checksum(body: dict[str, Any]) -> str:
@@ -129,18 +135,21 @@ def damaged(path: Path, reason: object) -> CheckpointError:
     )
 
 
-def read_manifest(directory: Path) -> Manifest:
+def read_manifest(directory: Path, files: Files = LOCAL) -> Manifest:
     path = directory / MANIFEST
-    if not path.is_file():
+    if files.size(path) is None:
         raise CheckpointError(
             f"{path} is missing, so {directory} is no checkpoint; "
             "give the directory that was passed to save()"
         )
-    if path.stat().st_size > _MAX_MANIFEST_BYTES:
-        raise damaged(path, "it is too large for a manifest")
+    with contextlib.closing(files.open(path, Mode.READ)) as file:
+        if (size := file.size()) > _MAX_MANIFEST_BYTES:
+            raise damaged(path, "it is too large for a manifest")
+        data = bytearray(size)
+        file.read_into(memoryview(data), 0)
     try:
         # The checksum is over the values, so an editor's line ends or encoding do no harm.
-        body = json.loads(path.read_bytes())
+        body = json.loads(data)
         if not isinstance(body, dict) or body.get("format") != _FORMAT:
             raise CheckpointError(f"{path} is damaged, or is not from zch; use another directory")
         version = checks.integer("format_version", body["format_version"], 1, 2**31)

@@ -1,37 +1,46 @@
 """Reads any range of buckets from a checkpoint, with or without deltas."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from zch.checkpoint.chain import FoldedTable
 from zch.checkpoint.commit import reading
 from zch.checkpoint.files import File, PathLike, as_path, check_size, naming
-from zch.checkpoint.manifest import Layer, Manifest, damaged, read_manifest
-from zch.checkpoint.shard_file import ShardFile, open_shard_file
-from zch.core.digest import BucketDigests, digest_chunks, store_digest
+from zch.checkpoint.layout import Layout
+from zch.checkpoint.local import LOCAL
+from zch.checkpoint.manifest import FileEntry, Layer, Manifest, damaged, read_manifest
+from zch.checkpoint.shard_file import ShardFile, TablePart, read_layout
+from zch.checkpoint.storage import Files, Mode
+from zch.core.digest import COUNTERS, BucketDigests, digest_chunks, store_digest
+from zch.core.native import Int64s
 from zch.core.records import Chunk, Size
-from zch.core.routing import ALL_BUCKETS, BUCKETS
+from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of_rank
 
 
 class Checkpoint:
     """Opens only the files that hold the buckets asked for, one per layer at a time."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, files: Files = LOCAL) -> None:
+        self.directory, self.files = directory, files
         with naming(directory, "read"):
-            self.manifest: Manifest = read_manifest(directory)
+            self.manifest: Manifest = read_manifest(directory, files)
         self.state = self.manifest.state
+        # Of the file last read in each layer, by parent: the next shard often needs the same one.
+        self._layouts: dict[str | None, tuple[FileEntry, Layout]] = {}
 
     def check_sizes(self) -> None:
         """Finds a missing or truncated file without reading any."""
         for entry in self.manifest.files:
-            check_size(self.directory, entry)
+            check_size(self.directory, entry, self.files)
 
     def check_extra(self) -> None:
         if self.manifest.extra is not None:
-            with File.open_checked(self.directory, self.manifest.extra):
+            with File.open_checked(self.directory, self.manifest.extra, self.files):
                 pass
 
     def chunks(self, buckets: range = ALL_BUCKETS) -> Iterator[Chunk]:
@@ -48,17 +57,24 @@ class Checkpoint:
 
     def sizes(self, buckets: range = ALL_BUCKETS) -> dict[str, Size]:
         """The tables that have records or counters in `buckets`."""
-        sizes: dict[str, Size] = {}
+        return self.sizes_of_shares(buckets, 1)[0]
+
+    def sizes_of_shares(self, buckets: range, count: int) -> list[dict[str, Size]]:
+        """`sizes` for each of so many equal shares of `buckets`, in one pass."""
+        totals: dict[str, Int64s] = {}
         for files in self._side_by_side(self.manifest.layers, buckets):
-            if len(files) == 1:
-                found: Iterator[tuple[str, Size | None]]
-                found = ((part.name, part.size) for part in files[0].parts())
-            else:
-                found = ((name, table.size()) for name, table in self._folded(files))
-            for name, more in found:
-                if more is not None:
-                    before = sizes.get(name, Size(0, 0))
-                    sizes[name] = Size(before.rows + more.rows, before.pending + more.pending)
+            owners = (np.array(files[0].buckets) - buckets.start) * count // len(buckets)
+            shares, starts = np.unique(owners, return_index=True)
+            touched = slice(shares[0], shares[-1] + 1)
+            for table in self._tables(files):
+                if table.name not in totals:
+                    totals[table.name] = np.zeros((count, COUNTERS.stop), np.int64)
+                totals[table.name][touched] += np.add.reduceat(table.counts(), starts)
+        sizes: list[dict[str, Size]] = [{} for _ in range(count)]
+        for name, lines in totals.items():
+            for share, line in zip(sizes, lines.tolist(), strict=True):
+                if any(line):
+                    share[name] = Size(line[0], line[1])
         return sizes
 
     def digest(self) -> str:
@@ -76,22 +92,27 @@ class Checkpoint:
         return store_digest(self.state, parts)
 
     def _chunks_of(self, files: list[ShardFile]) -> Iterator[Chunk]:
-        if len(files) == 1:
-            chunks = (chunk for part in files[0].parts() for chunk in part.chunks())
-        else:
-            chunks = (chunk for _, table in self._folded(files) for chunk in table.chunks())
-        for chunk in chunks:
+        for chunk in (chunk for table in self._tables(files) for chunk in table.chunks()):
             # A load would drop what has expired, and so give another digest than the file's.
             if (ttl := self.state.tables[chunk.table].ttl) is not None:
                 for last_clocks in (chunk.usage[:, 2], chunk.pending[:, 3]):
                     if (last_clocks < self.state.clock - ttl).any():
                         reason = f"table {chunk.table!r} holds a record that has expired"
-                        raise damaged(files[-1].file.path, reason)
+                        raise damaged(files[-1].path, reason)
             yield chunk
 
-    def _folded(self, files: list[ShardFile]) -> Iterator[tuple[str, FoldedTable]]:
-        for name in sorted({name for file in files for name in file.layout.sizes}):
-            yield name, FoldedTable(self.state.tables[name], files)
+    def _tables(self, files: list[ShardFile]) -> Iterator[TablePart | FoldedTable]:
+        """In order of name. `files` are a base's and its deltas'."""
+        holders: dict[str, list[ShardFile]] = {name: [] for name in files[0].layout.sizes}
+        for file in files[1:]:
+            for name in file.layout.sizes:
+                holders.setdefault(name, []).append(file)
+        for name in sorted(holders):
+            base = files[0].part(name)
+            if deltas := [part for file in holders[name] if (part := file.part(name))]:
+                yield FoldedTable(self.state.tables[name], files[0].buckets, base, deltas)
+            elif base:
+                yield base
 
     def _side_by_side(self, layers: Sequence[Layer], buckets: range) -> Iterator[list[ShardFile]]:
         """One file of each layer, for each stretch of `buckets` in which none of them ends."""
@@ -99,16 +120,28 @@ class Checkpoint:
         ends = (b for b in buckets[1:] if any(b % share == 0 for share in shares))
         for start, stop in itertools.pairwise([*buckets[:1], *ends, buckets.stop]):
             with contextlib.ExitStack() as stack:
-                yield [
-                    stack.enter_context(
-                        open_shard_file(self.directory, layer, self.state, range(start, stop))
-                    )
-                    for layer in layers
-                ]
+                yield [self._open(layer, range(start, stop), stack) for layer in layers]
+
+    def _open(self, layer: Layer, buckets: range, stack: contextlib.ExitStack) -> ShardFile:
+        """`buckets` lie within one of the layer's files."""
+        rank = buckets.start * len(layer.shards) // BUCKETS
+        entry, held = layer.shards[rank], buckets_of_rank(rank, len(layer.shards))
+        known, layout = self._layouts.get(layer.parent, (None, None))
+        if layout is None or known is not entry:
+            with File.open_checked(self.directory, entry, self.files) as file:
+                layout = read_layout(file, entry, self.state.tables, held, layer.parent)
+            self._layouts[layer.parent] = entry, layout
+        path = self.directory / entry.name
+        opened = functools.partial(File.open, path, Mode.READ, self.files)
+        if layout.is_delta:
+            # A restore reads all deltas for all workers at once: too many to keep open.
+            return ShardFile(path, opened, layout, self.state, buckets)
+        kept = contextlib.nullcontext(stack.enter_context(opened()))
+        return ShardFile(path, lambda: kept, layout, self.state, buckets)
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
+def open_checkpoint(path: PathLike, files: Files = LOCAL) -> Iterator[Checkpoint]:
     directory = as_path(path)
-    with reading(directory):
-        yield Checkpoint(directory)
+    with reading(directory, files):
+        yield Checkpoint(directory, files)

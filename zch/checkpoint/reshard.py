@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from pathlib import Path
 
 from zch.checkpoint.commit import Draft, drafting
 from zch.checkpoint.files import File, PathLike, as_path
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry, Manifest
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
-from zch.checkpoint.writer import write_shard
+from zch.checkpoint.storage import Files
+from zch.checkpoint.writer import write_shards
 from zch.core.records import Chunk, columns_of
 from zch.core.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
 
@@ -17,6 +18,12 @@ from zch.core.routing import ALL_BUCKETS, buckets_of_rank, check_world_size
 Progress = Callable[[int, int], None]
 # So that one file is checksummed while another waits for the disk. Each holds a few chunks.
 _THREADS = 3
+# Each pass over the source has a cost per table, so small files are written several to a pass.
+_PASS_BYTES_PER_TABLE = 2**20
+_MOST_PASS_BYTES = 64 * 2**20
+# These bound a pass's descriptors, and the memory of its files' layouts.
+_MOST_PASS_FILES = 32
+_MOST_PASS_TABLES = 8192
 
 
 class _Meter:
@@ -26,7 +33,7 @@ class _Meter:
         source.check_sizes()  # Fail before the long part.
         # With deltas it is an upper bound, as their records may replace the base's.
         entries = (entry for layer in source.manifest.layers for entry in layer.shards)
-        self._total = sum(entry.size - entry.checked_bytes for entry in entries)
+        self.total = sum(entry.size - entry.checked_bytes for entry in entries)
 
     def chunks(self, buckets: range) -> Iterator[Chunk]:
         for chunk in self._source.chunks(buckets):
@@ -37,18 +44,26 @@ class _Meter:
             with self._counting:
                 self._done += sum(getattr(chunk, column.name).nbytes for column in columns)
                 if self._progress:
-                    self._progress(self._done, self._total)
+                    self._progress(self._done, self.total)
 
 
 def reshard(
-    path: PathLike, world_size: int, out: PathLike | None = None, progress: Progress | None = None
+    path: PathLike,
+    world_size: int,
+    out: PathLike | None = None,
+    progress: Progress | None = None,
+    files: Files = LOCAL,
+    out_files: Files | None = None,
 ) -> Manifest:
-    """Rewrites a checkpoint for another world size, with its deltas folded in."""
+    """Rewrites a checkpoint for another world size, with its deltas folded in.
+
+    `out_files` is the storage of `out`, where that is not `files`.
+    """
     world_size = check_world_size(world_size)
-    with open_checkpoint(path) as source:  # Create nothing for a path that is no checkpoint.
+    with open_checkpoint(path, files) as source:  # Create nothing for a path that is no checkpoint.
         target = source.directory if out is None else as_path(out)
     # The reader closes first, so that the draft can retire its files.
-    with drafting(target) as draft, open_checkpoint(path) as source:
+    with drafting(target, out_files or files) as draft, open_checkpoint(path, files) as source:
         meter = _Meter(source, progress)
         extra = _carry_extra(source, draft)
         manifest = Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
@@ -59,25 +74,38 @@ def reshard(
 def _write_shards(
     source: Checkpoint, draft: Draft, world_size: int, meter: _Meter
 ) -> tuple[FileEntry, ...]:
-    def write(rank: int, file: Path) -> FileEntry:
-        buckets = buckets_of_rank(rank, world_size)
-        sizes, chunks = source.sizes(buckets), meter.chunks(buckets)
-        return write_shard(file, source.state.tables, buckets, sizes, chunks)
+    paths, step = draft.shard_paths(world_size), _files_per_pass(source, meter.total, world_size)
+
+    def write(first: int) -> list[FileEntry]:
+        own = paths[first : first + step]
+        last = buckets_of_rank(first + len(own) - 1, world_size)
+        buckets = range(buckets_of_rank(first, world_size).start, last.stop)
+        sizes, chunks = source.sizes_of_shares(buckets, len(own)), meter.chunks(buckets)
+        return write_shards(own, source.state.tables, buckets, sizes, chunks, files=draft.files)
 
     with ThreadPoolExecutor(_THREADS, "zch-reshard") as pool:
         try:
-            return tuple(pool.map(write, range(world_size), draft.shard_paths(world_size)))
+            passes = pool.map(write, range(0, world_size, step))
+            return tuple(entry for entries in passes for entry in entries)
         finally:
             meter.cancelled = True  # After an error or Ctrl-C, the others stop at their next chunk.
+
+
+def _files_per_pass(source: Checkpoint, record_bytes: int, world_size: int) -> int:
+    tables = max(1, len(source.state.tables))
+    pass_bytes = min(tables * _PASS_BYTES_PER_TABLE, _MOST_PASS_BYTES)
+    fitting = pass_bytes * world_size // max(1, record_bytes)
+    return max(1, min(fitting, _MOST_PASS_FILES, _MOST_PASS_TABLES // tables))
 
 
 def _carry_extra(source: Checkpoint, draft: Draft) -> FileEntry | None:
     if (entry := source.manifest.extra) is None:
         return None
-    with File.open_checked(source.directory, entry) as original:
-        if source.directory.samefile(draft.directory):
+    with File.open_checked(source.directory, entry, source.files) as original:
+        files = source.files
+        if files is draft.files and files.is_same_directory(source.directory, draft.directory):
             return entry
-        with File.create(draft.extra_path()) as copy:
+        with File.create(draft.extra_path(), draft.files) as copy:
             offset = 0
             for block in original.blocks(entry.size):
                 copy.write(block, offset)

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from zch.checkpoint.commit import is_announced
+from zch.checkpoint.commit import LOCK, is_announced
 from zch.checkpoint.manifest import MANIFEST
 from zch.checkpoint.reader import Checkpoint
 from zch.checks import show
@@ -28,7 +28,7 @@ class CheckpointRoot:
         """A name that a save under way has announced, which shows that we share its directory."""
         directory, name = os.path.split(path)
         file = self._inside(directory) / name
-        if not is_announced(file):
+        if os.path.islink(file.parent / LOCK) or not is_announced(file):
             raise NotShared(f"no save to {show(path)} is under way, as this worker sees it")
         return file
 

@@ -9,13 +9,12 @@ import numpy as np
 import xxhash
 
 from zch.core.declarations import without_lr
-from zch.core.native import Int64s
-from zch.core.records import Chunk, StoreState, columns_of
-from zch.core.routing import buckets_of
+from zch.core.native import Int64s, core
+from zch.core.records import Chunk, StoreState
 from zch.errors import InvalidInput
 from zch.tables import Table
 
-# A summary has one line per bucket, with these fields.
+# A summary has one line per bucket, with these fields. csrc/host/summary.hpp has them too.
 SIZES = slice(0, 2)  # rows, pending
 COUNTERS = slice(2, 5)  # evicted, expired, rejected
 CHECKSUMS = slice(5, 10)  # one per column; 0 where it has no bytes
@@ -31,53 +30,38 @@ class Summarizer:
     def __init__(self, table: Table, buckets: range) -> None:
         self.table = table
         self.summary: Int64s = np.zeros((len(buckets), SUMMARY_WIDTH), np.int64)
-        self._buckets = buckets
-        self._columns = columns_of(table)
-        # A bucket may span chunks, so the last one's hashes stay open.
-        self._open: dict[int, tuple[int, xxhash.xxh3_64]] = {}
-        self._last: dict[bool, tuple[int, int]] = {}
+        self.stop = 0  # No chunk has reached the lines from here on.
+        self._first = buckets.start
+        self._hasher = core.BucketHasher(
+            buckets.start, self.summary, xxhash.xxh3_64_intdigest, xxhash.xxh3_64
+        )
 
     def add(self, chunk: Chunk) -> None:
-        self.summary[chunk.counters[:, 0] - self._buckets.start, COUNTERS] += chunk.counters[:, 1:]
-        self.summary[chunk.whole - self._buckets.start, WHOLE] = 1
-        for pending, ids in ((False, chunk.ids), (True, chunk.pending[:, 0])):
-            if not ids.size:
-                continue
-            runs = self._runs(ids, pending)
-            for number, column in enumerate(self._columns):
-                if column.of_pending == pending and column.line_bytes:
-                    self._hash(number, getattr(chunk, column.name), runs)
+        if chunk.counters.size:
+            self.summary[self._lines(chunk.counters[:, 0]), COUNTERS] += chunk.counters[:, 1:]
+        if chunk.whole.size:
+            self.summary[self._lines(chunk.whole), WHOLE] = 1
+        if chunk.ids.size:
+            self._hash(False, chunk.ids, chunk.usage, chunk.weights, chunk.state)
+        if chunk.pending.size:
+            self._hash(True, chunk.pending)
 
-    def _runs(self, ids: Int64s, pending: bool) -> list[tuple[int, int, int]]:
-        """(line of the summary, first row, end row) for each bucket in `ids`."""
-        lines = buckets_of(ids) - self._buckets.start
-        rises = np.diff(lines)
-        if (
-            (int(lines[0]), int(ids[0])) <= self._last.get(pending, (-1, 2**63))
-            or lines[-1] >= len(self._buckets)
-            or ((rises < 0) | ((rises == 0) & (ids[1:] <= ids[:-1]))).any()
-        ):
-            raise InvalidInput(f"table {self.table.name!r}: records are out of order")
-        self._last[pending] = int(lines[-1]), int(ids[-1])
-        edges = np.concatenate([[0], np.flatnonzero(rises) + 1, [ids.size]])
-        present = lines[edges[:-1]]
-        self.summary[present, int(pending)] += np.diff(edges)
-        return list(zip(present.tolist(), edges[:-1].tolist(), edges[1:].tolist(), strict=True))
+    def _lines(self, buckets: Int64s) -> Int64s:
+        lines = buckets - self._first
+        self.stop = max(self.stop, int(lines.max()) + 1)
+        return lines
 
-    def _hash(self, number: int, array: Any, runs: list[tuple[int, int, int]]) -> None:
-        data, width = bytes_of(array), self._columns[number].line_bytes
-        open_line, hasher = self._open.get(number) or (-1, xxhash.xxh3_64())
-        checksums = self.summary.view(np.uint64)[:, CHECKSUMS.start + number]
-        for line, start, stop in runs:
-            if line != open_line:
-                hasher.reset()
-            hasher.update(data[start * width : stop * width])
-            checksums[line] = hasher.intdigest()
-        self._open[number] = runs[-1][0], hasher
+    def _hash(self, pending: bool, *columns: Any) -> None:
+        contiguous = tuple(map(np.ascontiguousarray, columns))
+        try:
+            self.stop = max(self.stop, self._hasher.add(pending, len(columns[0]), contiguous))
+        except ValueError as error:
+            raise InvalidInput(f"table {self.table.name!r}: {error}") from None
 
 
 def bytes_of(array: Any) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    # A view with no elements cannot be cast.
+    return np.ascontiguousarray(array).data.cast("B") if array.size else memoryview(bytearray())
 
 
 class BucketDigests:

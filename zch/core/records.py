@@ -1,5 +1,6 @@
 """A store's state in the form in which it moves between shards, files and the wire."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from zch import checks, limits
 from zch.core.declarations import differences, state_dim
 from zch.core.history import History, passes_through
-from zch.core.native import Floats, Int64s
+from zch.core.native import Floats, Int64s, core
 from zch.core.routing import buckets_of
 from zch.errors import InvalidInput
 from zch.tables import Table, Tables
@@ -81,8 +82,13 @@ _INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
 COUNT, LAST_STEP = 1, 2
 # Leaves room to count on, and to sum over all buckets, within int64.
 MAX_COUNTER = 2**53
+_COUNTERS = Column("counters", _INT64, (4,), of_pending=True)
+# Arrays without elements, which all chunks can share.
+_NO_IDS, _NO_USAGE, _NO_LINES = (np.empty(shape, np.int64) for shape in (0, (0, 3), (0, 4)))
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
+@functools.lru_cache(maxsize=limits.MAX_TABLES)
 def columns_of(table: Table) -> tuple[Column, ...]:
     """The checksummed arrays of a `Chunk`, in the order of their checksums."""
     return (
@@ -121,17 +127,17 @@ class Chunk:
     """
 
     table: str
-    ids: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+    ids: Int64s = field(default_factory=lambda: _NO_IDS)
     # Lines of (count, last step, last clock).
-    usage: Int64s = field(default_factory=lambda: np.empty((0, 3), np.int64))
-    weights: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
-    state: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    usage: Int64s = field(default_factory=lambda: _NO_USAGE)
+    weights: Floats = field(default_factory=lambda: _NO_ROWS)
+    state: Floats = field(default_factory=lambda: _NO_ROWS)
     # Lines of (id, count, last step, last clock), for IDs that have not reached `min_count`.
-    pending: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    pending: Int64s = field(default_factory=lambda: _NO_LINES)
     # Lines of (bucket, evicted, expired, rejected).
-    counters: Int64s = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    counters: Int64s = field(default_factory=lambda: _NO_LINES)
     # Only in changes, and first in its table: the buckets that are emptied, and follow whole.
-    whole: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
+    whole: Int64s = field(default_factory=lambda: _NO_IDS)
 
     @property
     def nbytes(self) -> int:
@@ -169,24 +175,16 @@ def check_chunk(
 ) -> None:
     """Refuses records that `buckets` of a store in that state could not have held."""
     rows = len(chunk.ids)
-    for column in (*columns_of(table), Column("counters", _INT64, (4,), of_pending=True)):
+    for column in (*columns_of(table), _COUNTERS):
         array = getattr(chunk, column.name)
         shape = (len(array) if column.of_pending else rows, *column.line)
         if array.shape != shape and (array.size or 0 not in shape):
             raise InvalidInput(f"table {table.name!r}: {column.name} must have shape {shape}")
     if chunk.whole.size and not changes:
         raise InvalidInput(f"table {table.name!r}: only changes can name whole buckets")
-    waiting = chunk.pending[:, 1:]
-    for usage in (chunk.usage, waiting[waiting.any(axis=1)] if changes else waiting):
-        if usage.size and (
-            usage.min() < 0
-            or usage[:, 0].min() < 1
-            or (usage.max(axis=0) > (limits.MAX_COUNT, state.step, state.clock)).any()
-        ):
-            raise InvalidInput(f"table {table.name!r}: a count, step or clock is out of range")
-    if ((chunk.counters < 0) | (chunk.counters > MAX_COUNTER)).any():
-        raise InvalidInput(f"table {table.name!r}: a counter is negative or too large")
-    of_records = buckets_of(chunk.ids), buckets_of(chunk.pending[:, 0])
-    for found in (*of_records, chunk.counters[:, 0], chunk.whole):
-        if found.size and (found.min() < buckets.start or found.max() >= buckets.stop):
-            raise InvalidInput(f"table {table.name!r}: a record belongs to another bucket")
+    arrays = chunk.ids, chunk.usage, chunk.pending, chunk.counters, chunk.whole
+    most = limits.MAX_COUNT, state.step, state.clock, MAX_COUNTER
+    try:
+        core.check_records(*arrays, buckets.start, buckets.stop, most, changes)
+    except ValueError as error:
+        raise InvalidInput(f"table {table.name!r}: {error}") from None

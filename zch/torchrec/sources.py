@@ -172,7 +172,7 @@ class _Distributed:
                 f"{self._directory} is compressed or otherwise transformed; save it again without "
                 "the writer's _extensions"
             )
-        with File(self._directory / where.relative_path, 0) as file:
+        with File.open(self._directory / where.relative_path) as file:
             data = io.BytesIO(file.read(where.offset, where.length))
         _check_archive(data)
         data.seek(0)

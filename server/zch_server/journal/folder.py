@@ -1,12 +1,13 @@
 """One worker's journal files. `snapshot-N` is the shard as it was when `log-N` began."""
 
-import fcntl
-import os
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zch.checkpoint.files import File, naming, sync_directory
+from zch.checkpoint.files import File, naming
+from zch.checkpoint.local import LOCAL
+from zch.checkpoint.storage import Files, Mode
 from zch.errors import CheckpointError
 from zch.shard.events import Event
 from zch_server.journal import entries
@@ -25,33 +26,33 @@ _END = Entry({"kind": "end"})
 class Folder:
     """Each rank has its own under the journal's directory, so that workers can share that."""
 
-    def __init__(self, directory: Path, rank: int, world_size: int, fsync: bool) -> None:
+    def __init__(
+        self, directory: Path, rank: int, world_size: int, fsync: bool, files: Files = LOCAL
+    ) -> None:
         self.path = directory / f"rank-{rank:03}-of-{world_size:03}"
         self._fsync, self._owner = fsync, {"rank": rank, "world_size": world_size}
+        self._files = files
         with naming(directory, "keep a journal in"):
-            directory.mkdir(parents=True, exist_ok=True)
-            for match in filter(None, map(_FOLDER_NAME.fullmatch, os.listdir(directory))):
+            files.make_directory(directory)
+            for match in filter(None, map(_FOLDER_NAME.fullmatch, files.names(directory))):
                 if int(match[1]) != world_size:
                     raise CheckpointError(
                         f"{directory} holds a journal of world size {int(match[1])}, not "
                         f"{world_size}. Start with that world size, or with another --journal; to "
                         "change the world size, use zch resize"
                     )
-            self.path.mkdir(exist_ok=True)
-            for parent in self.path.absolute().parents[:2] if fsync else ():
-                sync_directory(parent)
-            self._lock = File(self.path / "lock", os.O_RDWR | os.O_CREAT)
-            try:
-                fcntl.flock(self._lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.close()
-                raise CheckpointError(
-                    f"another worker is using the journal {self.path}; stop it, or give this one "
-                    "another --journal"
-                ) from None
+            files.make_directory(self.path)
+            for parent in (directory, directory.parent) if fsync else ():
+                files.sync_directory(parent)
+        if (lock := File.lock(self.path / "lock", files)) is None:
+            raise CheckpointError(
+                f"another worker is using the journal {self.path}; stop it, or give this one "
+                "another --journal"
+            )
+        self._lock = lock
 
     def close(self) -> None:
-        os.close(self._lock.descriptor)
+        self._lock.close()
 
     def file(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:010}"
@@ -64,7 +65,7 @@ class Folder:
         path = self.file(kind, number)
         part = path.with_suffix(".part")
         try:
-            with File(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+            with File.open(part, Mode.OVERWRITE, self._files) as file:
                 end = write_entry(file, 0, self._opening(kind, number))
                 for event in events:
                     end = write_entry(file, end, entries.encode(event))
@@ -73,22 +74,31 @@ class Folder:
                 if self._fsync:
                     file.sync()
             with naming(path, "write"):
-                os.replace(part, path)
+                self._files.rename(part, path)
         finally:
             with naming(part, "delete"):
-                part.unlink(missing_ok=True)
+                self._files.delete(part)
         if self._fsync:
-            sync_directory(self.path)
+            with naming(self.path, "write"):
+                self._files.sync_directory(self.path)
         return end
+
+    def open_log(self, number: int) -> File:
+        return File.open(self.file(LOG, number), Mode.UPDATE, self._files)
+
+    def discard_log(self, number: int) -> None:
+        """It may not exist, and a failure is ignored."""
+        with contextlib.suppress(OSError):
+            self._files.delete(self.file(LOG, number))
 
     def read(
         self, kind: str, number: int, may_be_torn: bool = False
     ) -> Iterator[tuple[Event | Met | None, int]]:
         """Each event and where it ends; None stands for the file's own first and last entries."""
         path, last = self.file(kind, number), None
-        if not path.exists():
+        if not self._files.exists(path):
             raise damaged(path, "it is missing")
-        with File(path, os.O_RDONLY) as file:
+        with File.open(path, Mode.READ, self._files) as file:
             for entry, end in read_entries(file, may_be_torn):
                 if last is None:
                     self._check_opening(path, entry, self._opening(kind, number))
@@ -105,11 +115,11 @@ class Folder:
         with naming(self.path, "delete from"):
             for match in self._names():
                 if int(match[2]) < number or match[3]:
-                    (self.path / match[0]).unlink(missing_ok=True)
+                    self._files.delete(self.path / match[0])
 
     def _names(self) -> list[re.Match[str]]:
         with naming(self.path, "read"):
-            return list(filter(None, map(_FILE_NAME.fullmatch, os.listdir(self.path))))
+            return list(filter(None, map(_FILE_NAME.fullmatch, self._files.names(self.path))))
 
     def _opening(self, kind: str, number: int) -> Entry:
         format_ = {"format": _FORMAT, "format_version": FORMAT_VERSION}

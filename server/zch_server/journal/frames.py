@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -64,7 +63,7 @@ def write_entry(file: File, offset: int, entry: Entry) -> int:
 
 def read_entries(file: File, may_be_torn: bool) -> Iterator[tuple[Entry, int]]:
     """Each entry, and where it ends. With `may_be_torn`, a bad one is dropped if it is the last."""
-    size, offset = os.fstat(file.descriptor).st_size, 0
+    size, offset = file.size(), 0
     while offset < size:
         fields = _fields_at(file, offset, size)
         end = offset + 1 if fields is None else offset + _FRAME_BYTES + fields[1]

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -72,9 +71,8 @@ class Journal:
                     self.last_met = event
                 elif event is not None:
                     yield event
-        if dropped := folder.file(LOG, last).stat().st_size - start:
+        if dropped := self._open(last, start):
             logs.event(logging.WARNING, "dropped the journal's torn last entry", bytes=dropped)
-        self._open(last, start)
         folder.sweep(first)
 
     def record(self, event: Event | Met) -> None:
@@ -130,8 +128,7 @@ class Journal:
             except CheckpointError as error:
                 stream.close()
                 # Or a restart would take the present log for an earlier one, which is never torn.
-                with contextlib.suppress(OSError):
-                    self._folder.file(LOG, number).unlink(missing_ok=True)
+                self._folder.discard_log(number)
                 logs.event(logging.ERROR, "journal not compacted", reason=str(error))
                 return
             thread = threading.Thread(target=self._write_snapshot, args=(number, standing, stream))
@@ -153,16 +150,19 @@ class Journal:
         seconds = round(time.monotonic() - began, 3)
         logs.event(logging.INFO, "journal compacted", bytes=size, seconds=seconds)
 
-    def _open(self, number: int, end: int) -> None:
-        log = File(self._folder.file(LOG, number), os.O_WRONLY)
+    def _open(self, number: int, end: int) -> int:
+        """Appends from `end` on. Returns the bytes that it cut off."""
+        log = self._folder.open_log(number)
+        dropped = log.size() - end
         log.resize(end)
         self._close_log()
         self._log, self._number, self._end = log, number, end
+        return dropped
 
     def _close_log(self) -> None:
         if self._log is not None:
-            with contextlib.suppress(OSError):
-                os.close(self._log.descriptor)
+            with contextlib.suppress(CheckpointError):
+                self._log.close()
             self._log = None
 
     def close(self) -> None:
