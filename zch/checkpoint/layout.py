@@ -7,6 +7,7 @@ ourselves, as the library neither streams nor fixes the order of its keys.
 
 import json
 from collections.abc import Mapping
+from json.encoder import encode_basestring
 
 from zch import checks
 from zch.core.digest import SUMMARY_WIDTH, WHOLE
@@ -16,7 +17,6 @@ from zch.tables import Tables
 
 # A table's tensors are its columns, in their order, and then its summary.
 SUMMARY, _TENSORS = 5, 6
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Layout:
@@ -38,8 +38,10 @@ class Layout:
         lines = []
         for name, (rows, pending) in self.sizes.items():
             _, _, weights, state, _ = columns_of(tables[name])
-            lines.append((_to_json(name)[1:-1], rows, pending, weights.line[0], state.line[0]))
-        made = core.lay_out(_to_json(metadata), lines, len(buckets), self.summary_width)
+            key = encode_basestring(name)[1:-1]
+            lines.append((key, rows, pending, weights.line[0], state.line[0]))
+        text = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False)
+        made = core.lay_out(text, lines, len(buckets), self.summary_width)
         self.header, starts, stops, self.head_bytes, self.file_bytes = made
         self.starts, self.stops = starts.reshape(-1, _TENSORS), stops.reshape(-1, _TENSORS)
 

@@ -111,7 +111,8 @@ class TablePart:
 
     def read(self, buckets: range, keys_only: bool = False) -> Chunk:
         """Those buckets' records. With `keys_only`, just ids and pending, and unverified."""
-        lines, arrays = self._lines(buckets), {}
+        lines = self._lines(buckets)
+        arrays: dict[str, Any] = {}
         with self._shard.opened() as file:
             for field in (0, 1):
                 start, stop = self._start[field], self._stop[field]
