@@ -59,4 +59,5 @@ NB_MODULE(_native, m) {
   bind_batches(m);
   bind_table_index(m);
   bind_engine(m);
+  bind_records(m);
 }

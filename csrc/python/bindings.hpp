@@ -96,5 +96,6 @@ struct PartOfSums {
 void bind_batches(nb::module_& m);
 void bind_engine(nb::module_& m);
 void bind_table_index(nb::module_& m);
+void bind_records(nb::module_& m);
 
 }  // namespace zch::python

@@ -14,7 +14,7 @@ from zch.client import reads
 from zch.client.session import Session
 from zch.core.records import StoreState
 from zch.errors import CheckpointError, StreamBroken, warn
-from zch.shard.interface import Header, SavedFile, ShardHandle, Stream
+from zch.shard.interface import FileOrder, Header, SavedFile, ShardHandle, Stream
 from zch.tables import Table
 
 
@@ -23,7 +23,7 @@ def save(session: Session, path: PathLike, extra: bytes | None, delta: bool = Fa
     with drafting(as_path(path)) as draft:
         extra_entry = None
         if extra is not None:
-            with File.create(draft.extra_path()) as file:
+            with File.create(draft.extra_path(), draft.files) as file:
                 file.write(extra, 0)
                 extra_entry = file.seal()
         draft.publish(_write(session, draft, extra_entry, delta))
@@ -50,7 +50,7 @@ def _ancestor(draft: Draft, state: StoreState) -> Manifest | None:
     if state.descends_from(saved):
         try:
             for entry in manifest.files:
-                check_size(draft.directory, entry)
+                check_size(draft.directory, entry, draft.files)
         except CheckpointError as error:
             raise CheckpointError(f"{error}. To replace it, save without delta=True") from None
         return manifest
@@ -80,7 +80,7 @@ def _write_files(
         def new_path() -> Path:
             return unused.pop(shard, None) or announce([shards.index(shard)])[0]
 
-        return shard.save(header, new_path, since, checksum)
+        return shard.save(header, FileOrder(new_path, since, checksum, draft.files))
 
     with reads.streams(session, start) as opened:
         state = reads.state_of(session, opened)
@@ -94,7 +94,7 @@ def _write_files(
 
 def _finish(draft: Draft, stream: Stream[SavedFile]) -> SavedFile:
     (file,) = stream.items
-    check_size(draft.directory, file.entry)
+    check_size(draft.directory, file.entry, draft.files)
     return file
 
 

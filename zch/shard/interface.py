@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.reader import Checkpoint
+from zch.checkpoint.storage import Files
 from zch.core.batch import Share
 from zch.core.change import Change, Kind
 from zch.core.records import Chunk, Size, StoreState
@@ -148,6 +150,16 @@ class Stream(Generic[T]):
     close: Callable[[], object]
 
 
+class FileOrder(NamedTuple):
+    """Where a shard's file of a save goes."""
+
+    new_path: Callable[[], Path]  # Each attempt takes a new one.
+    # For a delta: the step and the checksum of the manifest that it follows.
+    since: int | None = None
+    parent: str | None = None
+    files: Files = LOCAL
+
+
 class SavedFile(NamedTuple):
     entry: FileEntry
     warning: str = ""  # Why a worker could not write it itself.
@@ -178,10 +190,8 @@ class ShardReader(Protocol):
 class ShardHandle(ShardReader, Protocol):
     """One shard as its clients see it, in this process or in a worker."""
 
-    def save(
-        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
-    ) -> Stream[SavedFile]:
-        """Its one item is the file, written as that is taken. Each attempt takes a new path."""
+    def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
+        """Its one item is the file, written as that is taken."""
 
     def claim(self, header: Header, writer: str) -> ShardInfo: ...
 

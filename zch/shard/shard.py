@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 
 from zch.checkpoint.reader import Checkpoint
 from zch.core.batch import Share
@@ -14,6 +13,7 @@ from zch.core.schema import Schema
 from zch.errors import OutOfStep, Unavailable
 from zch.shard.events import Expected, Received
 from zch.shard.interface import (
+    FileOrder,
     Header,
     LookupReply,
     SavedFile,
@@ -25,7 +25,7 @@ from zch.shard.interface import (
     Version,
 )
 from zch.shard.machine import StepMachine
-from zch.shard.streams import digests_of, written_to
+from zch.shard.streams import digests_of, written
 from zch.shard.tables import ShardTables, allocating
 from zch.tables import Tables
 
@@ -104,10 +104,8 @@ class Shard:
     def digest(self, header: Header) -> Stream[bytes]:
         return digests_of(self.dump(header, Selection()), self.buckets)
 
-    def save(
-        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
-    ) -> Stream[SavedFile]:
-        return written_to(new_path, self.dump(header, Selection(since=since)), self.buckets, parent)
+    def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
+        return written(self.dump(header, Selection(since=order.since)), self.buckets, order)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
         with self._lock.writing():

@@ -1,7 +1,6 @@
 """A shard's open snapshots, as streams, and the bound on the old rows that they keep."""
 
-from collections.abc import Callable, Generator
-from pathlib import Path
+from collections.abc import Generator
 
 from zch.checkpoint.writer import write_shard
 from zch.core.digest import digest_chunks
@@ -9,7 +8,7 @@ from zch.core.locks import ReadWriteLock
 from zch.core.records import Chunk
 from zch.engine.engine import Engine
 from zch.errors import OutOfMemory, OutOfStep, ZchError
-from zch.shard.interface import SavedFile, Selection, Stream, Version
+from zch.shard.interface import FileOrder, SavedFile, Selection, Stream, Version
 from zch.shard.snapshot import Snapshot
 from zch.shard.tables import ShardTables
 
@@ -78,18 +77,16 @@ def digests_of(dump: Stream[Chunk], buckets: range) -> Stream[bytes]:
     return Stream(dump.version, dump.state, dump.sizes, items, dump.close)
 
 
-def written_to(
-    new_path: Callable[[], Path],
-    dump: Stream[Chunk],
-    buckets: range,
-    parent: str | None,
-    warning: str = "",
+def written(
+    dump: Stream[Chunk], buckets: range, order: FileOrder, warning: str = ""
 ) -> Stream[SavedFile]:
     """A stream whose one item is the dump's file, which is written as that is taken."""
 
     def write() -> Generator[SavedFile, None, None]:
-        tables = dump.state.tables
-        entry = write_shard(new_path(), tables, buckets, dump.sizes, dump.items, parent)
+        path, tables = order.new_path(), dump.state.tables
+        entry = write_shard(
+            path, tables, buckets, dump.sizes, dump.items, order.parent, order.files
+        )
         yield SavedFile(entry, warning)
 
     return Stream(dump.version, dump.state, dump.sizes, write(), dump.close)

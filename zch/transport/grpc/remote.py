@@ -20,6 +20,7 @@ from zch.core.rows import Missing
 from zch.errors import InvalidInput, NotShared, Unauthorized
 from zch.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from zch.shard.interface import (
+    FileOrder,
     Header,
     LookupReply,
     Redirect,
@@ -33,7 +34,7 @@ from zch.shard.interface import (
     TrainerRank,
     Version,
 )
-from zch.shard.streams import written_to
+from zch.shard.streams import written
 from zch.tables import Tables
 from zch.transport.grpc import batch_codec, codec, wire
 from zch.transport.grpc import shard_pb2 as pb
@@ -112,15 +113,13 @@ class RemoteShard:
         )
         return self._download(self._stub.Dump, lambda: request, lambda r: codec.get_chunk(r.chunk))
 
-    def save(
-        self, header: Header, new_path: Callable[[], Path], since: int | None, parent: str | None
-    ) -> Stream[SavedFile]:
+    def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
         """A worker that shares the directory writes the file. Else the records are streamed."""
 
         def request() -> pb.SaveRequest:
-            path = _wire_path(new_path())
+            path = _wire_path(order.new_path())
             return pb.SaveRequest(
-                header=self._header(header), path=path, since=since, parent=parent
+                header=self._header(header), path=path, since=order.since, parent=order.parent
             )
 
         warning = ""
@@ -131,8 +130,8 @@ class RemoteShard:
                 warning = f"{error}, so the records were streamed through this process"
             except Unauthorized:  # The read-only token cannot make a worker write.
                 pass
-        dump = self.dump(header, Selection(since=since))
-        return written_to(new_path, dump, self.buckets, parent, warning)
+        dump = self.dump(header, Selection(since=order.since))
+        return written(dump, self.buckets, order, warning)
 
     def digest(self, header: Header) -> Stream[bytes]:
         request = pb.DigestRequest(header=self._header(header))
