@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 
 import pytest
@@ -7,6 +8,14 @@ from zch.serving.launch import local_workers
 
 # A run in the background starts with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            (pytest.fail if os.environ.get("ZCH_REQUIRE_CUDA") else pytest.skip)("no GPU")
 
 
 @pytest.fixture

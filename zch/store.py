@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
-import numpy as np
 import torch
 
 from zch import checks, limits, tensors
@@ -13,10 +12,10 @@ from zch.checkpoint.extra import encode_extra
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import open_checkpoint
 from zch.client import reads, saving
-from zch.client.client import Client, check_lookup_size
+from zch.client.client import Client
 from zch.client.writer import StepOptions
 from zch.core import native
-from zch.core.batch import Bags, Batch
+from zch.core.batch import Batch
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
 from zch.core.records import StoreState, check_seed
@@ -165,16 +164,15 @@ class Store:
         mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
         names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
         tables, given = self._client.session.select(names), list(ids.values())
-        arrays, devices = tensors.ids_for(names, given), list(map(tensors.device_of, given))
-        check_lookup_size(int(tables.dims[tables.of_feature] @ np.array([a.size for a in arrays])))
-        batch = Batch(tables, Bags.unpooled(arrays), self.world_size)
-        shapes, device = [array.shape for array in arrays], tensors.working_device(devices)
+        bags, shapes = tensors.bags_for(tables, given, returns_rows=True)
+        batch, devices = Batch(tables, bags, self.world_size), tensors.devices_of(given)
+        device = tensors.working_device(devices)
 
         def read() -> dict[str, torch.Tensor]:
             with self._client.lookup(batch, mode) as found:
                 rows, _ = tensors.pool(found, None, shapes, device)
             self._last_batch = found.batch if batch.bags.ids.size <= _MOST_IDS_KEPT else None
-            if len(set(devices)) > 1:
+            if not tensors.are_one(devices):
                 rows = list(map(torch.Tensor.to, rows, devices))
             return dict(zip(names, rows, strict=True))
 
@@ -182,7 +180,7 @@ class Store:
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
         """Whether each ID has a row."""
-        (array,) = tensors.ids_for([self._client.session.table(table).name], [ids])
+        array = tensors.ids_for(self._client.session.table(table).name, ids)
         found = self._client.contains(table, array)
         return torch.from_numpy(found.reshape(array.shape)).to(tensors.device_of(ids))
 
@@ -209,14 +207,10 @@ class Store:
         names = tuple(tensors.mapping("an update", gradients, '{"user": (ids, grads)}'))
         tables, pairs = self._client.session.select(names), list(gradients.values())
         for name, pair in zip(names, pairs, strict=True):
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
-        arrays = tensors.ids_for(names, [ids for ids, _ in pairs])
-        rows = [
-            tensors.rows_for(table, "gradients", values, ids, table.dim)
-            for table, (_, values), ids in zip(tables.by_feature, pairs, arrays, strict=True)
-        ]
-        bags, batch = Bags.unpooled(arrays), self._last_batch
+        bags, shapes = tensors.bags_for(tables, [ids for ids, _ in pairs], returns_rows=False)
+        rows, batch = tensors.gradients_for(tables, [g for _, g in pairs], shapes), self._last_batch
         if batch is None or not batch.is_of(tables, bags):
             batch = Batch(tables, bags, self.world_size)
         return Gradients(batch, batch.native.counts, tensors.summed(batch, rows))
@@ -237,13 +231,13 @@ class Store:
         """
         with self._client.checking_input():
             declared = self._client.session.table(table)
-            (array,) = tensors.ids_for([table], [ids])
-            weights = tensors.host_rows_for(declared, "weights", weights, array, declared.dim)
+            array = tensors.ids_for(table, ids)
+            weights = tensors.host_rows_for(declared, "weights", weights, array.shape, declared.dim)
             if state is not None:
                 width = state_dim(declared)
                 if width == 1 and tuple(getattr(state, "shape", ())) == array.shape:
                     state = state[..., None]
-                state = tensors.host_rows_for(declared, "state", state, array, width)
+                state = tensors.host_rows_for(declared, "state", state, array.shape, width)
         options = StepOptions(clock=clock, allow_clock_leap=allow_clock_leap)
         self._client.assign(declared, array, weights, state, options)
 
@@ -251,7 +245,7 @@ class Store:
         """Forgets IDs, in one step. Unknown ones are passed over."""
         with self._client.checking_input():
             declared = self._client.session.table(table)
-            (array,) = tensors.ids_for([table], [ids])
+            array = tensors.ids_for(table, ids)
         self._client.remove(declared, array)
 
     def export(

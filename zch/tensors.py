@@ -1,16 +1,21 @@
 """Between users' tensors and the client's arrays, on the host or on a GPU."""
 
+import contextlib
+import math
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 
+from zch.client.client import check_lookup_size
 from zch.core import pooling
-from zch.core.batch import Batch
+from zch.core.batch import Bags, Batch, bounds_of
 from zch.core.ids import as_ids, is_plain, ready_array
 from zch.core.native import Floats, Int32s, Int64s
 from zch.core.pooling import DeferredSums, Sums
+from zch.core.schema import TableSet
 from zch.engine.tensor import pooling as device_pooling
 from zch.engine.tensor.copies import download, upload
 from zch.errors import InvalidInput
@@ -18,13 +23,21 @@ from zch.limits import MAX_IDS_PER_CALL
 from zch.tables import Table
 from zch.transport.transport import Lookup
 
+_FLOAT32 = np.dtype(np.float32)
 CPU = torch.device("cpu")
 Shape = tuple[int, ...]
+_DTYPE, _SHAPE, _IS_CPU = map(operator.attrgetter, ("dtype", "shape", "is_cpu"))
 
 
 def is_host(device: torch.device) -> bool:
     """Whether rows for this device are NumPy arrays, for the native kernels."""
     return device.type == "cpu"
+
+
+def devices_of(values: Sequence[Any]) -> list[torch.device]:
+    if set(map(type, values)) == {torch.Tensor} and all(map(_IS_CPU, values)):
+        return [CPU] * len(values)
+    return list(map(device_of, values))
 
 
 def device_of(values: Any) -> torch.device:
@@ -33,7 +46,12 @@ def device_of(values: Any) -> torch.device:
 
 def working_device(devices: Sequence[torch.device]) -> torch.device:
     """Where a call pools and sums: only distinct IDs' rows travel there and back."""
-    return next((device for device in dict.fromkeys(devices) if not is_host(device)), CPU)
+    candidates = devices[:1] if are_one(devices) else devices
+    return next((device for device in candidates if not is_host(device)), CPU)
+
+
+def are_one(devices: Sequence[torch.device]) -> bool:
+    return not devices or devices.count(devices[0]) == len(devices)
 
 
 def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
@@ -63,20 +81,64 @@ def on_host_together(values: Sequence[Any]) -> Sequence[Any]:
     return moved
 
 
-def ids_for(names: Sequence[str], values: Sequence[Any]) -> list[Int64s]:
-    """Each table's, in the shape that they were given in."""
-    pairs = zip(names, on_host_together(values), strict=True)
-    return [as_ids(ids, f"the IDs for table {name!r}") for name, ids in pairs]
+def _all_are(values: Sequence[Any], dtype: torch.dtype) -> bool:
+    return set(map(type, values)) == {torch.Tensor} and set(map(_DTYPE, values)) == {dtype}
+
+
+def ids_for(table: str, values: Any) -> Int64s:
+    """In the shape that they were given in."""
+    return as_ids(values, f"the IDs for table {table!r}")
+
+
+def bags_for(
+    tables: TableSet, values: Sequence[Any], returns_rows: bool
+) -> tuple[Bags, list[Shape]]:
+    """The IDs for each feature's table, end to end, and the shapes that they came in."""
+    # The usual case, flat int64 tensors on one device, takes no Python call per table.
+    with contextlib.suppress(RuntimeError, TypeError):
+        if _all_are(values, torch.int64) and set(map(torch.Tensor.dim, values)) == {1}:
+            sizes = list(map(torch.Tensor.numel, values))
+            if max(sizes) <= MAX_IDS_PER_CALL:
+                bounds = _checked_bounds(tables, sizes, returns_rows)
+                flat = download(torch.cat(list(values)))
+                return Bags(flat, bounds[:-1], bounds[1:]), list(zip(sizes, strict=True))
+    pairs = zip(tables.by_feature, on_host_together(values), strict=True)
+    arrays = [ids_for(table.name, ids) for table, ids in pairs]
+    _checked_bounds(tables, [array.size for array in arrays], returns_rows)
+    return Bags.unpooled(arrays), [array.shape for array in arrays]
+
+
+def _checked_bounds(tables: TableSet, sizes: list[int], returns_rows: bool) -> Int64s:
+    """Before anything is allocated."""
+    if returns_rows:
+        check_lookup_size(sum(map(operator.mul, sizes, tables.feature_dims)))
+    return bounds_of(sizes)
+
+
+def gradients_for(
+    tables: TableSet, values: Sequence[Any], shapes: Sequence[Shape]
+) -> Sequence[Floats | torch.Tensor]:
+    """Each feature's `rows_for`."""
+    # The usual case, whole float32 tensors on the host, takes no Python call per table.
+    with contextlib.suppress(RuntimeError, TypeError):
+        if _all_are(values, torch.float32) and all(map(torch.Tensor.is_contiguous, values)):
+            expected = list(map(operator.add, shapes, zip(tables.feature_dims, strict=True)))
+            if is_host(values[0].device):
+                arrays = list(map(torch.Tensor.numpy, values))
+                if list(map(_SHAPE, arrays)) == expected:
+                    return arrays
+    parts = zip(tables.by_feature, values, shapes, strict=True)
+    return [rows_for(table, "gradients", rows, shape, table.dim) for table, rows, shape in parts]
 
 
 def rows_for(
-    table: Table, what: str, values: Any, ids: Int64s, width: int
+    table: Table, what: str, values: Any, of_ids: Shape, width: int
 ) -> Floats | torch.Tensor:
     """One float32 row per ID, flat, on the input's device. It may share the input's memory."""
-    shape = *ids.shape, width
+    shape, size = (*of_ids, width), math.prod(of_ids)
     ready: Floats | None = ready_array(values, torch.float32)
     if ready is not None and ready.shape == shape:
-        return ready.reshape(ids.size, width)
+        return ready.reshape(size, width)
     where = f"table {table.name!r}: {what}"
     if isinstance(values, torch.Tensor):
         if values.is_complex() or not is_plain(values):
@@ -88,18 +150,18 @@ def rows_for(
             values = np.asarray(values)
         except (ValueError, TypeError, RuntimeError) as error:
             raise InvalidInput(f"{where} must be a tensor of shape {shape}: {error}") from None
-    if tuple(values.shape) != shape and (ids.size or 0 not in values.shape):
+    if tuple(values.shape) != shape and (size or 0 not in values.shape):
         raise InvalidInput(
             f"{where} must have shape {shape}, one row per ID, not {tuple(values.shape)}"
         )
     if isinstance(values, torch.Tensor) and not is_host(values.device):
-        return values.detach().to(torch.float32).reshape(ids.size, width)
+        return values.detach().to(torch.float32).reshape(size, width)
     if isinstance(values, torch.Tensor):
         dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
         values = values.detach().to(dtype).numpy(force=True)
     elif values.dtype.kind not in "fiu":
         raise InvalidInput(f"{where} must be real numbers, not {values.dtype}")
-    return _as_float32(values).reshape(ids.size, width)
+    return _as_float32(values).reshape(size, width)
 
 
 def _as_float32(values: Any) -> Floats:
@@ -114,16 +176,15 @@ def _as_float32(values: Any) -> Floats:
     return rows
 
 
-def host_rows_for(table: Table, what: str, values: Any, ids: Int64s, width: int) -> Floats:
-    rows = rows_for(table, what, values, ids, width)
+def host_rows_for(table: Table, what: str, values: Any, of_ids: Shape, width: int) -> Floats:
+    rows = rows_for(table, what, values, of_ids, width)
     return download(rows) if isinstance(rows, torch.Tensor) else rows
 
 
 def summed(batch: Batch, gradients: Sequence[Floats | torch.Tensor]) -> Sums:
     """Of what `rows_for` gave for each feature. The arrays must not change until the step."""
-    on_host = [rows for rows in gradients if isinstance(rows, np.ndarray)]
-    if len(on_host) == len(gradients):
-        return DeferredSums(batch, on_host)
+    if set(map(type, gradients)) <= {np.ndarray}:
+        return DeferredSums(batch, cast(Sequence[Floats], gradients))
     device = next(rows.device for rows in gradients if isinstance(rows, torch.Tensor))
     moved = [upload(rows, device) for rows in gradients]
     return device_pooling.sum_gradients(batch, moved, None, {}, device)
@@ -136,7 +197,7 @@ class Pooled(Protocol):
         """Those of its tensors that may be on a GPU."""
 
     def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
-        """From a float32 tensor per feature, on the working device. The sums outlast them."""
+        """From a float32 tensor per feature, on the working device."""
 
 
 def pool(
@@ -151,7 +212,9 @@ def pool(
     if is_host(device):
         array = None if weights is None else weights.numpy()
         floats, winners = pooling.pool(batch, lookup.rows(), array)
-        parts = [floats[at : at + n * dim].reshape(*shape, dim) for (at, n, dim), shape in lines]
+        parts = [
+            np.ndarray((*shape, dim), _FLOAT32, floats, 4 * at) for (at, _, dim), shape in lines
+        ]
         return list(map(torch.from_numpy, parts)), _PooledOnHost(batch, array, winners)
     flat, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)
     outputs = [flat[at : at + n * dim].view(*shape, dim).data for (at, n, dim), shape in lines]
@@ -172,7 +235,7 @@ class _PooledOnHost(NamedTuple):
             (g if g.dim() == 2 and g.stride(1) == 1 else g.contiguous()).numpy(force=True)
             for g in gradients
         ]
-        return pooling.lasting_sums(self.batch, arrays, self.weights, self.winners)
+        return DeferredSums(self.batch, arrays, self.weights, self.winners)
 
 
 class _PooledOnDevice(NamedTuple):

@@ -26,6 +26,16 @@ void take_maximum(const Terms& terms, std::size_t bag, float* __restrict out,
   }
 }
 
+// Writes a term for each of positions [first, last): the gradient where it won, and else zero.
+void give_to_winners(const float* __restrict gradient, const std::int32_t* winners,
+                     std::int32_t first, std::int32_t last, float* __restrict terms,
+                     std::size_t dim) {
+  for (std::int32_t p = first; p < last; ++p, terms += dim) {
+    // As in torch, which adds the gradient to zeros, -0.0 becomes 0.0.
+    for (std::size_t j = 0; j < dim; ++j) terms[j] = winners[j] == p ? 0.0f + gradient[j] : 0.0f;
+  }
+}
+
 }  // namespace
 
 void pool(const Batch& batch, const float* const* rows, const float* weights, float* out,
@@ -99,34 +109,34 @@ GradientSums::GradientSums(const Batch& batch, std::span<const BagGradients> gra
 void GradientSums::derive_terms(std::span<const BagGradients> gradients,
                                 const std::int32_t* winners) {
   const Bags& bags = batch_.bags;
-  if (derived_.size() == 0) return;
-  bags.layout.run(derived_layout_.rows(),
-                  [&](std::size_t f, std::size_t begin, std::size_t end, std::size_t dim) {
-                    if (derived_layout_.rows(f) == 0) return;
-                    const std::int32_t* starts = bags.starts.data();
-                    const std::size_t first_bag = bags.layout.starts[f];
-                    const auto [data, stride] = gradients[bags.order[f]];
-                    float* out = derived_.data() + derived_layout_.float_starts[f];
-                    for (std::size_t bag = begin; bag < end; ++bag) {
-                      const std::size_t b = bag - first_bag;
-                      const float* __restrict gradient = data + b * stride;
-                      if (bags.poolings[f] == Pooling::kMax) {
-                        const std::int32_t* won = winners + bags.max_starts[f] + b * dim;
-                        for (std::int32_t p = starts[bag]; p < starts[bag + 1]; ++p) {
-                          float* __restrict term = out + (p - starts[first_bag]) * dim;
-                          // As in torch, which adds the gradient to zeros, -0.0 becomes 0.0.
-                          for (std::size_t j = 0; j < dim; ++j)
-                            term[j] = won[j] == p ? 0.0f + gradient[j] : 0.0f;
-                        }
-                      } else if (bags.poolings[f] == Pooling::kMean) {
-                        const float length = length_of(starts, bag);
-                        for (std::size_t j = 0; j < dim; ++j)
-                          out[b * dim + j] = gradient[j] / length;
-                      } else {
-                        copy_floats(out + b * dim, gradient, dim);
-                      }
-                    }
-                  });
+  std::atomic<bool> moderate{true};
+  const auto kernel = [&](std::size_t f, std::size_t begin, std::size_t end, std::size_t dim) {
+    if (derived_layout_.rows(f) == 0) return;
+    const Pooling pooling = bags.poolings[f];
+    const std::size_t first_bag = bags.layout.starts[f];
+    const std::int32_t* starts = &bags.starts[first_bag];
+    const auto [data, stride] = gradients[bags.order[f]];
+    float* out = &derived_[derived_layout_.float_starts[f]];
+    TopExponent top;  // No term is larger than its bag's gradient.
+    for (std::size_t bag = begin - first_bag; bag < end - first_bag; ++bag) {
+      const float* __restrict gradient = data + bag * stride;
+      if (first_bag + bag + kRowsAhead < end)
+        prefetch_bytes(gradient + kRowsAhead * stride, 4 * dim);
+      top.add(gradient, dim);
+      if (pooling == Pooling::kMax) {
+        give_to_winners(gradient, winners + bags.max_starts[f] + bag * dim, starts[bag],
+                        starts[bag + 1], out + (starts[bag] - starts[0]) * dim, dim);
+      } else if (pooling == Pooling::kMean) {
+        const float length = length_of(starts, bag);
+        for (std::size_t j = 0; j < dim; ++j) out[bag * dim + j] = gradient[j] / length;
+      } else {
+        copy_floats(out + bag * dim, gradient, dim);
+      }
+    }
+    if (!top.is_below(TopExponent::kModerate)) moderate = false;
+  };
+  if (derived_.size() > 0) bags.layout.run(derived_layout_.rows(), kernel);
+  derived_are_moderate_ = moderate;
 }
 
 Terms GradientSums::of_rank(std::size_t rank) const {
@@ -136,20 +146,16 @@ Terms GradientSums::of_rank(std::size_t rank) const {
 
 bool GradientSums::are_moderate() const {
   const Layout& layout = batch_.bags.layout;
-  std::atomic<bool> moderate = all_moderate(derived_) && all_moderate(weights_);
-  const std::size_t grain =
-      std::max<std::size_t>(1, layout.rows() * 2 * kFloatsPerTask / (layout.floats() + 1));
+  std::atomic<bool> moderate = derived_are_moderate_ && all_moderate(weights_);
+  const auto scan = [&](std::size_t f, std::size_t begin, std::size_t end) {
+    if (derived_layout_.rows(f)) return;
+    const auto [data, stride] = sources_[f];
+    const std::span rows(data + (begin - layout.starts[f]) * stride, (end - begin) * stride);
+    if (stride != std::size_t(layout.dims[f]) || !all_moderate(rows)) moderate = false;
+  };
+  const std::size_t grain = 1 + layout.rows() * kFloatsPerTask / (layout.floats() + 1);
   parallel_for(layout.rows(), grain, [&](std::size_t first, std::size_t last) {
-    for_segments(layout.starts, first, last,
-                 [&](std::size_t f, std::size_t begin, std::size_t end) {
-                   if (derived_layout_.rows(f)) return;
-                   const auto [data, stride] = sources_[f];
-                   const float* rows = data + (begin - layout.starts[f]) * stride;
-                   if (stride != std::size_t(layout.dims[f]) ||
-                       !all_moderate({rows, (end - begin) * stride})) {
-                     moderate = false;
-                   }
-                 });
+    for_segments(layout.starts, first, last, scan);
   });
   return moderate;
 }

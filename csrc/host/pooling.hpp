@@ -42,6 +42,7 @@ class GradientSums {
   std::vector<BagGradients> sources_;  // Per segment of the bags: where its terms are.
   Layout derived_layout_;              // Per segment: its terms that are in `derived_`, if any.
   Buffer<float> derived_;
+  bool derived_are_moderate_ = true;
   Buffer<const float*> terms_;  // Per position.
   Buffer<float> weights_;       // In the order of the batch's `positions`; empty for ones.
 };

@@ -11,38 +11,16 @@
 namespace zch {
 namespace {
 
-constexpr std::uint32_t kExponentBits = 0x7f800000;
-
-// All ones only if the value is infinite or NaN.
-inline std::uint32_t exponent_of(float value) {
-  return std::bit_cast<std::uint32_t>(value) & kExponentBits;
-}
-
-inline std::uint32_t top_exponent(const float* values, std::size_t size) {
-  std::uint32_t top = 0;
-  for (std::size_t i = 0; i < size; ++i) top = std::max(top, exponent_of(values[i]));
-  return top;
-}
-
-// Lane by lane, as to fold the lanes after each short row would cost as much as the row.
-inline void raise_exponents(std::uint32_t* __restrict tops, const float* row, std::size_t dim) {
-  std::size_t j = 0;
-  for (; j + kLanes <= dim; j += kLanes) {
-#pragma GCC unroll 1
-    for (std::size_t l = 0; l < kLanes; ++l) tops[l] = std::max(tops[l], exponent_of(row[j + l]));
-  }
-  if (j < dim) tops[0] = std::max(tops[0], top_exponent(row + j, dim - j));
-}
-
 // It reads four quarters side by side, as one core then gets twice as much from memory.
 bool all_below(std::span<const float> values, std::uint32_t exponent) {
   const std::size_t quarter = values.size() / 4;
-  std::atomic<bool> below{top_exponent(values.data() + 4 * quarter, values.size() % 4) < exponent};
+  const auto is_small = [=](float value) { return TopExponent::of(value) < exponent; };
+  std::atomic<bool> below{std::ranges::all_of(values.subspan(4 * quarter), is_small)};
   for_rows(quarter, 0, [&](std::size_t begin, std::size_t end) {
     const float* first = values.data();
     std::uint32_t top = 0;
     for (std::size_t i = begin, step = quarter; i < end; ++i) {
-      for (std::size_t q = 0; q < 4; ++q) top = std::max(top, exponent_of(first[i + q * step]));
+      for (std::size_t q = 0; q < 4; ++q) top = std::max(top, TopExponent::of(first[i + q * step]));
     }
     if (top >= exponent) below = false;
   });
@@ -62,10 +40,10 @@ bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::siz
   return within;
 }
 
-bool all_finite(std::span<const float> values) { return all_below(values, kExponentBits); }
+bool all_finite(std::span<const float> values) { return all_below(values, TopExponent::kInfinite); }
 
 bool all_moderate(std::span<const float> values) {
-  return all_below(values, std::bit_cast<std::uint32_t>(0x1p40f));
+  return all_below(values, TopExponent::kModerate);
 }
 
 void gather_rows(const Layout& layout, const float* const* rows, float* out) {
@@ -82,18 +60,18 @@ void gather_rows(const Layout& layout, const float* const* rows, float* out) {
 
 bool sum_terms(const Layout& layout, const Terms& terms, float* out) {
   std::atomic<bool> finite{true};
-  layout.run(terms.starts[layout.rows()] - terms.starts[0],
-             [=, &layout, &finite](std::size_t segment, std::size_t begin, std::size_t end,
-                                   std::size_t dim) {
-               float* room = out + layout.offset(segment, begin);
-               std::uint32_t tops[kLanes] = {};
-               for (std::size_t i = begin; i < end; ++i, room += dim) {
-                 const float* sum = terms.sum(i, room, dim);
-                 if (sum != room) copy_floats(room, sum, dim);
-                 raise_exponents(tops, sum, dim);
-               }
-               if (std::ranges::max(tops) == kExponentBits) finite = false;
-             });
+  const auto kernel = [=, &layout, &finite](std::size_t segment, std::size_t begin, std::size_t end,
+                                            std::size_t dim) {
+    float* room = out + layout.offset(segment, begin);
+    TopExponent top;
+    for (std::size_t i = begin; i < end; ++i, room += dim) {
+      const float* sum = terms.sum(i, room, dim);
+      top.add(sum, dim);
+      if (sum != room) copy_floats(room, sum, dim);
+    }
+    if (!top.is_below(TopExponent::kInfinite)) finite = false;
+  };
+  layout.run(terms.starts[layout.rows()] - terms.starts[0], kernel);
   return finite;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -46,6 +47,32 @@ struct Terms {
   }
 };
 
+// The largest exponent among some rows. It is kept lane by lane, as to fold the lanes after each
+// short row would cost as much as the row.
+class TopExponent {
+ public:
+  static constexpr std::uint32_t kInfinite = 0x7f800000;  // Of a NaN too.
+  // No sum of 2^31 products of two values below this can overflow.
+  static constexpr std::uint32_t kModerate = std::bit_cast<std::uint32_t>(0x1p40f);
+
+  static std::uint32_t of(float value) { return std::bit_cast<std::uint32_t>(value) & kInfinite; }
+
+  void add(const float* row, std::size_t dim) {
+    std::uint32_t* __restrict tops = tops_;
+    std::size_t j = 0;
+    for (; j + kLanes <= dim; j += kLanes) {
+#pragma GCC unroll 1
+      for (std::size_t l = 0; l < kLanes; ++l) tops[l] = std::max(tops[l], of(row[j + l]));
+    }
+    for (std::size_t l = 0; j + l < dim; ++l) tops[l] = std::max(tops[l], of(row[j + l]));
+  }
+
+  bool is_below(std::uint32_t exponent) const { return std::ranges::max(tops_) < exponent; }
+
+ private:
+  alignas(64) std::uint32_t tops_[kLanes] = {};
+};
+
 // Writes a sum for each row of the layout. Returns whether all are finite.
 bool sum_terms(const Layout& layout, const Terms& terms, float* out);
 // Writes the rows end to end.
@@ -54,7 +81,7 @@ void gather_rows(const Layout& layout, const float* const* rows, float* out);
 // Whether low <= value < end for all.
 bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::size_t end);
 bool all_finite(std::span<const float> values);
-// Whether all are below 2^40 in size. No sum of 2^31 products of two such values can overflow.
+// Whether all are below 2^40 in size.
 bool all_moderate(std::span<const float> values);
 // values[i] /= divisor.
 void divide(std::span<float> values, float divisor);

@@ -94,7 +94,6 @@ def test_a_keyed_jagged_tensor_against_torchrec(pooling, weighted):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_outputs_land_on_the_device_of_their_ids():
     store, ids = new_store(), torch.arange(6).view(2, 3)
     outputs = zch.EmbeddingCollection(store, FEATURES).cuda()({"max": ids.cuda(), "sum": ids})

@@ -8,7 +8,7 @@ import torch
 
 import zch
 from zch.core.locks import ReadWriteLock
-from zch.shard.contents import ShardTables
+from zch.shard.tables import ShardTables
 
 TABLES = [zch.Table("t", 2, optimizer=zch.optim.SGD(lr=1.0), init=zch.init.Zeros())]
 IDS = torch.arange(20)

@@ -68,4 +68,5 @@ def test_the_index_shrinks_after_a_burst_has_expired(store):
     peak = store.stats()["t"].bytes
     for clock in (200, 201):
         store.update({"t": (torch.arange(5000) + 5000 * clock, torch.ones(5000, 1))}, clock=clock)
-    assert store.stats()["t"].bytes < peak - 500_000 * 5
+    per_bucket = 256  # What expiry keeps for each, once it has run.
+    assert store.stats()["t"].bytes < peak - 500_000 * 5 + 768 * per_bucket

@@ -85,23 +85,26 @@ def test_clocks_take_memory_only_once_they_differ_from_steps():
     assert store.stats()["t"].bytes - before == 8 * 10_000
 
 
-def test_what_lookups_leave_is_bounded_over_all_tables_and_freed(monkeypatch):
-    monkeypatch.setattr("zch.core.recent.MOST_IDS", 25_000)
+def test_what_lookups_leave_is_one_bounded_batch_and_is_freed(monkeypatch):
+    monkeypatch.setattr("zch.store._MOST_IDS_KEPT", 25_000)
     store, ids = zch.Store([zch.Table(f"t{n}", 1) for n in range(40)]), np.arange(10_000)
+    sgd_store().lookup({"t": [1]})  # The first lookup imports modules.
 
-    def held_after_lookups():
-        for name in store.tables:
-            store.lookup({name: ids})
-        return tracemalloc.get_traced_memory()[0]
+    def held():
+        """A kept batch shows by its copy of the IDs."""
+        return tracemalloc.get_traced_memory()[0] // ids.nbytes
 
-    sgd_store().update({"t": ([1], [[1.0, 1]])})  # The first step imports modules.
     tracemalloc.start()
     try:
-        assert held_after_lookups() < 200_000
-        store.update({"t0": ([1], [[1.0]])})
-        assert 800_000 < held_after_lookups() < 1_400_000  # Two batches.
+        for name in store.tables:
+            store.lookup({name: ids})
+        assert held() == 1
+        store.lookup(dict.fromkeys(store.tables, ids))
+        assert held() == 0
+        store.lookup({"t0": ids, "t1": ids})
+        assert held() == 2
         store.close()
-        assert tracemalloc.get_traced_memory()[0] < 200_000
+        assert held() == 0
     finally:
         tracemalloc.stop()
 

@@ -87,7 +87,6 @@ def test_unsharded_weights_need_no_mixing():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_ids_on_a_gpu_get_the_same_slots_and_rows():
     on_gpu, on_cpu = build(True, "cuda", size=1536), build(True, size=1536)
     for seed in range(3):

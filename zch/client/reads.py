@@ -35,7 +35,7 @@ def lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
         # A restore may have removed a table, or given it another dim.
         session.refresh()
         tables = session.select(table.name for table in batch.tables.by_feature)
-        if (tables.dims[tables.of_feature] == batch.tables.dims[batch.tables.of_feature]).all():
+        if tables.feature_dims == batch.tables.feature_dims:
             raise
         return lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing)
     session.keep_current()

@@ -84,7 +84,9 @@ class Session:
         if newest.identity != self.position.identity or newest.state is None:
             raise OutOfStep("the workers were restarted; connect again")
         ours = self.schema.tables if rates_of is None else rates_of
-        self.schema = Schema(with_rates(newest.state.tables, ours), newest.state.seed)
+        tables = with_rates(newest.state.tables, ours)
+        if not self.schema.is_of(tables, newest.state.seed):
+            self.schema = Schema(tables, newest.state.seed)
         self._tables_epoch = newest.version.epoch
         self.position.advance(newest.version)
 

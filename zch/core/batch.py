@@ -49,10 +49,15 @@ class Bags(NamedTuple):
 
 def end_to_end(arrays: Sequence[Int64s]) -> tuple[Int64s, Int64s, Int64s]:
     """A flat copy of all, and where each starts and stops in it."""
-    bounds = np.array([0, *itertools.accumulate([array.size for array in arrays])], np.int64)
-    check_batch_size(int(bounds[-1]))
+    bounds = bounds_of([array.size for array in arrays])
     flat = np.concatenate(arrays, axis=None) if arrays else np.empty(0, np.int64)
     return flat, bounds[:-1], bounds[1:]
+
+
+def bounds_of(sizes: Sequence[int]) -> Int64s:
+    """Where each of so many IDs start, end to end, and where the last end."""
+    check_batch_size(sum(sizes))
+    return np.array([0, *itertools.accumulate(sizes)], np.int64)
 
 
 def check_batch_size(size: int) -> None:

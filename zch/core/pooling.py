@@ -5,7 +5,7 @@ Both directions are our own sums, whose order is fixed; torch's vary with its th
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -39,7 +39,10 @@ class Sums(Rows, Protocol):
     def part(self, rank: int) -> Rows: ...
 
     def added_up(self) -> "Sums":
-        """The same, with nothing left to compute, and apart from the arrays that they came from."""
+        """The same, with nothing left to compute."""
+
+    def lasting(self) -> "Sums":
+        """The same, apart from the arrays that they came from."""
 
     def divided(self, divisor: float) -> "Sums":
         """It may change these in place."""
@@ -64,6 +67,8 @@ class HostSums:
     def added_up(self) -> Sums:
         return self
 
+    lasting = added_up
+
     def divided(self, divisor: float) -> Sums:
         core.divide(self._values, divisor)
         finite = core.all_finite(self._values) if divisor < 1 else self.finite
@@ -76,8 +81,8 @@ class HostSums:
 class DeferredSums:
     """Sums that are not yet added up. The native optimizer adds each as it applies it.
 
-    `gradients` has an array per feature, with a row per bag. Unless it is to `copy` them, they
-    must not change while the sums are in use.
+    `gradients` has an array per feature, with a row per bag. They must not change while the sums
+    are in use, unless those are `lasting`.
     """
 
     on_device = False
@@ -88,13 +93,28 @@ class DeferredSums:
         gradients: Sequence[Floats],
         weights: Floats | None = None,
         winners: Int32s = _NO_WINNERS,
-        *,
         where: Int64s | None = None,
-        copy: bool = False,
     ) -> None:
         self._batch = batch
-        self._native = core.GradientSums(batch.native, gradients, where, weights, winners, copy)
+        self._arguments: list[Any] = [gradients, where, weights, winners]
         self._added_up: HostSums | None = None
+
+    @functools.cached_property
+    def _native(self) -> core.GradientSums:
+        return self._sums(copy=False)
+
+    def _sums(self, copy: bool) -> core.GradientSums:
+        gradients, where, weights, winners = self._arguments
+        self._arguments = []
+        return core.GradientSums(self._batch.native, gradients, where, weights, winners, copy)
+
+    def lasting(self) -> Sums:
+        """A copy in order is over twice as fast as a sum, which reads its terms at random."""
+        native = self._batch.native
+        if not self._arguments or native.bag_floats > 2 * native.floats:
+            return self.added_up()
+        self._native = self._sums(copy=True)
+        return self
 
     @functools.cached_property
     def finite(self) -> bool:
@@ -121,12 +141,3 @@ class DeferredSums:
 
 def sum_parts(batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
     return DeferredSums(batch, [part.flat() for part in parts], where=where).added_up()
-
-
-def lasting_sums(
-    batch: Batch, gradients: Sequence[Floats], weights: Floats | None, winners: Int32s
-) -> Sums:
-    """Sums that outlast `gradients`. If the bags are few, a copy of theirs is the cheaper way."""
-    few = 4 * batch.native.bag_floats <= batch.native.floats
-    sums = DeferredSums(batch, gradients, weights, winners, copy=few)
-    return sums if few else sums.added_up()

@@ -39,12 +39,17 @@ class TableSet:
     def for_features(self, numbers: NDArray[np.uint64]) -> "TableSet":
         """The same tables, read by other features: one for each of these numbers."""
         other, by_number = copy.copy(self), self.numbers.argsort()
+        vars(other).pop("feature_dims", None)
         other.of_feature = by_number[self.numbers.searchsorted(numbers, sorter=by_number)]
         return other
 
     @property
     def by_feature(self) -> list[Table]:
         return list(map(self.tables.__getitem__, self.of_feature.tolist()))
+
+    @functools.cached_property
+    def feature_dims(self) -> list[int]:
+        return [table.dim for table in self.by_feature]
 
     @functools.cached_property
     def lr(self) -> Float64s:
@@ -61,6 +66,10 @@ class Schema:
     def __init__(self, tables: Tables, seed: int) -> None:
         self.tables, self.seed = tables, seed
         self._sets: dict[tuple[str, ...], TableSet] = {}
+
+    def is_of(self, tables: Tables, seed: int) -> bool:
+        """Whether it has those very `Table`s. To compare their values would cost far more."""
+        return seed == self.seed and [*map(id, tables.values())] == [*map(id, self.tables.values())]
 
     def select(self, names: tuple[str, ...]) -> TableSet:
         """For a table's name per feature. A loop names the same ones again, so they are kept."""
@@ -119,7 +128,7 @@ def shared_schema(tables: Tables, seed: int) -> Schema:
     """The shards of an embedded store ask in turn with the same `Table`s, and all get one."""
     global _latest
     latest = _latest
-    if latest.seed != seed or [*map(id, latest.tables.values())] != [*map(id, tables.values())]:
+    if not latest.is_of(tables, seed):
         latest = _latest = Schema(tables, seed)
     return latest
 

@@ -98,7 +98,7 @@ def read_features(features: Features, given: Sequence[Given]) -> Inputs:
             else checked_weights(what, feature, one.weights, ids[-1].shape)
         )
     bags = Bags(*end_to_end(ids), features.poolings, *end_to_end(offsets))
-    devices = [tensors.device_of(one.values) for one in given]
+    devices = tensors.devices_of([one.values for one in given])
     if all(own is None for own in weights):
         return Inputs(features, bags, shapes, devices)
     device = tensors.working_device(devices)
@@ -118,12 +118,12 @@ def _bags(
     """Where each bag starts, and the shape that the bags make."""
     if feature.pooling is None:
         if offsets is not None:  # They change nothing, but wrong ones are a sign of a slip.
-            checked_offsets(what, offsets, ids.size, include_last)
+            _checked_offsets(what, offsets, ids.size, include_last)
         return _NO_OFFSETS, ids.shape
     if offsets is None and ids.ndim >= 2:
         return np.arange(math.prod(ids.shape[:-1])) * ids.shape[-1], ids.shape[:-1]
     if offsets is not None and ids.ndim == 1:
-        starts = checked_offsets(what, offsets, ids.size, include_last)[:-1]
+        starts = _checked_offsets(what, offsets, ids.size, include_last)[:-1]
         return starts, starts.shape
     raise InvalidInput(
         f"{what}: IDs of shape {ids.shape} came {'without' if offsets is None else 'with'} "
@@ -131,7 +131,7 @@ def _bags(
     )
 
 
-def checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
+def _checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
     """Where each bag starts, and where the last ends."""
     given = as_ids(offsets, f"the offsets of {what}")
     if given.ndim != 1:

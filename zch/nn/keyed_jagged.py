@@ -11,7 +11,7 @@ from zch.core.ids import as_ids
 from zch.core.native import Int64s
 from zch.errors import InvalidInput
 from zch.limits import MAX_BATCH_IDS
-from zch.nn.bags import Feature, Features, Inputs, checked_offsets, checked_weights
+from zch.nn.bags import Feature, Features, Inputs, checked_weights
 
 _WHAT = "the KeyedJaggedTensor"
 
@@ -26,9 +26,9 @@ def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
         raise InvalidInput(
             "a KeyedJaggedTensor with inverse_indices is not supported; pass the full batch"
         )
-    values, offsets = tensors.on_host_together([jagged.values(), jagged.offsets()])
+    values, lengths = tensors.on_host_together([jagged.values(), jagged.lengths()])
     ids = as_ids(values, f"the IDs of {_WHAT}", limit=MAX_BATCH_IDS).flatten()
-    offsets = checked_offsets(_WHAT, offsets, ids.size, include_last=True).copy()
+    offsets = _offsets(as_ids(lengths, f"the lengths of {_WHAT}", MAX_BATCH_IDS), ids.size)
     bounds = np.cumsum([0, *jagged.stride_per_key()], dtype=np.int64)
     if bounds[-1] != offsets.size - 1:
         raise InvalidInput(
@@ -46,6 +46,18 @@ def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
     _check_ones(features, bags, weights, np.flatnonzero(~summed).tolist())
     weighted = (summed & weights.requires_grad).tolist()
     return Inputs(features, bags, shapes, devices, weights.to(devices[0]), weighted)
+
+
+def _offsets(lengths: Int64s, size: int) -> Int64s:
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    # Read as unsigned, a negative length is too large as well.
+    if offsets[-1] != size or lengths.view(np.uint64).max(initial=0) > size:
+        raise InvalidInput(
+            f"the lengths of {_WHAT} add up to {offsets[-1]:,}, but it has {size:,} values; pass "
+            "the number of IDs in each bag, which is never negative"
+        )
+    return offsets
 
 
 def _check_ones(features: Features, bags: Bags, weights: torch.Tensor, others: list[int]) -> None:

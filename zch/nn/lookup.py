@@ -66,7 +66,9 @@ class _Lookup(torch.autograd.Function):
         ctx.set_materialize_grads(False)  # A table whose outputs go unused takes no step.
         table_of = fetched.batch.tables.of_feature.tolist()
         # The dtype follows `model.to(dtype)`, for the next layer's sake. The rows stay float32.
-        ctx.converts = {a.dtype for a in anchors} != {torch.float32} or len(set(inputs.devices)) > 1
+        ctx.converts = {a.dtype for a in anchors} != {torch.float32} or not tensors.are_one(
+            inputs.devices
+        )
         if ctx.converts:
             places = zip(outputs, inputs.devices, table_of, strict=True)
             outputs = [out.to(device, anchors[table].dtype) for out, device, table in places]
@@ -91,7 +93,8 @@ class _Lookup(torch.autograd.Function):
         wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[3:])]
         trained = [t for t, yes in enumerate(accumulating_inputs(ctx, wanted)) if yes]
         if trained:
-            gradients = Gradients(batch, batch.native.counts, pooled.sums(grads))
+            sums = ctx.pending.client.transport.ready(pooled.sums(grads)).lasting()
+            gradients = Gradients(batch, batch.native.counts, sums)
             if len(trained) < len(anchors):
                 gradients = merged(
                     [gradients], [tables.tables[t] for t in trained], batch.world_size
@@ -100,7 +103,8 @@ class _Lookup(torch.autograd.Function):
         grad_weights = (
             weight_gradients(batch, rows, grads) if ctx.needs_input_grad[2] and rows else None
         )
-        return None, None, grad_weights, *marks.neutral_gradients(anchors, wanted)
+        zeros = zip(marks.neutral_gradients(anchors), wanted, strict=True)
+        return None, None, grad_weights, *[zero if yes else None for zero, yes in zeros]
 
 
 def _float32_gradients(

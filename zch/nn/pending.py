@@ -116,7 +116,7 @@ class PendingGradients:
             self._entries.append(_Entry(order, gradients))
             self._waiting.update(names)
             marks.mark_waiting(anchors)
-            marks.mark_overflow(self.anchors[name] for name in gradients.not_finite())
+            self._mark_overflow(gradients)
 
     def _begin_pass(self, device: torch.device) -> None:
         self.drop_zeroed()
@@ -135,14 +135,20 @@ class PendingGradients:
             )
         torch_internals.after_this_pass(self.mark_waiting)
 
+    def _waiting_anchors(self) -> list[torch.Tensor]:
+        return list(map(self.anchors.__getitem__, self._waiting))
+
     def mark_waiting(self) -> None:
-        marks.mark_waiting([self.anchors[name] for name in self._waiting])
+        marks.mark_waiting(self._waiting_anchors())
         for _, gradients in self._entries:
-            marks.mark_overflow(self.anchors[name] for name in gradients.not_finite())
+            self._mark_overflow(gradients)
+
+    def _mark_overflow(self, gradients: Gradients) -> None:
+        if not gradients.sums.finite:
+            marks.mark_overflow([self.anchors[name] for name in gradients.not_finite()])
 
     def drop_zeroed(self) -> None:
-        zeroed = marks.zeroed([self.anchors[name] for name in self._waiting])
-        if any(zeroed):
+        if self._waiting and any(zeroed := marks.zeroed(self._waiting_anchors())):
             self._keep_only(self._waiting.keys() - itertools.compress(self._waiting, zeroed))
 
     def _keep_only(self, names: Collection[str]) -> None:
@@ -209,7 +215,7 @@ def _after_step(optimizer: Any) -> None:
     """Some optimizers work in their gradients, as Nesterov's does, and all move the anchors."""
     if vars(optimizer).get("_zch_holds_anchors"):
         for pending in _all_pending:
-            marks.reset(pending.anchors.values())
+            marks.reset(list(pending.anchors.values()))
         _mark_all_waiting()
 
 

@@ -28,15 +28,13 @@ def accumulating_inputs(ctx: Any, wanted: Sequence[bool]) -> list[bool]:
 
     It does not under `autograd.grad` and `backward(inputs=...)`, which must not touch the rows.
     """
-
-    def accumulates(node: Any) -> bool:
+    found = list(wanted)
+    for at, (node, _) in enumerate(ctx.next_functions[-len(wanted) :]):
         try:
-            return torch._C._will_engine_execute_node(node)
+            found[at] = found[at] and torch._C._will_engine_execute_node(node)
         except RuntimeError:  # It refuses to say for a leaf whose gradient `autograd.grad` returns.
-            return False
-
-    edges = ctx.next_functions[-len(wanted) :]
-    return [yes and accumulates(node) for yes, (node, _) in zip(wanted, edges, strict=True)]
+            found[at] = False
+    return found
 
 
 def parameters_of(module: torch.nn.Module, names: Iterable[str]) -> list[torch.Tensor]:

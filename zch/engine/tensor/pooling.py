@@ -174,6 +174,8 @@ class DeviceSums(DeviceRows):
     def added_up(self) -> Sums:
         return self
 
+    lasting = added_up
+
     def divided(self, divisor: float) -> Sums:
         return DeviceSums(self._batch, self.tensor.div_(divisor))
 
