@@ -46,4 +46,6 @@ def parsed(kind: type[Message], data: bytes) -> Any:
         if not rest.HasField("rows"):  # Or its rows, as the later ones, would be the message's.
             return WithRows(rest, memoryview(data)[_ROWS_START : _ROWS_START + size])
     message: Any = kind.FromString(data)
-    return WithRows(message, message.rows)
+    rows = message.rows
+    message.ClearField("rows")  # Or they would count twice against a worker's bounds.
+    return WithRows(message, rows)
