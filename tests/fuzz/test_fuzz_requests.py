@@ -22,11 +22,14 @@ from request_samples import (
 
 from zch import limits
 from zch.checkpoint.reader import open_checkpoint
+from zch.core.change import Kind, share_of
 from zch.core.routing import buckets_of_rank
-from zch.shard.interface import Header, Kind, Missing, Version
+from zch.core.rows import Missing
+from zch.shard.interface import Header, Version
 
 # These have most of the fields, and so get more rounds.
 RICH = {"Open": 2, "Lookup": 2, "Prepare": 3, "PrepareBulk": 2, "PrepareRestore": 4, "Receive": 4}
+RICH |= {"LookupBatch": 2, "PrepareBatch": 5, "MeasureBatch": 2}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,10 @@ def contents_of(shard):
 def check_still_works(shard):
     """Commits what was staged, then trains, reads, and copies the records to another shard."""
     info = shard.describe()
-    shard.standing = dataclasses.replace(shard.standing, identity=IDENTITY)  # Receive sets it.
+    machine = shard.machine
+    machine.ownership = dataclasses.replace(
+        machine.ownership, identity=IDENTITY
+    )  # Receive sets it.
     shard.commit(reader_header(info.staged))
     info = shard.describe()
     if info.version.step < limits.MAX_CLOCK - 2:  # A restore may have used up the steps.
@@ -76,9 +82,9 @@ def check_still_works(shard):
         shard.claim(header, "the check")
         shard.prepare(header, step_of(Kind.UPDATE, version, info.state.tables.values()))
         shard.commit(header._replace(version=version))
-    ids = dict.fromkeys(info.state.tables, IDS)
-    for name, (rows, _) in shard.lookup(reader_header(), ids, Missing.INITIAL).tables.items():
-        assert rows.shape == (IDS.size, info.state.tables[name].dim)
+    share = share_of(dict.fromkeys(info.state.tables, IDS), shard.schema(reader_header()))
+    rows, _ = shard.lookup(reader_header(), share, Missing.INITIAL).found
+    assert rows.flat().size == IDS.size * sum(table.dim for table in info.state.tables.values())
     assert sum(t.bytes for t in shard.status(reader_header(), True).tables.values()) < MOST_BYTES
     assert digest_of(loaded_shard(*dump_of(shard)))[1:] == digest_of(shard)[1:]
 

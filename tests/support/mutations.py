@@ -15,6 +15,13 @@ TEXTS = [
     *["SGD", "Adam", "Normal", "I64", "F32", "U8", "BF16", "BOOL", "0", "structure", "cuda:0"],
     *["tensor", "array", "int", "float", "bytes", "dtype", "device", "size", "set", "counter"],
 ]
+# The arrays of a flat batch, by field.
+_FLAT_DTYPES = {
+    **dict.fromkeys(("tables", "ids"), "<i8"),
+    **dict.fromkeys(("dims", "sizes", "counts", "state_dims"), "<u4"),
+    **dict.fromkeys(("rows", "state"), "<f4"),
+    **dict.fromkeys(("lr", "momentum"), "<f8"),
+}
 _DEEP = "<nested beyond the recursion limit>"
 
 
@@ -99,7 +106,7 @@ def mutate_message(random, message):
     if not (fields := list(_fields(message))):
         return
     # Most changes to a header are refused at the door, and would hide the checks behind it.
-    weights = [4 if field.name in ("data", "tables_json") else 1 for _, field in fields]
+    weights = [4 if f.name in ("data", "tables_json") or _is_flat(f) else 1 for _, f in fields]
     owner, field = random.choices(fields, weights)[0]
     old = getattr(owner, field.name)
     if random.random() < 0.1:
@@ -112,6 +119,10 @@ def mutate_message(random, message):
         owner.ClearField(field.name)
     else:
         old.SetInParent()
+
+
+def _is_flat(field):
+    return field.type == field.TYPE_BYTES and field.name in _FLAT_DTYPES
 
 
 def _fields(message):
@@ -142,6 +153,8 @@ def _scalar(random, owner, field, old):
     if field.name == "data" and random.random() < 0.85:
         dtype = {owner.FLOAT32: "<f4", owner.UINT32: "<u4"}.get(owner.dtype, "<i8")
         return mutate_elements(random, old, dtype)
+    if _is_flat(field) and random.random() < 0.85:
+        return mutate_elements(random, old, _FLAT_DTYPES[field.name])
     match old:
         case bool():
             return not old

@@ -8,32 +8,35 @@ import inspect
 import numpy as np
 from fuzz_support import IDS, TABLES
 from zch_server.admission import Bounds, Call
-from zch_server.transfers import WorkerService
+from zch_server.resizing import ResizeSource
+from zch_server.service import Service
 
 from zch.checkpoint.commit import drafting
 from zch.checkpoint.root import CheckpointRoot
+from zch.core.change import TABLE_ARRAYS, Kind, TableChange, join_tables, share_of
 from zch.core.declarations import momentum_of, state_dim
-from zch.shard.interface import (
-    Change,
-    Header,
-    Kind,
-    Missing,
-    Redirect,
-    ResizeMessage,
-    Selection,
-    Step,
-    Version,
-)
-from zch.shard.served import ServedShard
-from zch.transport.grpc import codec
+from zch.core.rows import Missing
+from zch.core.schema import Schema
+from zch.engine.placement import place
+from zch.serving.requests import parse_request
+from zch.shard.interface import Header, Redirect, ResizeMessage, Selection, Step, Version
+from zch.shard.machine import StepMachine
+from zch.shard.shard import Shard
+from zch.tables import by_name
+from zch.transport.grpc import batch_codec, codec
 from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.array_codec import BFLOAT16, FLOAT32, put_array
 
 METHODS = pb.DESCRIPTOR.services_by_name["Shard"].methods_by_name
 IDENTITY = "the store"
 
 
+def empty_shard():
+    return Shard(StepMachine(0, 2, place("cpu", None)))
+
+
 def loaded_shard(state, chunks):
-    shard = ServedShard(0, 2)
+    shard = empty_shard()
     shard.start_from("", state, chunks)
     shard.open(IDENTITY, state.seed, {})
     return shard
@@ -53,22 +56,56 @@ def dump_of(shard):
     return stream.state, list(stream.items)
 
 
-def step_of(kind, version, tables):
+def changes_of(kind, tables):
     changes = {}
     for table in tables:
         ids = IDS[:1] if kind == Kind.ASSIGN and table.capacity else IDS
         values = np.full((ids.size, table.dim), 0.25, np.float32)
         if kind == Kind.UPDATE:
             counts = np.ones(ids.size, np.uint32)
-            changes[table.name] = Change(
+            changes[table.name] = TableChange(
                 ids, values, counts, None, 0.1, momentum_of(table.optimizer)
             )
         elif kind == Kind.REMOVE:
-            changes[table.name] = Change(ids)
+            changes[table.name] = TableChange(ids)
         elif not table.capacity:
             state = np.ones((ids.size, state_dim(table)), np.float32)
-            changes[table.name] = Change(ids, values, state=state)
-    return Step(kind, version, None, changes)
+            changes[table.name] = TableChange(ids, values, state=state)
+    return changes
+
+
+def step_of(kind, version, tables):
+    schema = Schema(by_name(tables), 0)
+    return Step(kind, version, None, join_tables(kind, changes_of(kind, tables), schema))
+
+
+def step_by_name(header, kind, version, streamed):
+    """In a stream, each table's arrays continue in a second message."""
+    seat = pb.Seat(trainers=1)
+    requests = [pb.PrepareRequest(header=header, version=version, kind=kind.name, seat=seat)]
+    for name, change in changes_of(kind, TABLES).items():
+        for lines in (slice(5), slice(5, None)) if streamed else [slice(None)]:
+            if lines.start:
+                requests[-1].more = True
+                requests.append(pb.PrepareRequest())
+            target = requests[-1].changes.add(table=name, lr=change.lr, momentum=change.momentum)
+            for field in TABLE_ARRAYS:
+                if (array := getattr(change, field)) is not None:
+                    put_array(getattr(target, field), array[lines])
+    return requests
+
+
+def step_as_batch(header, step, dtype, count):
+    """A stream of `count` messages, which cuts the arrays anywhere."""
+    (whole,) = batch_codec.encode_step(header, step, 0, dtype, 2**20)
+    first = pb.StepRequest.FromString(whole.SerializeToString())
+    arrays = first.batch.ids, first.rows, first.counts, first.state
+    requests = [first, *(pb.StepRequest() for _ in range(count - 1))]
+    for n, request in enumerate(requests):
+        pieces = (a[len(a) * n // count : len(a) * (n + 1) // count] for a in arrays)
+        request.batch.ids, request.rows, request.counts, request.state = pieces
+        request.more = n + 1 < count
+    return requests
 
 
 class Worker:
@@ -76,9 +113,9 @@ class Worker:
 
     def __init__(self, checkpoint, chunks, empty=False):
         self.checkpoint, self.state, self.chunks = checkpoint, checkpoint.state, chunks
-        self.shard = ServedShard(0, 2) if empty else loaded_shard(self.state, chunks)
+        self.shard = empty_shard() if empty else loaded_shard(self.state, chunks)
         root = CheckpointRoot(str(checkpoint.directory))
-        self.service = WorkerService(self.shard, Bounds.of(2**30), root=root)
+        self.service = Service.of_shard(self.shard, Bounds.of(2**30), root=root)
         self.header = Header(IDENTITY, 1, Version(0, 0, self.state.step))
         self._saves = contextlib.ExitStack()
         if not empty:
@@ -104,8 +141,14 @@ class Worker:
             case "Status":
                 return [pb.StatusRequest(header=header, with_tables=True)]
             case "Lookup":
-                ids, missing = {t.name: IDS for t in TABLES}, random.choice(list(Missing))
-                return [codec.encode_lookup_request(header, ids, missing)]
+                request = pb.LookupRequest(header=header, missing=random.choice(list(Missing)).name)
+                for table in TABLES:
+                    put_array(request.tables.add(name=table.name).ids, IDS)
+                return [request]
+            case "LookupBatch":
+                share = share_of({t.name: IDS for t in TABLES}, self.shard.schema(self.header))
+                missing, dtype = random.choice(list(Missing)), random.choice([FLOAT32, BFLOAT16])
+                return [batch_codec.encode_lookup_request(header, share, missing, dtype)]
             case "Dump":
                 table, buckets = random.choice([None, "adam"]), codec.encode_buckets(range(2))
                 since = None if table else random.choice([None, 1, self.state.step])
@@ -123,22 +166,26 @@ class Worker:
             case "Hold":
                 return [pb.HoldRequest(header=header, pause_seconds=1, seconds=0.001)]
             case "Receive":
-                return self._parcels()
+                return self._resize_messages()
             case "Move":
-                notice = Redirect(("127.0.0.1:1",), "the new store", self.header.version, 1)
-                where, ticket = codec.encode_notice(notice), self.shard.begin_move(self.header)
+                redirect = Redirect(("127.0.0.1:1",), "the new store", self.header.version, 1)
+                where = codec.encode_redirect(redirect)
+                ticket = ResizeSource(self.shard.machine).begin(self.header)
                 return [pb.MoveRequest(header=header, notice=where, ticket=ticket, tables=3)]
             case "Digest":
                 return [pb.DigestRequest(header=header)]
             case "Claim":
                 header.epoch += 1
                 return [pb.ClaimRequest(header=header, writer="the next")]
-            case "Prepare":
-                return list(codec.encode_step(header, step, 0, 2**20))
-            case "PrepareBulk" | "Measure":
-                if name == "Measure":
+            case "Prepare" | "PrepareBulk":
+                return step_by_name(header, step.kind, version, streamed=name == "PrepareBulk")
+            case "Measure":
+                return step_by_name(header, Kind.UPDATE, version, streamed=True)
+            case "PrepareBatch" | "MeasureBatch":
+                if name == "MeasureBatch":
                     step = step_of(Kind.UPDATE, step.version, TABLES)
-                return list(codec.encode_step(header, step, 0, 400))
+                dtype, count = random.choice([FLOAT32, BFLOAT16]), random.choice([1, 1, 3])
+                return step_as_batch(header, step, dtype, count)
             case "PrepareRestore":
                 return self._restore(header, random)
             case "Commit":
@@ -168,22 +215,26 @@ class Worker:
             codec.put_chunk(requests[-1].chunk, chunk)
         return [*requests, pb.RestoreRequest(end=pb.Done())]
 
-    def _parcels(self):
+    def _resize_messages(self):
         """A first round, a second that sends one bucket again, and the version."""
         again = [
             dataclasses.replace(chunk.within(range(1)), whole=np.arange(1))
             for chunk in self.chunks[-1:]
         ]
         items = [self.state, *self.chunks, self.state, *again, Version(2, 0, self.state.step)]
-        names = self.shard.standing.incarnation, IDENTITY, "the old store", "the writer"
-        return [codec.encode_parcel(ResizeMessage(*names, 1, *pair)) for pair in enumerate(items)]
+        names = self.shard.machine.ownership.incarnation, IDENTITY, "the old store", "the writer"
+        return [
+            codec.encode_resize_message(ResizeMessage(*names, 1, *pair))
+            for pair in enumerate(items)
+        ]
 
     def call(self, name, requests):
         """Several requests are one stream, or for a unary RPC one call each."""
         call = Call(self.service.lanes.writes, may_write=True)
         call.lane.enter(call)
+        parsed = (parse_request(type(r), r.SerializeToString()) for r in requests)
         try:
-            asyncio.run(self._call(METHODS[name], iter(requests), call))
+            asyncio.run(self._call(METHODS[name], parsed, call))
         finally:
             call.lane.leave(call)
 
@@ -192,7 +243,7 @@ class Worker:
             return next(requests, None)
 
         for request in [receive] if method.client_streaming else requests:
-            reply = getattr(self.service, method.name)(request, call)
+            reply = self.service.answers[method.name](request, call)
             if method.server_streaming:
                 async for part in reply:
                     part.SerializeToString()
