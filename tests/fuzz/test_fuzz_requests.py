@@ -70,10 +70,8 @@ def contents_of(shard):
 def check_still_works(shard):
     """Commits what was staged, then trains, reads, and copies the records to another shard."""
     info = shard.describe()
-    machine = shard.machine
-    machine.ownership = dataclasses.replace(
-        machine.ownership, identity=IDENTITY
-    )  # Receive sets it.
+    machine = shard.machine  # Receive sets another identity.
+    machine.ownership = dataclasses.replace(machine.ownership, identity=IDENTITY)
     shard.commit(reader_header(info.staged))
     info = shard.describe()
     if info.version.step < limits.MAX_CLOCK - 2:  # A restore may have used up the steps.

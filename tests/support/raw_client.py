@@ -8,6 +8,7 @@ import secrets
 
 import grpc
 import numpy as np
+import xxhash
 
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.shard_pb2_grpc import ShardStub
@@ -31,6 +32,36 @@ def pack(values, dtype):
 def unpack(array):
     dtype = _DTYPES[pb.Array.DType.Name(array.dtype)]
     return np.frombuffer(array.data, dtype).reshape(tuple(array.shape))
+
+
+def flat(values, dtype):
+    return np.asarray(values, dtype).tobytes()
+
+
+def batch_of(*tables):
+    """Each table is its name, its dim and its IDs."""
+    return pb.Batch(
+        tables=flat([xxhash.xxh64_intdigest(name.encode()) for name, _, _ in tables], "<u8"),
+        dims=flat([dim for _, dim, _ in tables], "<u4"),
+        sizes=flat([len(ids) for _, _, ids in tables], "<u4"),
+        ids=b"".join(flat(ids, "<i8") for _, _, ids in tables),
+    )
+
+
+def spoiled(request, path, value):
+    """A copy with one field changed, or cleared by None."""
+    target = copy = type(request).FromString(request.SerializeToString())
+    *parents, field = path.split(".")
+    for parent in parents:
+        target = getattr(target, parent)
+        target = target[0] if parent in ("changes", "tables") else target
+    if value is None:
+        target.ClearField(field)
+    elif isinstance(value, pb.Array | pb.Batch):
+        getattr(target, field).CopyFrom(value)
+    else:
+        setattr(target, field, value)
+    return copy
 
 
 def code_of(call, *arguments):
@@ -109,3 +140,36 @@ class RawClient:
         request = pb.LookupRequest(header=self.header(rank))
         request.tables.add(name="tally", ids=pack(self.owned(rank, ids), "INT64"))
         return request
+
+
+class RawBatchClient(RawClient):
+    """The same moves, with the calls that take a Batch."""
+
+    def next_version(self):
+        self.attempt += 1
+        return pb.Version(epoch=self.epoch, attempt=self.attempt, step=self.version.step + 1)
+
+    def next_step(self, ids):
+        version, requests = self.next_version(), []
+        for rank in self.ranks:
+            own = self.owned(rank, ids)
+            request = pb.StepRequest(
+                header=self.header(rank),
+                version=version,
+                kind="UPDATE",
+                batch=batch_of(("tally", 2, own)),
+                rows=flat(-np.ones((len(own), 2)), "<f4"),
+                counts=flat([1] * len(own), "<u4"),
+                lr=flat([1], "<f8"),
+                momentum=flat([0], "<f8"),
+            )
+            requests.append(request)
+        return requests
+
+    def prepare(self, requests, ranks=None):
+        for rank in self.ranks if ranks is None else ranks:
+            self.call(rank, "PrepareBatch", iter([requests[rank]]))
+
+    def lookup_request(self, rank, ids):
+        batch = batch_of(("tally", 2, self.owned(rank, ids)))
+        return pb.BatchLookupRequest(header=self.header(rank), batch=batch)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from processes import PATIENCE
-from raw_client import code_of, pack
+from raw_client import code_of, pack, spoiled
 from service_helpers import IDS, tallies
 
 from zch.transport.grpc import shard_pb2 as pb
@@ -45,21 +45,6 @@ STEP_FAULTS = [
     ("changes.lr", 1e300, INVALID),
     ("changes.momentum", 1.0, INVALID),
 ]
-
-
-def spoiled(request, path, value):
-    target = copy = type(request).FromString(request.SerializeToString())
-    *parents, field = path.split(".")
-    for parent in parents:
-        target = getattr(target, parent)
-        target = target[0] if parent in ("changes", "tables") else target
-    if value is None:
-        target.ClearField(field)
-    elif isinstance(value, pb.Array):
-        getattr(target, field).CopyFrom(value)
-    else:
-        setattr(target, field, value)
-    return copy
 
 
 @pytest.fixture(autouse=True)

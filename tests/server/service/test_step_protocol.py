@@ -2,11 +2,16 @@
 
 import pytest
 import torch
-from raw_client import code_of
+from raw_client import RawBatchClient, RawClient, code_of
 from service_helpers import IDS, count_up, tallies
 
 import zch
 from zch.transport.grpc import shard_pb2 as pb
+
+
+@pytest.fixture(params=[RawClient, RawBatchClient])
+def raw(request, addresses, closing):
+    return closing(request.param(addresses))
 
 
 def test_a_refusal_on_one_worker_changes_none(store, raw):

@@ -56,7 +56,8 @@ def test_health_and_reflection(raw):
     reflected = ProtoReflectionDescriptorDatabase(raw.channels[0])
     assert {"zch.v1.Shard", "grpc.health.v1.Health"} <= set(reflected.get_services())
     methods = reflected.FindFileContainingSymbol("zch.v1.Shard").service[0].method
-    assert {"Lookup", "Prepare", "Commit"} <= {method.name for method in methods}
+    names = {method.name for method in methods}
+    assert {"Lookup", "Prepare", "Commit", "LookupBatch", "PrepareBatch"} <= names
 
 
 @pytest.mark.parametrize("method", ["prepare", "commit", "lookup"])
@@ -97,4 +98,4 @@ def test_start_up_makes_two_calls_per_worker(count, addresses, calls, closing):
     assert len(store.tables) == len(TABLES) + count
     calls.clear()
     store.lookup({table.name: IDS for table in tables})
-    assert calls == ["Lookup"] * 3
+    assert calls == ["LookupBatch"] * 3

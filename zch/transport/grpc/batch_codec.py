@@ -143,7 +143,7 @@ def decode_step(pieces: Sequence[WithRows]) -> Step:
     lr = _array("lr", first.lr, "<f8", tables * updates)
     momentum = _array("momentum", first.momentum, "<f8", tables * updates)
     has_state = kind == Kind.ASSIGN and bool(first.state_dims)
-    state_dims = _array("state_dims", first.state_dims, "<i4", tables * has_state)
+    state_dims = _array("state_dims", first.state_dims, "<u4", tables * has_state)
     floats = int(share.sizes @ state_dims) if has_state else 0
     state = _array("state", b"".join([message.state for message in messages]), "<f4", floats)
 
@@ -151,5 +151,5 @@ def decode_step(pieces: Sequence[WithRows]) -> Step:
     if updates:
         change = change._replace(counts=counts, lr=lr, momentum=momentum)
     if has_state:
-        change = change._replace(state=state, state_dims=state_dims)
+        change = change._replace(state=state, state_dims=state_dims.view(np.int32))
     return codec.decode_step(first, change)
