@@ -46,6 +46,8 @@ def in_fleet(fleet: Survey, id_: int, table: str | None) -> dict[str, Any]:
         return report | _records(report["id"], StoreState(0, {}), table, ())
     if not owner.info.identity:
         raise OutOfStep(f"{owner.shard.name} owns ID {id_}, but {'; '.join(fleet.problems)}")
+    if owner.info.incarnation == REPLICA and not owner.info.takes_batches:
+        return report | _dumped_rows(report["id"], bucket, owner, _names(owner.info.state, table))
     if owner.info.incarnation == REPLICA:
         return report | _served_rows(report["id"], owner, owner.info.state, table)
     stream = owner.shard.dump(owner.header, Selection(None, range(bucket, bucket + 1)))
@@ -66,6 +68,22 @@ def _served_rows(id_: int, replica: Worker, state: StoreState, table: str | None
         for name, row, found in zip(names, by_table, flags, strict=False)
     }
     return {"step": version.step, "records": records}
+
+
+def _dumped_rows(id_: int, bucket: int, replica: Worker, names: list[str]) -> dict[str, Any]:
+    """The same from a replica that takes no batches, at the price of a call per table."""
+    records: dict[str, Any] = dict.fromkeys(names)
+    versions = {replica.shard.status(replica.header, with_tables=False).version}
+    for name in names:
+        selection = Selection(name, range(bucket, bucket + 1), weights_only=True)
+        with contextlib.closing(replica.shard.dump(replica.header, selection)) as stream:
+            versions.add(stream.version)
+            for chunk in stream.items:
+                for at in np.flatnonzero(chunk.ids == id_):
+                    records[name] = {"pending": False, "weights": _numbers(chunk.weights[at])}
+    if len(versions) > 1:
+        raise Unavailable(f"{replica.shard.name} moved to a newer save meanwhile; try again")
+    return {"step": versions.pop().step, "records": records}
 
 
 def _names(state: StoreState, table: str | None) -> list[str]:
