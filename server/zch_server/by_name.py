@@ -64,7 +64,7 @@ def decode_step(messages: Sequence[pb.PrepareRequest], schema: Schema) -> Step:
     kind = codec.decode_kind(messages[0].kind)
     changes = {name: TableChange.end_to_end(parts) for name, parts in pieces.items()}
     for name, joined in changes.items():
-        _check_shapes(kind, joined, find_table(schema.tables, name))
+        _check_change(kind, joined, find_table(schema.tables, name))
     return codec.decode_step(messages[0], join_tables(kind, changes, schema))
 
 
@@ -84,7 +84,7 @@ def _form(change: TableChange) -> object:
     return [None if a is None else a.shape[1:] for a in arrays], repr((change.lr, change.momentum))
 
 
-def _check_shapes(kind: Kind, change: TableChange, table: Table) -> None:
+def _check_change(kind: Kind, change: TableChange, table: Table) -> None:
     size, has_state = change.ids.size, kind == Kind.ASSIGN and change.state is not None
     shapes = {
         "values": None if kind == Kind.REMOVE else (size, table.dim),
@@ -95,3 +95,6 @@ def _check_shapes(kind: Kind, change: TableChange, table: Table) -> None:
         if getattr(getattr(change, field), "shape", None) != shape:
             wanted = "be left out" if shape is None else f"have shape {shape}"
             raise InvalidInput(f"table {table.name!r}: {field} must {wanted}")
+    if kind != Kind.UPDATE:  # Only an update's rates reach the batch, and its checks.
+        checks.real(f"table {table.name!r}: lr", change.lr, low=0)
+        checks.real(f"table {table.name!r}: momentum", change.momentum, low=0, below=1)

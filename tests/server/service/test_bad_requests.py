@@ -70,6 +70,13 @@ def test_steps(raw):
     assert code_of(raw.call, 0, "PrepareBulk", iter([spoiled(request, "more", True)])) != "OK"
 
 
+def test_rates_are_checked_also_where_they_play_no_part(raw):
+    removal = spoiled(raw.next_step([0])[0], "kind", pb.PrepareRequest.REMOVE)
+    removal = spoiled(spoiled(removal, "changes.values", None), "changes.counts", None)
+    for fault in [("changes.lr", math.inf), ("changes.momentum", 1.0)]:
+        assert code_of(raw.call, 0, "Prepare", spoiled(removal, *fault)) == INVALID, fault
+
+
 def test_lookups(raw):
     request = raw.lookup_request(1, IDS)
     for path, value, code in [
