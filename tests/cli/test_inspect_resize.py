@@ -6,8 +6,8 @@ import threading
 from inspection_support import TABLES, report_of, run, train, words_of
 
 import zch
-from zch.client.fleet import Fleet
 from zch.client.resize import resize
+from zch.transport.grpc.transport import GrpcTransport
 
 
 def check_absent(addresses, word, message):
@@ -29,8 +29,8 @@ def test_workers_being_filled_and_moved_ones_say_so_once(start_workers):
             reports.append(check_absent(new, "filling", "zch resize is filling"))
 
     with (
-        contextlib.closing(Fleet.dial(old, 30)) as source,
-        contextlib.closing(Fleet.dial(new, 30)) as target,
+        contextlib.closing(GrpcTransport(old, 30)) as source,
+        contextlib.closing(GrpcTransport(new, 30)) as target,
     ):
         resize(source, target, 5.0, look)
     assert (reports[0]["step"], reports[0]["workers"][0]["filling"]) == (None, True)

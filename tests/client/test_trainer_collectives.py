@@ -7,7 +7,7 @@ import torch
 from trainer_support import DIM, TABLES, outcomes, push, together
 
 import zch
-from zch.client import persistence
+from zch.client import saving
 
 
 def rows_of(ids):
@@ -56,7 +56,7 @@ def test_restore_takes_all_trainers_back_to_the_save(team, tmp_path):
 
 
 def test_a_save_may_outlast_the_timeout(team, tmp_path, monkeypatch):
-    timeout, save = 3, persistence.save
+    timeout, save = 3, saving.save
     stores = team(2, timeout=timeout)
 
     def slow_save(*arguments):
@@ -68,7 +68,7 @@ def test_a_save_may_outlast_the_timeout(team, tmp_path, monkeypatch):
         store.save(tmp_path / "slow")
         return zch.Store.load(tmp_path / "slow").digest()
 
-    monkeypatch.setattr(persistence, "save", slow_save)
+    monkeypatch.setattr(saving, "save", slow_save)
     assert together(stores, run) == [stores[0].digest()] * 2
 
 

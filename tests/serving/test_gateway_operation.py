@@ -12,8 +12,9 @@ from processes import PATIENCE, free_ports, served_address, wait_until
 
 import zch
 from zch.cli import gateway as command
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 from zch.serving.launch import local_workers
+from zch.transport.grpc.transport import GrpcTransport
 
 IDS = list(range(20))
 FEATURE = {"table": "user", "ids": IDS}
@@ -37,9 +38,9 @@ def test_it_outlives_its_workers_and_follows_a_new_store(tmp_path):
         with local_workers(2, port=port) as workers:
             wait_until(lambda: "no tables yet" in refusal(lookup, address, FEATURE)[1])
             assert tables_of(address) == (0, {})
-            fleet = Fleet.dial(addresses, PATIENCE)
-            assert [(info.identity, info.state) for info in fleet.describe()] == [("", None)] * 2
-            fleet.close()
+            session = Session(GrpcTransport(addresses, PATIENCE))
+            assert [(info.identity, info.state) for info in session.describe()] == [("", None)] * 2
+            session.transport.close()
             with zch.connect(addresses, TABLES, seed=9) as store:
                 for _ in range(3):
                     store.update({"user": (IDS, torch.ones(len(IDS), 3))})

@@ -16,8 +16,10 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519
 
 import zch
+from zch.core.change import share_of
+from zch.core.rows import Missing
+from zch.core.schema import Schema
 from zch.limits import MAX_REQUEST_BYTES
-from zch.shard.interface import Missing
 from zch.transport.grpc import credentials
 from zch.transport.grpc.remote import RemoteShard
 
@@ -83,5 +85,7 @@ def test_an_oversized_message_is_refused_unread(start_workers):
         channel.unary_unary("/grpc.health.v1.Health/Check")(bytes(MAX_REQUEST_BYTES * 9 // 8))
     assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     shard = RemoteShard(address, 30, credentials.Credentials())
+    ids = {"t": np.zeros(MAX_REQUEST_BYTES // 8 + 1, np.int64)}
+    share = share_of(ids, Schema({"t": zch.Table("t", 1)}, 0))
     with contextlib.closing(shard), pytest.raises(zch.InvalidInput, match="split the batch"):
-        shard.lookup(None, {"t": np.empty(MAX_REQUEST_BYTES // 8 + 1, np.int64)}, Missing.NO_ROWS)
+        shard.lookup(None, share, Missing.NO_ROWS)

@@ -13,8 +13,8 @@ from processes import PATIENCE, served_address
 
 import zch
 from zch.cli.common import client_options
-from zch.client.fleet import Fleet
 from zch.serving.access import Access
+from zch.transport.grpc.transport import GrpcTransport
 
 
 @pytest.fixture(scope="module")
@@ -102,9 +102,9 @@ def test_a_commands_flags(addresses, files):
     @click.command()
     @client_options
     def command(credentials):
-        fleet = Fleet.dial(addresses["mutual"], 60, credentials)
-        click.echo(fleet.describe()[0].world_size)
-        fleet.close()
+        transport = GrpcTransport(addresses["mutual"], 60, credentials)
+        click.echo(transport.shards[0].describe().world_size)
+        transport.close()
 
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options(files, "ca", "client").items()]
     assert CliRunner().invoke(command, flags).stdout == "1\n"

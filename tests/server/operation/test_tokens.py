@@ -6,11 +6,15 @@ import pytest
 import torch
 from operation_helpers import TABLE, channel_to, health_of, worker
 from processes import PATIENCE, served_address
+from raw_client import code_of
 from zch_server import worker as worker_module
 
 import zch
+from zch.core.change import Kind, join_tables
+from zch.core.rows import Missing
+from zch.core.schema import Schema
 from zch.serving.access import Access
-from zch.shard.interface import Header, Kind, Step
+from zch.shard.interface import Header, Step
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.remote import RemoteShard
@@ -45,6 +49,16 @@ def test_every_method_wants_the_token_but_health_does_not(address):
             call = channel.unary_stream(f"/zch.v1.Shard/{method.name}")
             assert call(b"", timeout=PATIENCE).code().name == "UNAUTHENTICATED"
     assert health_of(address) == "SERVING"
+
+
+def test_the_read_only_token_allows_just_what_the_proto_lists(address):
+    allowed, token = set(), [("authorization", f"Bearer {READ}")]
+    with channel_to(address) as channel:
+        for method in pb.DESCRIPTOR.services_by_name["Shard"].methods:
+            call = channel.unary_stream(f"/zch.v1.Shard/{method.name}")
+            if code_of(list, call(b"", timeout=PATIENCE, metadata=token)) != "PERMISSION_DENIED":
+                allowed.add(method.name)
+    assert allowed == {"Describe", "Open", "Status", "Lookup", "LookupBatch", "Dump", "Digest"}
 
 
 def test_the_variable_is_read_at_each_connect(address, monkeypatch):
@@ -106,10 +120,13 @@ def test_the_read_only_token_cannot_commit_a_staged_step(address):
     header = Header(info.identity, info.epoch + 1, info.version)
     staged = info.version._replace(epoch=header.epoch, step=info.version.step + 1)
     writer.claim(header, "writer")
-    writer.prepare(header, Step(Kind.UPDATE, staged, None, {}))
+    nothing = join_tables(Kind.UPDATE, {}, Schema({}, 0))
+    writer.prepare(header, Step(Kind.UPDATE, staged, None, nothing))
     assert reader.describe().staged == staged
     with pytest.raises(zch.Unavailable, match="no writer has committed"):
         reader.status(Header(info.identity, 0, staged), False)
+    with pytest.raises(zch.Unavailable, match="no writer has committed"):
+        reader.lookup(Header(info.identity, 0, staged), nothing.share, Missing.ZEROS)
     assert reader.describe().version == info.version
     assert writer.status(Header(info.identity, 0, staged), False).version == staged
     writer.close()

@@ -9,7 +9,7 @@ from processes import PATIENCE, free_ports
 from service_helpers import SEED, TABLES, count_up, tallies
 
 import zch
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 
 
 def test_addresses_in_any_order_or_in_one_text(store, addresses, closing):
@@ -87,13 +87,13 @@ def test_concurrent_connects_agree(start_workers, closing):
 
 
 def test_a_client_without_a_seed_adopts_that_of_a_faster_one(start_workers, closing, monkeypatch):
-    addresses, real = start_workers(1).addresses, Fleet.ranked
+    addresses, real = start_workers(1).addresses, Session.ranked
 
-    def overtaken(fleet):
-        infos = real(fleet)
+    def overtaken(session):
+        infos = real(session)
         monkeypatch.undo()
         zch.connect(addresses, TABLES, seed=SEED).close()
         return infos
 
-    monkeypatch.setattr(Fleet, "ranked", overtaken)
+    monkeypatch.setattr(Session, "ranked", overtaken)
     assert closing(zch.connect(addresses)).seed == SEED

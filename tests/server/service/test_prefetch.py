@@ -27,8 +27,8 @@ def store(request, start_workers):
 @pytest.fixture
 def slow_lookups(monkeypatch):
     """So that a write which did not wait would come first."""
-    lookup = reads.lookup_distinct
-    monkeypatch.setattr(reads, "lookup_distinct", lambda *a: time.sleep(0.02) or lookup(*a))
+    lookup = reads.lookup
+    monkeypatch.setattr(reads, "lookup", lambda *a: time.sleep(0.02) or lookup(*a))
 
 
 def test_no_write_overtakes_a_prefetch(store, slow_lookups, tmp_path):
@@ -125,8 +125,13 @@ def test_a_child_forked_during_a_prefetch_has_its_rows_and_can_write(slow_lookup
 
 
 def test_stuck_prefetches_hold_up_no_other_store(monkeypatch):
-    released, lookup = threading.Event(), reads.lookup_distinct
-    monkeypatch.setattr(reads, "lookup_distinct", lambda *a: released.wait(60) and lookup(*a))
+    released, lookup = threading.Event(), reads.lookup
+
+    def stuck_on_two_shards(session, batch, missing):
+        assert batch.world_size == 1 or released.wait(60)
+        return lookup(session, batch, missing)
+
+    monkeypatch.setattr(reads, "lookup", stuck_on_two_shards)
     stuck, other = zch.Store(TABLES, world_size=2), zch.Store(TABLES)
     waiting = [stuck.prefetch({"user": [1]}) for _ in range(8)]
     rows = other.prefetch({"user": [1]}).result(timeout=30)["user"]

@@ -109,7 +109,7 @@ def test_a_lookup_cannot_take_the_writer_back_a_step(store, monkeypatch):
 
     def lookup(*arguments):
         reply = real(*arguments)
-        return type(reply)(Preempted(*reply.version), reply.tables)
+        return type(reply)(Preempted(*reply.version), reply.found)
 
     monkeypatch.setattr(RemoteShard, "lookup", lookup)
     store.lookup({"tally": [0]})
