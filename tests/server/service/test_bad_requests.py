@@ -4,7 +4,7 @@ import math
 
 import pytest
 from processes import PATIENCE
-from raw_client import code_of, pack
+from raw_client import code_of, pack, spoiled
 from service_helpers import IDS, tallies
 
 from zch.transport.grpc import shard_pb2 as pb
@@ -47,21 +47,6 @@ STEP_FAULTS = [
 ]
 
 
-def spoiled(request, path, value):
-    target = copy = type(request).FromString(request.SerializeToString())
-    *parents, field = path.split(".")
-    for parent in parents:
-        target = getattr(target, parent)
-        target = target[0] if parent in ("changes", "tables") else target
-    if value is None:
-        target.ClearField(field)
-    elif isinstance(value, pb.Array):
-        getattr(target, field).CopyFrom(value)
-    else:
-        setattr(target, field, value)
-    return copy
-
-
 @pytest.fixture(autouse=True)
 def nothing_changes(raw, reader):
     raw.claim()
@@ -83,6 +68,13 @@ def test_steps(raw):
     misrouted.header.buckets.stop = 512
     assert code_of(raw.call, 1, "Prepare", misrouted) == INVALID
     assert code_of(raw.call, 0, "PrepareBulk", iter([spoiled(request, "more", True)])) != "OK"
+
+
+def test_rates_are_checked_also_where_they_play_no_part(raw):
+    removal = spoiled(raw.next_step([0])[0], "kind", pb.PrepareRequest.REMOVE)
+    removal = spoiled(spoiled(removal, "changes.values", None), "changes.counts", None)
+    for fault in [("changes.lr", math.inf), ("changes.momentum", 1.0)]:
+        assert code_of(raw.call, 0, "Prepare", spoiled(removal, *fault)) == INVALID, fault
 
 
 def test_lookups(raw):
