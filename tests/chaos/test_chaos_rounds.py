@@ -6,6 +6,7 @@ from pathlib import Path
 
 from chaos_plan import plan_of
 
+RUN_CHAOS = Path(__file__).parents[1] / "support" / "run_chaos.py"
 SEEDS = (2, 84, 91, 179, 197)
 KINDS = [
     "kill worker: before prepare",
@@ -48,7 +49,7 @@ def test_the_seeds_cover_the_kinds_of_fault():
 
 def test_each_round_ends_with_the_reference_digest():
     # A process has one fork server, and ours needs other imports than the checkpoint tests'.
-    command = [sys.executable, Path(__file__).with_name("run_chaos.py"), *map(str, SEEDS)]
+    command = [sys.executable, RUN_CHAOS, *map(str, SEEDS)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     assert f"{len(SEEDS)} of {len(SEEDS)} rounds" in run.stdout

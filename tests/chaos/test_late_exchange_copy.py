@@ -16,12 +16,12 @@ async def share(notes):
 @pytest.mark.parametrize("rank_waiting", [0, 1])
 def test_a_late_copy_neither_takes_the_rank_nor_gives_its_note(rank_waiting):
     async def run():
-        meetings = Rendezvous()
+        rendezvous = Rendezvous()
 
         def attend(rank, number):
             note = f"{number} of rank {rank}"
             return asyncio.create_task(
-                meetings.attend("t", TrainerRank(rank, 2), note, note, 5, share)
+                rendezvous.attend("t", TrainerRank(rank, 2), note, note, 5, share)
             )
 
         for number in range(3):

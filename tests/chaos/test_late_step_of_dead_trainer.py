@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import zch
+from zch.store import client_of
 
 TABLES = [zch.Table("t", 2)]
 BATCH = {"t": (torch.arange(50), torch.ones(50, 2))}
@@ -16,7 +17,7 @@ def test_the_successor_is_told_rather_than_apply_the_batch_twice(start_workers):
     on_its_way = []
 
     with zch.connect(addresses, TABLES) as dead, zch.connect(addresses) as successor:
-        slow = dead._fleet.shards[1]
+        slow = client_of(dead).transport.shards[1]
 
         def die(*request, prepare=slow.prepare):
             on_its_way.append(functools.partial(prepare, *request))

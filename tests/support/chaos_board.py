@@ -21,7 +21,8 @@ PRELOADED = [
     "zch.cli.resize",
     "zch.nn.collection",
     "zch.nn.optimizer",
-    "zch.client.connection",
+    "zch.store",
+    "zch.transport.grpc.transport",
     "zch_server.main",
 ]
 
@@ -50,9 +51,11 @@ class Board:
         self._passed[number] += 1
         return self._passed[number] > fault.skips
 
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the round has stalled"
-        time.sleep(0.01)
+    def wait_for(self, condition):
+        """On a busy machine a round is slow. It has stalled only if no step or fault comes."""
+        seen, deadline = None, 0.0
+        while not condition():
+            if (progress := (self.furthest.value, sum(self.fired))) != seen:
+                seen, deadline = progress, time.monotonic() + PATIENCE
+            assert time.monotonic() < deadline, "the round has stalled"
+            time.sleep(0.01)

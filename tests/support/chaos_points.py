@@ -14,8 +14,10 @@ from zch.core.records import Chunk
 from zch.shard.events import Committed
 from zch.shard.interface import Version
 
-SHARD = "zch.shard.local:LocalShard."
-SERVED = "zch.shard.served:ServedShard."
+SHARD = "zch.shard.shard:Shard."
+MACHINE = "zch.shard.machine:StepMachine."
+SOURCE = "zch_server.resizing:ResizeSource."
+TARGET = "zch_server.resizing:ResizeTarget."
 REMOTE = "zch.transport.grpc.remote:RemoteShard."
 RECORD = "zch_server.journal.journal:Journal.record"
 FOLDER = "zch_server.journal.folder:"
@@ -32,12 +34,12 @@ class Point(NamedTuple):
     during: str | None = None
 
 
-def is_serving(shard):
-    return shard.journal is not None and not shard._is_being_filled
+def is_serving(machine):
+    return machine.journal is not None and not machine.is_being_filled
 
 
-def is_arriving(shard):
-    return shard.journal is not None and shard._is_being_filled
+def is_arriving(machine):
+    return machine.journal is not None and machine.is_being_filled
 
 
 def second_is(kind):
@@ -45,7 +47,7 @@ def second_is(kind):
 
 
 def carries(kind):
-    return lambda _, parcel: isinstance(parcel.item, kind)
+    return lambda _, message: isinstance(message.item, kind)
 
 
 WORKER = {
@@ -53,9 +55,9 @@ WORKER = {
     "before prepare": Point(SHARD + "prepare", "before"),
     "mid-append": Point("zch_server.journal.journal:write_entry", "torn"),
     "after prepare": Point(SHARD + "prepare", "after"),
-    "before commit": Point(SHARD + "_commit_staged", "before", is_serving),
+    "before commit": Point(MACHINE + "commit_staged", "before", is_serving),
     "mid-commit": Point(RECORD, "after", second_is(Committed)),
-    "after commit": Point(SHARD + "_commit_staged", "after", is_serving),
+    "after commit": Point(MACHINE + "commit_staged", "after", is_serving),
     "before a meeting is logged": Point(RECORD, "before", second_is(Met), "team"),
     "after a meeting is logged": Point(RECORD, "after", second_is(Met), "team"),
     "compaction, new log": Point(
@@ -67,9 +69,9 @@ WORKER = {
     "compaction, before sweep": Point(
         FOLDER + "Folder.sweep", "before", lambda _, number: number > 1, "compaction"
     ),
-    "mid-recovery": Point(SERVED + "_replay", "after", second_is(Committed), "recovery"),
+    "mid-recovery": Point("zch_server.replay:_apply", "after", second_is(Committed), "recovery"),
     "mid-restore": Point(RECORD, "after", needs="restore", during="restore"),
-    "restore staged": Point(SHARD + "_stage_contents", "after", needs="restore", during="restore"),
+    "restore staged": Point(MACHINE + "stage_tables", "after", needs="restore", during="restore"),
 }
 TRAINER = {
     "after claim": Point(REMOTE + "claim", "after", needs="start leader"),
@@ -84,24 +86,24 @@ for save in ("full save", "delta save"):
     WORKER[f"{save}, streaming"] = Point(SEND_CHUNK, "after", needs="no-root", during=save)
     WORKER[f"{save}, writing"] = Point(SEAL, "before", needs="root", during=save)
     TRAINER[f"{save}, writing"] = Point(
-        "zch.client.persistence:_Files._finish", "after", needs="leader", during=save
+        "zch.client.saving:_finish", "after", needs="leader", during=save
     )
     TRAINER[f"{save}, before rename"] = Point("os:replace", "before", needs="leader", during=save)
     TRAINER[f"{save}, published"] = Point(PUBLISH, "after", needs="leader", during=save)
 
 _resizing = functools.partial(Point, needs="resize", during="resize")
 OLD_WORKER = {
-    "resize, ticket given": _resizing(SERVED + "begin_move", "after", needs="resize leader"),
+    "resize, ticket given": _resizing(SOURCE + "begin", "after", needs="resize leader"),
     "resize, mid-copy": _resizing(SEND_CHUNK, "after"),
-    "resize, before switch": _resizing(SERVED + "move", "before"),
+    "resize, before switch": _resizing(SOURCE + "move", "before"),
     "resize, after switch": _resizing(
         RECORD, "after", lambda _, event: bool(getattr(event, "moved", None))
     ),
 }
 NEW_WORKER = {
-    "resize, mid-copy": _resizing(SERVED + "receive", "after", carries(Chunk)),
-    "resize, before switch": _resizing(SERVED + "receive", "after", carries(Version)),
-    "resize, after switch": Point(SHARD + "_commit_staged", "before", is_arriving, "resize"),
+    "resize, mid-copy": _resizing(TARGET + "receive", "after", carries(Chunk)),
+    "resize, before switch": _resizing(TARGET + "receive", "after", carries(Version)),
+    "resize, after switch": Point(MACHINE + "commit_staged", "before", is_arriving, "resize"),
 }
 COMMAND = {
     "mid-copy": _resizing(REMOTE + "receive", "after", carries(Chunk)),

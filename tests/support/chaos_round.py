@@ -26,7 +26,6 @@ from chaos_board import (
     SWITCH_BY,
     SWITCH_FROM,
     Board,
-    wait_for,
 )
 from chaos_plan import Plan
 from chaos_proxy import Proxy
@@ -86,7 +85,7 @@ class Round(contextlib.ExitStack):
         self._old = self._start_workers("worker", "proxy", self.plan.workers)
         self._new = self._start_workers("new worker", "new proxy", self.plan.new_workers)
         self._start_trainers(restore=False)
-        wait_for(self._supervise)
+        self.board.wait_for(self._supervise)
         digests = json.loads((self.folder / "digests.json").read_text())
         return {int(step): digest for step, digest in digests.items()}
 
@@ -217,7 +216,7 @@ def _resize(board, flags):
         """So that there are steps to catch up with, and others race the switch."""
         original(*args)
         board.step_limit.value = SWITCH_BY
-        wait_for(lambda: board.furthest.value >= SWITCH_FROM)
+        board.wait_for(lambda: board.furthest.value >= SWITCH_FROM)
 
     chaos_points.wrap("zch.client.resize:_Move._catch_up", catch_up)
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a kill would leave behind.

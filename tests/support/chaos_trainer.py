@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import torch
-from chaos_board import ACTIVITIES, FULL_SAVES, SAVE_EVERY, STEPS, wait_for
+from chaos_board import ACTIVITIES, FULL_SAVES, SAVE_EVERY, STEPS
 
 import zch
 from zch.checkpoint.manifest import MANIFEST
@@ -53,7 +53,7 @@ def train(board, plan, rank, addresses, folder, restore):
                 digests[step] = store.digest()
         begin("step")
         if step < STEPS:
-            wait_for(lambda step=step: step < board.step_limit.value)
+            board.wait_for(lambda step=step: step < board.step_limit.value)
             _take_step(store, rows, optimizer, plan, rank, step)
     if rank == 0:
         if not plan.faults:
