@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,8 +9,10 @@ import numpy as np
 import xxhash
 
 from zch.checkpoint.files import as_path
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import MANIFEST, Manifest
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
+from zch.checkpoint.storage import Files
 from zch.core.declarations import without_lr
 from zch.core.digest import canonical_json
 from zch.core.records import Chunk
@@ -32,9 +33,14 @@ class Follower:
     """`guard` wraps each stream of chunks, and may raise to end a load."""
 
     def __init__(
-        self, replica: Replica, path: str, guard: Callable[[Iterable[Chunk]], Iterator[Chunk]]
+        self,
+        replica: Replica,
+        path: str,
+        guard: Callable[[Iterable[Chunk]], Iterator[Chunk]],
+        files: Files = LOCAL,
     ) -> None:
         self._replica, self._directory, self._guard = replica, as_path(path), guard
+        self._files = files
         self._loaded: Manifest | None = None
         self._seen: object = None
         self._outpaced, self._load_seconds = False, 0.0
@@ -54,7 +60,7 @@ class Follower:
     def poll(self) -> bool:
         """Whether it took a new save. One that cannot be read leaves the replica as it was."""
         self._replica.forget_overdue()
-        if self._signature() == self._seen and time.monotonic() < self._retry_at:
+        if self._stamp() == self._seen and time.monotonic() < self._retry_at:
             self._outpaced = False
             return False
         try:
@@ -67,8 +73,8 @@ class Follower:
             return False
 
     def load(self) -> bool:
-        self._seen, began = self._signature(), time.monotonic()
-        with open_checkpoint(self._directory) as checkpoint:
+        self._seen, began = self._stamp(), time.monotonic()
+        with open_checkpoint(self._directory, self._files) as checkpoint:
             manifest, whole = checkpoint.manifest, self._replica.is_whole
             news = not (whole and self._loaded and self._loaded.checksum == manifest.checksum)
             if news and not (whole and self._amend(checkpoint)):
@@ -76,7 +82,7 @@ class Follower:
                 self._replica.replace(_label(manifest), manifest.state, chunks, _GRACE_SECONDS)
         self._loaded = manifest
         self._retry_at, self._retry_seconds = float("inf"), _POLL_SECONDS
-        self._outpaced = self._signature() != self._seen
+        self._outpaced = self._stamp() != self._seen
         if news:
             seconds = self._load_seconds = round(time.monotonic() - began, 3)
             logs.event(logging.INFO, "checkpoint loaded", step=manifest.state.step, seconds=seconds)
@@ -97,12 +103,11 @@ class Follower:
         replica.amend(_label(manifest), manifest.state, chunks, _GRACE_SECONDS)
         return True
 
-    def _signature(self) -> object:
+    def _stamp(self) -> object:
         try:
-            found = os.stat(self._directory / MANIFEST)
+            return self._files.stamp(self._directory / MANIFEST)
         except OSError as error:
             return error.errno
-        return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
 
 
 def _label(manifest: Manifest) -> Version:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from zch import checks
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.root import CheckpointRoot
 from zch.checkpoint.writer import write_shard
@@ -88,7 +89,7 @@ class TransferCalls:
                 finally:
                     if abandoned:  # The caller may have swept its directory already.
                         with contextlib.suppress(OSError):
-                            path.unlink()
+                            LOCAL.delete(path)
 
             writing = asyncio.get_running_loop().run_in_executor(self._save_pool, write)
             try:

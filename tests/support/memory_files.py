@@ -75,6 +75,11 @@ class MemoryFiles:
     def size(self, path):
         return len(self.contents[path]) if path in self.contents else None
 
+    def stamp(self, path):
+        if path not in self.contents:
+            raise _error(errno.ENOENT, path)
+        return bytes(self.contents[path])
+
     def exists(self, path):
         return path in self.contents or path in self.directories
 

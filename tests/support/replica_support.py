@@ -2,14 +2,15 @@
 
 from churn import store_over
 from zch_server.follower import Follower
+from zch_server.replica import Replica
 
-from zch.shard.replica import Replica
+from zch.checkpoint.local import LOCAL
 
 
-def following(path, world_size, dtype="float32", max_memory=None):
+def following(path, world_size, dtype="float32", max_memory=None, files=LOCAL):
     """A store over replicas, and their followers."""
     replicas = [Replica(rank, world_size, dtype, max_memory) for rank in range(world_size)]
-    followers = [Follower(replica, str(path), iter) for replica in replicas]
+    followers = [Follower(replica, str(path), iter, files) for replica in replicas]
     for follower in followers:
         follower.load()
     return store_over(replicas, timeout=5), followers

@@ -61,6 +61,10 @@ class LocalFiles:
     def size(self, path: Path) -> int | None:
         return path.stat().st_size if path.is_file() else None
 
+    def stamp(self, path: Path) -> object:
+        found = path.stat()
+        return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
     def exists(self, path: Path) -> bool:
         return os.path.lexists(path)
 

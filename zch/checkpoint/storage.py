@@ -43,6 +43,9 @@ class Files(Protocol):
     def size(self, path: Path) -> int | None:
         """None unless `path` is a regular file."""
 
+    def stamp(self, path: Path) -> object:
+        """Differs from an earlier stamp once the file has been written to or replaced."""
+
     def exists(self, path: Path) -> bool:
         """Whether anything has that name, even a link that leads nowhere."""
 

@@ -119,7 +119,7 @@ class Journal:
         self._most_backlog = self._compact_at or max(_LEAST_LOG_BYTES, _LOG_FACTOR * held_bytes)
         return self._is_long and not (self._compacting or self._torn or self._closing)
 
-    def compact(self, standing: Ownership, stream: Stream[Chunk]) -> None:
+    def compact(self, ownership: Ownership, stream: Stream[Chunk]) -> None:
         with self._appending:
             number, self.backlog = self._number + 1, 0
             try:
@@ -131,14 +131,14 @@ class Journal:
                 self._folder.discard_log(number)
                 logs.event(logging.ERROR, "journal not compacted", reason=str(error))
                 return
-            thread = threading.Thread(target=self._write_snapshot, args=(number, standing, stream))
+            thread = threading.Thread(target=self._write_snapshot, args=(number, ownership, stream))
             self._compaction = thread, stream
             thread.start()
 
-    def _write_snapshot(self, number: int, standing: Ownership, stream: Stream[Chunk]) -> None:
+    def _write_snapshot(self, number: int, ownership: Ownership, stream: Stream[Chunk]) -> None:
         began = time.monotonic()
         try:
-            size = self._folder.create(SNAPSHOT, number, rebuilding(standing, stream))
+            size = self._folder.create(SNAPSHOT, number, rebuilding(ownership, stream))
             self._folder.sweep(number)
         except ZchError as error:
             if not self._closing:  # The older snapshot and its logs still hold everything.

@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 from churn import IDS, SEED, TABLES, embedded, rows_of, store_over, train
+from memory_files import MemoryFiles
 from replica_support import following, same_exports
 
 import zch
 from zch.checkpoint.reshard import reshard
+from zch.store import client_of
 
 ADDED = zch.Table("added", 7)
 
@@ -50,7 +52,7 @@ def test_a_lookup_sees_the_save_before_until_the_last_replica_has_the_new(
         before, after = rows_of(store), rows_of(expected)
         for follower in followers:
             assert rows_of(store) == before
-            assert rows_of(store_over(store._fleet.shards)) == before  # A new client.
+            assert rows_of(store_over(client_of(store).transport.shards)) == before  # A new client.
             assert follower.poll()
             assert not follower.poll()
         assert rows_of(store) == after
@@ -69,6 +71,19 @@ def test_a_replica_may_lag_by_several_deltas(tmp_path):
         assert rows_of(store) == before
         assert store.contains("adam", IDS).equal(known)
     assert slow.poll()
+    assert rows_of(store) == rows_of(trained)
+
+
+def test_a_replica_follows_through_files_alone(tmp_path):
+    trained, files = embedded(3), MemoryFiles()
+    on_disk, in_memory = tmp_path / "ckpt", tmp_path / "nowhere"
+    trained.save(on_disk)
+    files.copy_in(on_disk, in_memory)
+    store, (follower,) = following(in_memory, 1, files=files)
+    assert not follower.poll()
+    train(trained, 6).save(on_disk, delta=True)
+    files.copy_in(on_disk, in_memory)
+    assert follower.poll()
     assert rows_of(store) == rows_of(trained)
 
 

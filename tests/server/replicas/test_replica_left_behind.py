@@ -6,6 +6,7 @@ from replica_support import following
 from zch_server import follower as follower_module
 
 import zch
+from zch.store import client_of
 
 
 @pytest.mark.parametrize("delta", [True, False])
@@ -42,6 +43,6 @@ def test_with_no_shared_save_the_error_names_the_slowest(tmp_path, monkeypatch):
     train(trainer, 3).save(tmp_path, delta=True)
     assert healthy.poll()
     assert not healthy.poll()  # It forgets the save before, for which no one has asked.
-    store._fleet.timeout = 0.2
+    client_of(store).transport.timeout = 0.2
     with pytest.raises(zch.Unavailable, match="shard 0 is at step 2; see its log"):
         rows_of(store)
