@@ -8,10 +8,13 @@ from checkpoint_support import TABLES, delta_paths, digest_at, litter, shard_pat
 
 import zch
 from zch.checkpoint.commit import drafting
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.reader import Checkpoint
-from zch.client import persistence
 from zch.errors import NotShared
 from zch.serving.launch import local_workers
+from zch.shard import streams
+from zch.shard.interface import FileOrder
+from zch.store import client_of
 from zch.transport.grpc.remote import RemoteShard
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -39,8 +42,13 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def no_records_here(monkeypatch):
-    for name in ("dump", "prepare_restore"):
-        monkeypatch.delattr(RemoteShard, name)
+    monkeypatch.delattr(RemoteShard, "dump")
+    monkeypatch.delattr("zch.transport.grpc.remote._restore_requests")
+
+
+def ask_to_write(store, file):
+    order = FileOrder(lambda: file, None, None, LOCAL)
+    client_of(store).transport.read(lambda shard, header: shard.save(header, order))
 
 
 @pytest.mark.parametrize("path", ["{}/root/a/b", "root/relative", "in/linked", "root-not/../in/up"])
@@ -69,11 +77,11 @@ def test_outside_the_root_the_client_streams(served, path):
 @pytest.mark.parametrize("way", ["root-not", "root/out", "root/../root-not", "root/loop/../out"])
 def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
     monkeypatch.setattr("zch.transport.grpc.remote._wire_path", str)
-    fleet, real, named = served.store._fleet, served.home / "root-not/d", served.home / way / "d"
+    real, named = served.home / "root-not/d", served.home / way / "d"
     with drafting(real) as draft:
         name = draft.shard_paths(1)[0].name
         with pytest.raises(NotShared, match="--checkpoint-root"):
-            fleet.read(lambda shard, header: shard.save(header, lambda: named / name, None, None))
+            ask_to_write(served.store, named / name)
         assert not (real / name).exists()
 
 
@@ -81,7 +89,7 @@ def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
 def test_a_worker_writes_only_what_a_save_has_announced(served, name):
     file = served.root / "announced" / name
     with drafting(file.parent), pytest.raises(NotShared, match="no save"):
-        served.store._fleet.read(lambda shard, h: shard.save(h, lambda: file, None, None))
+        ask_to_write(served.store, file)
     assert not file.exists()
 
 
@@ -106,8 +114,8 @@ def test_damage_that_a_worker_finds_changes_nothing(served, no_records_here):
 
 
 def test_the_read_only_token_makes_no_worker_write(served, monkeypatch):
-    written, write = [], persistence.write_shard
-    monkeypatch.setattr(persistence, "write_shard", lambda *a: written.append(a[0]) or write(*a))
+    written, write = [], streams.write_shard
+    monkeypatch.setattr(streams, "write_shard", lambda *a: written.append(a[0]) or write(*a))
     with zch.connect(served.addresses, token=READ) as reader:
         reader.save(path := served.root / "by a reader")
     assert (sorted(written), digest_at(path)) == (shard_paths(path), served.store.digest())

@@ -5,9 +5,10 @@ import functools
 import numpy as np
 
 import zch
-from zch.client.fleet import Fleet
+import zch.store
+from zch.client.client import Client
 from zch.core.routing import buckets_of
-from zch.shard.interface import TrainerRank
+from zch.transport.transport import Transport
 
 SEED = 11
 TABLES = [
@@ -61,7 +62,6 @@ def rows_of(store):
 
 def store_over(shards, tables=(), seed=None, timeout=60):
     """A store whose shards are these objects of this process."""
-    fleet, store = Fleet(shards, timeout), zch.Store.__new__(zch.Store)
-    fleet.open({table.name: table for table in tables}, seed)
-    store._attach(fleet, TrainerRank())
-    return store
+    client = Client(Transport(shards, timeout))
+    client.session.open({table.name: table for table in tables}, seed)
+    return zch.store.store_over(client, zch.Store)

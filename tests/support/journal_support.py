@@ -11,7 +11,9 @@ from zch_server.journal.journal import Journal
 from zch_server.startup import fill
 
 from zch.checkpoint.files import File
-from zch.shard.served import ServedShard
+from zch.engine.placement import place
+from zch.shard.machine import StepMachine
+from zch.shard.shard import Shard
 
 
 class Worker:
@@ -42,7 +44,7 @@ class Worker:
 @contextlib.contextmanager
 def journalled(directory, rank=0, world_size=1, compact_at=None, max_memory=None):
     """What a worker holds when it begins to serve. Leaving adds nothing to the log."""
-    shard = ServedShard(rank, world_size, max_memory=max_memory)
+    shard = Shard(StepMachine(rank, world_size, place("cpu", None), max_memory))
     journal = Journal(Folder(directory, rank, world_size, False), False, compact_at)
     with contextlib.closing(journal):
         fill(shard, None, journal, lambda: False)

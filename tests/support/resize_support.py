@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from processes import PATIENCE
 
 from zch.cli.main import main
-from zch.client.fleet import Fleet
 from zch.client.resize import resize
+from zch.transport.grpc.transport import GrpcTransport
 
 _DYING = """
 import os, signal, sys
@@ -53,8 +53,8 @@ def move(old, new, meanwhile, timeout=PATIENCE):
             meanwhile()
 
     with (
-        contextlib.closing(Fleet.dial(old, PATIENCE)) as source,
-        contextlib.closing(Fleet.dial(new, timeout)) as target,
+        contextlib.closing(GrpcTransport(old, PATIENCE)) as source,
+        contextlib.closing(GrpcTransport(new, timeout)) as target,
     ):
         outcome = resize(source, target, 5.0, progress)
     assert first.locked()

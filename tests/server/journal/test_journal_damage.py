@@ -16,7 +16,7 @@ def directory(tmp_path):
     """A snapshot of step 1, and a log of steps 2 to 5."""
     with journalled(tmp_path, compact_at=1) as shard:
         train(store_over([shard], TABLES, SEED), 1)
-        wait_until(lambda: shard.journal.compactions)
+        wait_until(lambda: shard.machine.journal.compactions)
     with journalled(tmp_path) as shard:
         train(store_over([shard]), 5)
     return tmp_path

@@ -10,6 +10,7 @@ from journal_support import Worker, entries_of, files_of, journalled, newest
 from processes import wait_until
 
 import zch
+from zch.store import client_of
 
 
 def bytes_in(directory):
@@ -82,7 +83,7 @@ def test_a_commit_that_did_not_fit_is_kept_before_a_later_event(tmp_path):
         with files_limited((prepared + committed) // 2, worker.process.pid):
             train(store, 3)
         assert entries_of(newest(tmp_path / "j", "log"))[-1][0] == "prepared"
-        store._writer._commit = None
+        client_of(store)._writer._commit = None
         with pytest.raises(TypeError):  # The trainer dies with its restore prepared.
             store.restore(tmp_path / "ckpt")
     with journalled(tmp_path / "j") as shard:
@@ -98,5 +99,5 @@ def test_refused_restores_do_not_pile_up(tmp_path):
         for refusals in range(1, 5):
             with pytest.raises(zch.InvalidInput, match="would drop"):
                 store.restore(tmp_path / "ckpt", tables=[zch.Table("t", 64, capacity=1)])
-            wait_until(lambda refusals=refusals: shard.journal.compactions == refusals)
+            wait_until(lambda refusals=refusals: shard.machine.journal.compactions == refusals)
         assert sum(map(len, files_of(tmp_path / "journal").values())) < 2**19

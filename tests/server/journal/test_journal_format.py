@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from journal_support import entries_of, journalled
+from zch_server.replay import events_of
 
 from zch.core.digest import digest_chunks, store_digest
 from zch.shard.events import Received
@@ -39,6 +40,6 @@ def test_it_gives_the_same_store(name, tmp_path):
         info = shard.describe()
         assert (info.version, info.moved and info.moved.addresses) == (version, moved_to)
         # A worker that has moved answers no header, so this goes beneath the protocol.
-        chunks = [event.chunk for event in shard.events() if isinstance(event, Received)]
+        chunks = [event.chunk for event in events_of(shard.machine) if isinstance(event, Received)]
     parts = digest_chunks(chunks, info.state, shard.buckets)
     assert store_digest(info.state, [b"".join(parts)]) == digest

@@ -49,11 +49,11 @@ def test_a_shard_at_its_memory_limit_recovers_and_keeps_the_limit(tmp_path):
             store.update({"narrow": (np.arange(start, start + 500), np.ones((500, 1), "f4"))})
 
     with journalled(tmp_path, compact_at=1, max_memory=limit) as shard:
-        journal, shard.journal = shard.journal, None
+        journal, shard.machine.journal = shard.machine.journal, None
         store = store_over([shard], tables)
         with pytest.raises(zch.OutOfMemory):
             fill_up(store, 0)
-        shard.journal = journal
+        shard.machine.journal = journal
         store.remove("narrow", [])
         digest = store.digest()
         wait_until(lambda: journal.compactions)

@@ -7,11 +7,12 @@ from churn import IDS, SEED, TABLES, embedded, rows_of, train, undisturbed
 from resize_support import command, kill
 
 import zch
-from zch.client.fleet import Fleet
+from zch.client.session import Session
 from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.transport.grpc import gateway_pb2 as pb
 from zch.transport.grpc.credentials import Credentials
+from zch.transport.grpc.transport import GrpcTransport
 
 READ_TOKEN = "the-reader-token-0123456789"
 
@@ -27,10 +28,10 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
         zch.connect(old.addresses) as reader,
         zch.connect(old.addresses, token=READ_TOKEN) as guest,
         contextlib.closing(Upstream(",".join(old.addresses), 5, credentials)) as gateway,
-        contextlib.closing(Fleet.dial(old.addresses, 30)) as stranger,
+        contextlib.closing(GrpcTransport(old.addresses, 30)) as stranger,
     ):
         assert answers.lookup(gateway, request, id).step == 4
-        stranger.open({}, None)
+        Session(stranger).open({}, None)
         with monkeypatch.context() as patch:
             patch.setenv("ZCH_TOKEN", READ_TOKEN)
             assert "read-only" in command(old.addresses, new.addresses, status=1)
@@ -38,7 +39,7 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
 
         for shard in stranger.shards:
             with pytest.raises(zch.OutOfStep, match=f"moved to {new.addresses[0]}"):
-                shard.claim(stranger.header()._replace(epoch=9), "late")
+                shard.claim(stranger.position.header()._replace(epoch=9), "late")
         assert rows_of(guest) == rows_of(embedded(4))
         train(trainer, 7)
         assert reader.digest() == undisturbed(7)

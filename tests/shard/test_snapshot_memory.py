@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import zch
+from zch.core.change import Kind, TableChange, join_tables, share_of
+from zch.core.rows import Missing
+from zch.engine.placement import place
 from zch.shard import streams
-from zch.shard.interface import Change, Header, Kind, Missing, Selection, Step, Version
-from zch.shard.local import LocalShard
+from zch.shard.interface import Header, Selection, Step, Version
+from zch.shard.machine import StepMachine
+from zch.shard.shard import Shard
 from zch.shard.snapshot import Snapshot
 
 IDS, DIM = np.arange(1000), 1024  # 4 MB of rows.
@@ -14,16 +18,18 @@ IDS, DIM = np.arange(1000), 1024  # 4 MB of rows.
 
 class Writer:
     def __init__(self, max_memory):
-        self.shard = LocalShard(0, 1, max_memory=max_memory)
+        self.shard = Shard(StepMachine(0, 1, place("cpu", None), max_memory))
         self.shard.open("store", 0, {"t": zch.Table("t", DIM, optimizer=zch.optim.SGD())})
         self.header = Header("store", 1, Version(0, 0, 0))
         self.shard.claim(self.header, "writer")
+        self.schema = self.shard.schema(self.header)
         self.assign(1, IDS)
 
     def assign(self, step, ids):
         """Each row gets the step's number."""
-        version, change = Version(1, step, step), Change(ids, np.full((ids.size, DIM), step, "f4"))
-        self.shard.prepare(self.header, Step(Kind.ASSIGN, version, None, {"t": change}))
+        version, rows = Version(1, step, step), np.full((ids.size, DIM), step, "f4")
+        change = join_tables(Kind.ASSIGN, {"t": TableChange(ids, rows)}, self.schema)
+        self.shard.prepare(self.header, Step(Kind.ASSIGN, version, None, change))
         self.shard.commit(self.header._replace(version=version))
         self.header = self.header._replace(version=version)
 
@@ -54,8 +60,8 @@ def test_past_the_bound_steps_wait_for_the_reader_and_lookups_do_not(writer, clo
     writer.assign(2, IDS)
     with pytest.raises(zch.Unavailable, match="--max-memory"):
         writer.assign(3, IDS)
-    found = writer.shard.lookup(writer.header, {"t": IDS}, Missing.ZEROS).tables["t"]
-    assert (found.rows == 2).all()
+    reply = writer.shard.lookup(writer.header, share_of({"t": IDS}, writer.schema), Missing.ZEROS)
+    assert np.array_equal(reply.found.rows.flat(), np.full(IDS.size * DIM, 2))
     if closes_early:
         stream.close()
     else:

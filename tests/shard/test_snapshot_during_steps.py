@@ -8,10 +8,11 @@ import zch
 from zch import limits
 from zch.core.records import CHUNK_ARRAYS
 from zch.shard.interface import Selection
+from zch.store import client_of
 
 
 def opened(store, selection):
-    (stream,) = store._fleet.read(lambda shard, header: shard.dump(header, selection))
+    (stream,) = client_of(store).transport.read(lambda shard, header: shard.dump(header, selection))
     return stream
 
 
