@@ -3,19 +3,23 @@
 import concurrent.futures
 import types
 
+import grpc
 import pytest
 from checkpoint_support import TABLES, delta_paths, digest_at, litter, shard_paths, train
 
 import zch
 from zch.checkpoint.commit import drafting
-from zch.checkpoint.local import LOCAL
 from zch.checkpoint.reader import Checkpoint
 from zch.errors import NotShared
 from zch.serving.launch import local_workers
 from zch.shard import streams
-from zch.shard.interface import FileOrder
 from zch.store import client_of
+from zch.transport.grpc import codec
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.calls import Calls
+from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.shard_pb2_grpc import ShardStub
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FULL, READ = "the-full-token-0123456789", "the-read-token-0123456789"
@@ -47,8 +51,14 @@ def no_records_here(monkeypatch):
 
 
 def ask_to_write(store, file):
-    order = FileOrder(lambda: file, None, None, LOCAL)
-    client_of(store).transport.read(lambda shard, header: shard.save(header, order))
+    """By the bare RPC: `RemoteShard.save` resolves the path, and streams if it is refused."""
+    transport = client_of(store).transport
+    shard = transport.shards[0]
+    header = codec.encode_header(transport.position.header(), shard.buckets)
+    request = pb.SaveRequest(header=header, path=str(file))
+    with grpc.insecure_channel(shard.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        calls = Calls(shard.name, 60, Credentials.load(FULL).metadata)
+        calls.replies(ShardStub(channel).Save, lambda: request)
 
 
 @pytest.mark.parametrize("path", ["{}/root/a/b", "root/relative", "in/linked", "root-not/../in/up"])
@@ -75,8 +85,7 @@ def test_outside_the_root_the_client_streams(served, path):
 
 
 @pytest.mark.parametrize("way", ["root-not", "root/out", "root/../root-not", "root/loop/../out"])
-def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
-    monkeypatch.setattr("zch.transport.grpc.remote._wire_path", str)
+def test_a_worker_resolves_the_path_itself(served, way):
     real, named = served.home / "root-not/d", served.home / way / "d"
     with drafting(real) as draft:
         name = draft.shard_paths(1)[0].name
