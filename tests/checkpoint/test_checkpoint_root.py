@@ -3,16 +3,23 @@
 import concurrent.futures
 import types
 
+import grpc
 import pytest
 from checkpoint_support import TABLES, delta_paths, digest_at, litter, shard_paths, train
 
 import zch
 from zch.checkpoint.commit import drafting
 from zch.checkpoint.reader import Checkpoint
-from zch.client import persistence
 from zch.errors import NotShared
 from zch.serving.launch import local_workers
+from zch.shard import streams
+from zch.store import client_of
+from zch.transport.grpc import codec
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.calls import Calls
+from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.shard_pb2_grpc import ShardStub
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FULL, READ = "the-full-token-0123456789", "the-read-token-0123456789"
@@ -39,8 +46,19 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def no_records_here(monkeypatch):
-    for name in ("dump", "prepare_restore"):
-        monkeypatch.delattr(RemoteShard, name)
+    monkeypatch.delattr(RemoteShard, "dump")
+    monkeypatch.delattr("zch.transport.grpc.remote._restore_requests")
+
+
+def ask_to_write(store, file):
+    """By the bare RPC: `RemoteShard.save` resolves the path, and streams if it is refused."""
+    transport = client_of(store).transport
+    shard = transport.shards[0]
+    header = codec.encode_header(transport.position.header(), shard.buckets)
+    request = pb.SaveRequest(header=header, path=str(file))
+    with grpc.insecure_channel(shard.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        calls = Calls(shard.name, 60, Credentials.load(FULL).metadata)
+        calls.replies(ShardStub(channel).Save, lambda: request)
 
 
 @pytest.mark.parametrize("path", ["{}/root/a/b", "root/relative", "in/linked", "root-not/../in/up"])
@@ -67,13 +85,12 @@ def test_outside_the_root_the_client_streams(served, path):
 
 
 @pytest.mark.parametrize("way", ["root-not", "root/out", "root/../root-not", "root/loop/../out"])
-def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
-    monkeypatch.setattr("zch.transport.grpc.remote._wire_path", str)
-    fleet, real, named = served.store._fleet, served.home / "root-not/d", served.home / way / "d"
+def test_a_worker_resolves_the_path_itself(served, way):
+    real, named = served.home / "root-not/d", served.home / way / "d"
     with drafting(real) as draft:
         name = draft.shard_paths(1)[0].name
         with pytest.raises(NotShared, match="--checkpoint-root"):
-            fleet.read(lambda shard, header: shard.save(header, lambda: named / name, None, None))
+            ask_to_write(served.store, named / name)
         assert not (real / name).exists()
 
 
@@ -81,7 +98,7 @@ def test_a_worker_resolves_the_path_itself(served, monkeypatch, way):
 def test_a_worker_writes_only_what_a_save_has_announced(served, name):
     file = served.root / "announced" / name
     with drafting(file.parent), pytest.raises(NotShared, match="no save"):
-        served.store._fleet.read(lambda shard, h: shard.save(h, lambda: file, None, None))
+        ask_to_write(served.store, file)
     assert not file.exists()
 
 
@@ -106,8 +123,8 @@ def test_damage_that_a_worker_finds_changes_nothing(served, no_records_here):
 
 
 def test_the_read_only_token_makes_no_worker_write(served, monkeypatch):
-    written, write = [], persistence.write_shard
-    monkeypatch.setattr(persistence, "write_shard", lambda *a: written.append(a[0]) or write(*a))
+    written, write = [], streams.write_shard
+    monkeypatch.setattr(streams, "write_shard", lambda *a: written.append(a[0]) or write(*a))
     with zch.connect(served.addresses, token=READ) as reader:
         reader.save(path := served.root / "by a reader")
     assert (sorted(written), digest_at(path)) == (shard_paths(path), served.store.digest())
