@@ -9,8 +9,7 @@ import torch
 from backend_runs import FUSED, OTHERS, run
 
 import zch
-from zch.engine import placement as devices
-from zch.shard import local
+from zch.engine import placement
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def test_compatible_tables_take_one_call_of_distinct_ids(fbgemm_calls, device):
 def test_the_choice_is_per_table(fbgemm_calls, device, monkeypatch):
     native = zch.Store(FUSED + OTHERS)
     if device == "cpu":  # Only a GPU chooses by itself.
-        monkeypatch.setattr(local, "place", lambda *_: devices.Placement("cpu", "auto"))
+        monkeypatch.setattr("zch.store.place", lambda *_: placement.Placement("cpu", "auto"))
     store = zch.Store(FUSED + OTHERS, device=device)
     fbgemm_calls.clear()
     expected = {t.name: "fbgemm" if t in FUSED else "torch" for t in FUSED + OTHERS}
@@ -79,7 +78,7 @@ def test_a_mismatched_fbgemm_names_the_right_one(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "1.8.0")
     with pytest.raises(zch.InvalidInput, match=r"not built for torch 2\.11.*fbgemm-gpu-cpu==1\.6"):
         zch.Store(FUSED, backend="fbgemm")
-    monkeypatch.setattr(devices, "_checked_gpu", lambda index: "cuda:0")
+    monkeypatch.setattr(placement, "_checked_gpu", lambda index: "cuda:0")
     with pytest.raises(zch.InvalidInput, match="CPU build cannot use a GPU"):
         zch.Store(FUSED, device="cuda")
 
@@ -101,6 +100,6 @@ def test_a_build_that_cannot_launch_is_refused_at_once(fbgemm_calls, monkeypatch
         raise RuntimeError("no kernel image is available")
 
     monkeypatch.setattr("zch.engine.tensor.fbgemm_segment.FbgemmSegment.apply", no_kernel)
-    devices._try_fbgemm.cache_clear()
+    placement._try_fbgemm.cache_clear()
     with pytest.raises(zch.InvalidInput, match=r'no kernel image.*backend "torch"'):
         zch.Store(FUSED, backend="fbgemm")

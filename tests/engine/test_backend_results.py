@@ -8,8 +8,7 @@ from backend_runs import FUSED, counts, run, tables_for
 
 import zch
 from zch.checkpoint.reshard import reshard
-from zch.engine.tensor import engine as device_backend
-from zch.engine.tensor import row_pool
+from zch.engine.tensor import sizes
 
 
 def test_it_agrees_with_the_native_backend(where):
@@ -26,8 +25,8 @@ def test_it_agrees_with_the_native_backend(where):
 def test_the_bits_follow_neither_world_size_nor_segments_nor_slices(where, monkeypatch):
     outcomes = []
     for world_size, segment_bytes in ((1, 2**31), (3, 2**31), (16, 2**31), (1, 100_000)):
-        monkeypatch.setattr(row_pool, "SEGMENT_BYTES", segment_bytes)
-        monkeypatch.setattr(device_backend, "SLICE_BYTES", segment_bytes // 2)
+        monkeypatch.setattr(sizes, "SEGMENT_BYTES", segment_bytes)
+        monkeypatch.setattr(sizes, "SLICE_BYTES", segment_bytes // 2)
         store = zch.Store(tables_for(where), world_size=world_size, **where)
         rows = run(store, range(4), where["device"])
         outcomes.append((store.digest(), [part.numpy().tobytes() for part in rows.values()]))

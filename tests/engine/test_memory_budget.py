@@ -1,5 +1,6 @@
 """A shard's limit, on every backend. tests/server/operation has the same through real workers."""
 
+import functools
 import subprocess
 import sys
 
@@ -7,9 +8,8 @@ import pytest
 import torch
 
 import zch
-from zch import store as store_module
 from zch.engine.tensor import row_pool
-from zch.shard.local import LocalShard
+from zch.transport.local import LocalTransport
 
 LIMIT = 3_000_000
 TABLES = [zch.Table("t", 32)]
@@ -20,10 +20,8 @@ def grow(store, start):
 
 
 def test_the_limit_is_neither_passed_nor_wasted(where, monkeypatch, tmp_path):
-    def limited(*arguments, **options):
-        return LocalShard(*arguments, **options, max_memory=LIMIT)
-
-    monkeypatch.setattr(store_module, "LocalShard", limited)
+    limited = functools.partial(LocalTransport, max_memory=LIMIT)
+    monkeypatch.setattr("zch.store.LocalTransport", limited)
     store = zch.Store(TABLES, **where)
     with pytest.raises(zch.OutOfMemory, match="3,000,000 that --max-memory"):
         for start in range(0, 100_000, 1000):

@@ -6,6 +6,7 @@ from backend_runs import FUSED, run
 
 import zch
 from zch import tensors
+from zch.engine.tensor import copies, engine
 
 FEATURES = {
     "plain": zch.Feature("t", padding_idx=3),
@@ -58,14 +59,23 @@ def test_a_trainer_on_a_device_uses_cpu_workers(device, as_on_a_gpu, start_worke
 
 
 def test_embedded_rows_stay_on_the_device(device, as_on_a_gpu, monkeypatch):
+    download = copies.download
+
+    def ids_only(tensor):  # The index is on the host, so a GPU's IDs and offsets do go there.
+        assert not tensor.is_floating_point(), "rows went to the host"
+        return download(tensor)
+
     store = zch.Store([table()], world_size=2, device=device, backend="torch")
     as_on_a_gpu()
     with monkeypatch.context() as patch:
-        patch.setattr(tensors, "download", lambda _: pytest.fail("rows went to the host"))
+        for module in (copies, engine, tensors):
+            patch.setattr(module, "download", ids_only)
         patch.setattr(store, "export", lambda _: None)
         train(store, device, clip=False)
         ids = torch.arange(50, device=device)
         store.update({"t": (ids, store.lookup({"t": ids})["t"])})
+        with pytest.raises(AssertionError, match="rows went to the host"):
+            store.digest()
     assert store.stats()["t"].rows == 50
 
 
