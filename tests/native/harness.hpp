@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <stdexcept>
 #include <string>
@@ -47,6 +48,11 @@ std::uint64_t hash_of(const std::vector<T>& values, std::uint64_t hash = 0) {
   return mix(hash + values.size());
 }
 
+// Unlike ==, it tells -0.0 from 0.0.
+inline bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), 4 * a.size()) == 0);
+}
+
 class Random {
  public:
   explicit Random(std::uint64_t seed) : state_(mix(seed)) {}
@@ -76,8 +82,15 @@ class Random {
 
 void test_batch();
 void test_changes();
+void test_engine();
 void test_index();
+void test_index_bytes();
+void test_memory();
+void test_pooling();
 void test_reduce();
+void test_rounding();
 void test_rows();
+void test_shard_index();
+void test_share();
 
 }  // namespace zch::test

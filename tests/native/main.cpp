@@ -55,9 +55,16 @@ int main() {
   std::printf("\n");
   test_batch();
   test_changes();
+  test_engine();
   test_index();
+  test_index_bytes();
+  test_memory();
+  test_pooling();
   test_reduce();
+  test_rounding();
   test_rows();
+  test_shard_index();
+  test_share();
   std::printf("checksum %016" PRIx64 "\n%d passed, %d failed\n", checksum, passed, failed);
   return failed > 0;
 }

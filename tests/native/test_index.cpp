@@ -288,9 +288,6 @@ void refuses_misuse() {
 
 }  // namespace
 
-void test_index_bytes();
-void test_memory();
-
 void test_index() {
   const std::vector<std::string> levels = simd_names();
   for (std::uint64_t seed = 0; seed < 120; ++seed) {
@@ -310,8 +307,6 @@ void test_index() {
   run_everywhere("index, batches large enough for threads",
                  [] { return Fuzzer({{}, 0, kBuckets, 40000, 60000, 3}, 2).run(); });
   run("index refuses misuse", refuses_misuse);
-  test_index_bytes();
-  test_memory();
 }
 
 }  // namespace zch::test

@@ -1,4 +1,3 @@
-#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -12,7 +11,8 @@ void test_dim(std::size_t dim) {
   constexpr std::size_t kRows = 50;
   Random random(dim);
   const std::vector<float> table = random.floats(kRows * dim);
-  const ConstRows rows{table.data(), kRows, dim};
+  std::vector<const float*> rows;
+  for (std::size_t r = 0; r < kRows; ++r) rows.push_back(&table[r * dim]);
   // Enough work to be split between threads.
   const std::size_t segments = 200000 / (dim + 8);
   std::vector<std::int32_t> index, starts{0};
@@ -23,36 +23,35 @@ void test_dim(std::size_t dim) {
   const std::vector<float> weights = random.floats(index.size());
 
   std::vector<float> gathered, sums(segments * dim), weighted(sums), thirds;
-  std::vector<double> squares(segments);
+  std::vector<const float*> chosen;
   for (std::size_t s = 0; s < segments; ++s) {
     for (std::int32_t k = starts[s]; k < starts[s + 1]; ++k) {
+      chosen.push_back(rows[index[k]]);
       for (std::size_t j = 0; j < dim; ++j) {
         const float value = rows[index[k]][j];
         gathered.push_back(value);
         sums[s * dim + j] += value;
         weighted[s * dim + j] += weights[k] * value;
-        squares[s] += double{value} * value;
       }
     }
   }
   for (float sum : sums) thirds.push_back(sum / 3);
+  Layout of_terms, of_sums;
+  of_terms.add(index.size(), dim), of_sums.add(segments, dim);
 
   run_everywhere("reductions, dim " + std::to_string(dim), [&] {
     std::vector<float> out(gathered.size());
-    gather_rows(rows, index, out.data());
+    gather_rows(of_terms, chosen.data(), out.data());
     CHECK(out == gathered);
     out.resize(sums.size());
-    CHECK(sum_segments({rows, index, starts, weights.data()}, out.data()) && out == weighted);
+    Terms terms{rows.data(), index.data(), starts.data(), weights.data(), index.size()};
+    CHECK(sum_terms(of_sums, terms, out.data()) && out == weighted);
     const std::uint64_t hash = hash_of(out);
-    CHECK(sum_segments({rows, index, starts, nullptr}, out.data()) && out == sums);
+    terms.weights = nullptr;
+    CHECK(sum_terms(of_sums, terms, out.data()) && out == sums);
     divide(out, 3);
     CHECK(out == thirds);
-    std::vector<double> norms(segments);
-    sum_squares(rows, index, starts, norms.data());
-    for (std::size_t s = 0; s < segments; ++s) {
-      CHECK(std::abs(norms[s] - squares[s]) <= 1e-10 * squares[s]);
-    }
-    return hash_of(norms, hash_of(out, hash));
+    return hash_of(out, hash);
   });
 }
 
@@ -68,8 +67,11 @@ std::uint64_t finds_non_finite_values() {
     }
   }
   const std::int32_t index[] = {0, 1}, starts[] = {0, 2};
+  const float* rows[] = {&values[0], &values[1]};
+  Layout layout;
+  layout.add(1, 1);
   float sum;
-  CHECK(!sum_segments({{values.data(), 2, 1}, index, starts, nullptr}, &sum));
+  CHECK(!sum_terms(layout, {rows, index, starts, nullptr, 2}, &sum));
   return 0;
 }
 
@@ -86,15 +88,19 @@ std::uint64_t bounds_moderate_values() {
   return 0;
 }
 
-void refuses_bad_indices() {
-  using Ints = std::vector<std::int32_t>;
-  const float table[2] = {};
-  const ConstRows rows{table, 2, 1};
-  float out[2];
-  for (std::int32_t bad : {-1, 2}) CHECK(throws([&] { gather_rows(rows, Ints{0, bad}, out); }));
-  for (const Ints& starts : {Ints{}, Ints{-1, 1}, Ints{0, 2, 1}, Ints{0, 3}}) {
-    CHECK(throws([&] { sum_segments({rows, Ints{0, 1}, starts, nullptr}, out); }));
+std::uint64_t bounds_indices() {
+  CHECK(all_within({}, 0, 0));
+  std::vector<std::int32_t> indices(70, 1);
+  indices[0] = 0;
+  for (std::int32_t& index : indices) {
+    for (std::int32_t bad : {-1, 2, INT32_MIN, INT32_MAX}) {
+      const std::int32_t kept = std::exchange(index, bad);
+      CHECK(!all_within(indices, 0, 2));
+      index = kept;
+    }
   }
+  CHECK(all_within(indices, 0, 2));
+  return 0;
 }
 
 }  // namespace
@@ -103,7 +109,7 @@ void test_reduce() {
   for (std::size_t dim : {1, 3, 15, 16, 17, 64, 2049}) test_dim(dim);
   run_everywhere("non-finite values", finds_non_finite_values);
   run_everywhere("moderate values", bounds_moderate_values);
-  run("reductions refuse bad indices", refuses_bad_indices);
+  run_everywhere("bounds on indices", bounds_indices);
 }
 
 }  // namespace zch::test
