@@ -4,10 +4,12 @@ import functools
 import importlib.metadata
 import importlib.util
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from zch import checks
+from zch.engine import memory
 from zch.engine.engine import Engine
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput
@@ -30,6 +32,14 @@ class Placement:
         from zch.engine.tensor.engine import TensorEngine
 
         return TensorEngine(buckets, self.device, self.backend, max_memory)
+
+    def estimate_memory(
+        self, tables: Sequence[memory.ExpectedTable], buckets: int, step_bytes: int, max_memory: int
+    ) -> memory.EngineMemory:
+        """Of the engine that `new_engine` would make. It needs neither torch nor the device."""
+        if self.backend == "native":
+            return memory.of_host_engine(tables, buckets, self.serve_dtype)
+        return memory.of_tensor_engine(tables, buckets, step_bytes, max_memory)
 
 
 def place(device: object, backend: str | None) -> Placement:

@@ -11,8 +11,6 @@ import pytest
 from zch_server import admission, resources
 
 from zch.core.routing import buckets_of
-from zch.engine.tensor import engine as device_backend
-from zch.engine.tensor import row_pool
 from zch.tools.plan import costs, fitting
 
 BILLION = "tables.t = { dim = 64, ids = 1e9 }"  # 297 GB of tables.
@@ -61,9 +59,6 @@ def test_the_constants_are_the_workers():
     least = admission.Bounds.of(1)
     assert least.reply_bytes == fitting.LEAST_REPLY_BYTES
     assert least.step_bytes == fitting.LEAST_STEP_BYTES
-    assert costs.SEGMENT_BYTES == row_pool.SEGMENT_BYTES
-    assert costs.SLICE_BYTES == device_backend.SLICE_BYTES
-    assert costs.COPIES_PER_SLICE == device_backend._COPIES_PER_SLICE
 
 
 def test_the_manuals_example_prints_what_it_shows_and_needs_no_torch(tmp_path):

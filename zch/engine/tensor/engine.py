@@ -94,7 +94,7 @@ class TensorEngine(Engine):
             lacking = self._pages.lacking(tables, plan.slot_ends()[used])
             for at in np.flatnonzero(lacking):
                 self._pages.append(tables[at], self._pool_of(tables[at]).take_pages(lacking[at]))
-            size = sizes.COPIES_PER_SLICE * min(4 * change.share.floats, sizes.SLICE_BYTES)
+            size = sizes.workspace_bytes(4 * change.share.floats)
             workspace = [torch.empty(size, dtype=torch.uint8, device=self._device)]
             if step.kind == Kind.UPDATE:
                 change = change._replace(values=DeviceRows(tensor_of(change.values, self._device)))

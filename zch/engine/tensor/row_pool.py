@@ -44,11 +44,7 @@ class RowPool:
         self.dim, self.state_dim = like.dim, state_dim(like)
         self.device = device
         self._like, self._segment_type = like, segment_type
-        # The copy of a segment that grows is not counted against the limit, so keep it small.
-        segment_bytes = min(
-            sizes.SEGMENT_BYTES, max_memory // 8 if max_memory else sizes.SEGMENT_BYTES
-        )
-        most = segment_bytes // (4 * (self.dim + self.state_dim))
+        most = sizes.segment_bytes(max_memory) // (4 * (self.dim + self.state_dim))
         self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
         self._segments: list[Segment] = []
         self._taken = self._capacity = 0

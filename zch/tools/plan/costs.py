@@ -1,29 +1,17 @@
-"""Bytes in memory, on disk and on the wire. Each constant names the code that it follows."""
+"""Bytes in a worker, on disk and on the wire. What its engine takes, the engine says."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zch.checkpoint.layout import Layout
-from zch.core.declarations import row_bytes, state_dim
 from zch.core.records import Size
 from zch.core.routing import BUCKETS, buckets_of_rank
+from zch.engine.memory import ExpectedTable
+from zch.engine.placement import Placement
 from zch.tools.plan.demand import Demand
 
 MIB = 2**20
-
-# RecordSet: an ID, its Usage, and its clock. Tables with a TTL are taken to be given one.
-_ID_BYTES, _USAGE_BYTES, _CLOCK_BYTES = 8, 12, 8
-# IdMap: 9.6 IDs to a 64-byte group. Maps grow by halves, so on average they are 0.5 / ln 1.5 times
-# as large as they need be, and GroupArena lets an eighth more lie retired.
-_MAP_BYTES = 64 / 9.6 * 0.5 / math.log(1.5) * 9 / 8
-_BUCKET_BYTES = 128  # Its two IdMaps, its counters and its first group.
-# VictimQueue: 24-byte entries for 32 to 63 of every 256 records, and 16 more.
-_QUEUE_BYTES, _QUEUE_BUCKET_BYTES = 24 * 47.5 / 256, 24 * 16
-# RemovalLog: 16-byte entries for a quarter of the records, and 64 more.
-_LOG_BYTES, _LOG_BUCKET_BYTES = 16 / 4, 16 * 64
-# Pages: an array of this size is on huge pages, and half of the last is unused on average.
-_HUGE_FROM, _HALF_HUGE_PAGE = 4 * MIB, MIB
 
 # Measured: Python, NumPy and gRPC, with their threads running.
 _PROCESS_BYTES = 62 * MIB
@@ -35,11 +23,11 @@ _KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 160 * MIB, 448 * MIB
 
 # Assumed, not measured: torch with CUDA's libraries on the host, and CUDA's context on the device.
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 2048 * MIB, 1024 * MIB
-# Those of row_pool and device_backend, which import torch.
-SEGMENT_BYTES, SLICE_BYTES, COPIES_PER_SLICE = 2048 * MIB, 32 * MIB, 16
 
-# Measured: headers and framing of a lookup, a prepare and a commit, and of a table within them.
-_CALLS_BYTES, _TABLE_FRAMING_BYTES = 650, 120
+# Measured: the headers and framing of a lookup, a prepare and a commit.
+_CALLS_BYTES = 725
+# A table's number, dim and size in a lookup; in a step, those and its two rates.
+_TABLE_FRAMING_BYTES = 16 + 32
 
 
 class Memory(NamedTuple):
@@ -77,24 +65,25 @@ def part_bytes(demands: Sequence[Demand], world_size: int) -> int:
     return sum(fullest_share(d.ids_per_step, world_size) * (12 + 4 * d.table.dim) for d in demands)
 
 
-def host_memory(demands: Sequence[Demand], world_size: int, trainers: int, cuda: bool) -> Memory:
-    tables = Memory(*map(sum, zip(*(_of_table(d, world_size) for d in demands), strict=True)))
-    buffers = _request_buffers(part_bytes(demands, world_size), trainers)
-    if cuda:
-        return tables._replace(rows=0, buffers=buffers, process=_CUDA_PROCESS_BYTES)
-    return tables._replace(buffers=buffers, process=_PROCESS_BYTES)
-
-
-def device_memory(
-    demands: Sequence[Demand], world_size: int, trainers: int, max_memory: int
-) -> Memory:
-    rows = sum(fullest_size(d, world_size).rows * row_bytes(d.table) for d in demands)
-    # A pool's last segment is up to an eighth empty, and is there twice while it grows.
-    growth = min(rows, SEGMENT_BYTES, max_memory // 8) * 9 // 8
-    step = trainers * part_bytes(demands, world_size)
-    # The gradients, and the rows that were read for them.
-    buffers = growth + 2 * step + COPIES_PER_SLICE * min(step, SLICE_BYTES)
-    return Memory(rows=rows, buffers=buffers, process=_CUDA_CONTEXT_BYTES)
+def worker_memory(
+    demands: Sequence[Demand], placement: Placement, world_size: int, trainers: int, max_memory: int
+) -> tuple[Memory, Memory | None]:
+    """The fullest worker's on the host, and on its GPU if it has one."""
+    tables = [
+        ExpectedTable(
+            d.table, fullest_size(d, world_size), d.overflows, d.size.pending == d.most_pending
+        )
+        for d in demands
+    ]
+    part = part_bytes(demands, world_size)
+    engine = placement.estimate_memory(tables, BUCKETS // world_size, trainers * part, max_memory)
+    requests = _request_buffers(part, trainers)
+    host = Memory(index=engine.index, eviction=engine.eviction, pending=engine.pending)
+    if placement.device == "cpu":
+        buffers = requests + engine.workspace
+        return host._replace(rows=engine.rows, buffers=buffers, process=_PROCESS_BYTES), None
+    device = Memory(rows=engine.rows, buffers=engine.workspace, process=_CUDA_CONTEXT_BYTES)
+    return host._replace(buffers=requests, process=_CUDA_PROCESS_BYTES), device
 
 
 def checkpoint_bytes(demands: Sequence[Demand], world_size: int) -> int:
@@ -107,12 +96,11 @@ def checkpoint_bytes(demands: Sequence[Demand], world_size: int) -> int:
 
 def traffic_bytes(demands: Sequence[Demand], world_size: int, trainers: int) -> int:
     """Of one lookup and one update by every trainer, in both directions, over all workers."""
-    total = world_size * _CALLS_BYTES
-    for demand in demands:
-        # Out go the ID twice, its count and its gradient; back come its row and a flag.
-        total += demand.ids_per_step * (21 + 8 * demand.table.dim)
-        total += min(world_size, demand.ids_per_step) * _TABLE_FRAMING_BYTES
-    return trainers * total
+    named = [demand for demand in demands if demand.ids_per_step]
+    # Each worker is told of every table of the call, even of those where it owns no ID.
+    framing = world_size * (_CALLS_BYTES + len(named) * _TABLE_FRAMING_BYTES)
+    # Out go the ID twice, its count and its gradient; back come its row and a flag.
+    return trainers * (framing + sum(d.ids_per_step * (21 + 8 * d.table.dim) for d in named))
 
 
 def _request_buffers(part: int, trainers: int) -> int:
@@ -121,32 +109,3 @@ def _request_buffers(part: int, trainers: int) -> int:
         return _COPIES * step + _KEPT_OF_ONE_STREAM
     # Half of the copies are of a part as it passes, and half of the whole step.
     return min(_HEAPS * _COPIES * (part + step) // 2, _COPIES * step + _KEPT_AT_MOST)
-
-
-def _of_table(demand: Demand, world_size: int) -> Memory:
-    table, buckets = demand.table, BUCKETS // world_size
-    rows, pending = fullest_size(demand, world_size)
-
-    def queue(records: int) -> float:
-        return records * _QUEUE_BYTES + min(records, buckets) * _QUEUE_BUCKET_BYTES
-
-    # Expiry and LRU share the queue by age.
-    orders = {"lru" if table.ttl else None, table.eviction if demand.evicts else None} - {None}
-    eviction = len(orders) * queue(rows)
-    drops_pending = table.ttl is not None or demand.size.pending == demand.most_pending
-    if drops_pending:
-        eviction += queue(pending)
-    if orders or drops_pending:
-        eviction += (rows + pending) * _LOG_BYTES + buckets * _LOG_BUCKET_BYTES
-    widths = _ID_BYTES, _USAGE_BYTES, _CLOCK_BYTES if table.ttl else 0, _MAP_BYTES
-    return Memory(
-        rows=_arrays(rows, 4 * table.dim, 4 * state_dim(table)),
-        index=_arrays(rows, *widths) + buckets * _BUCKET_BYTES,
-        eviction=round(eviction),
-        pending=_arrays(pending, *widths),
-    )
-
-
-def _arrays(count: int, *widths: float) -> int:
-    sizes = (round(count * width) for width in widths)
-    return sum(size + _HALF_HUGE_PAGE * (size >= _HUGE_FROM) for size in sizes)

@@ -36,6 +36,5 @@ class Demand:
         return Size(min(self.ids, self.max_rows or self.ids), min(pending, self.most_pending))
 
     @property
-    def evicts(self) -> bool:
-        capacity = self.table.capacity
-        return capacity is not None and self.table.eviction is not None and self.ids > capacity
+    def overflows(self) -> bool:
+        return self.table.capacity is not None and self.ids > self.table.capacity

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from zch import limits
 from zch.core.routing import WORLD_SIZES
+from zch.engine.placement import Placement
 from zch.tools.plan import costs
 from zch.tools.plan.demand import Demand
 
@@ -27,6 +28,11 @@ class Setup:
     device: str = "cpu"
     host_memory: int | None = None  # Of one worker beside a GPU. None sets no limit.
     trainers: int = 1
+
+    @property
+    def placement(self) -> Placement:
+        """A worker's default on that device, which this machine need not have."""
+        return Placement("cuda", "auto") if self.device == "cuda" else Placement()
 
     @property
     def max_memory(self) -> int:
@@ -57,10 +63,9 @@ def estimates(demands: Sequence[Demand], setup: Setup) -> list[Estimate]:
 
 
 def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estimate:
-    cuda, device = setup.device == "cuda", None
-    host = costs.host_memory(demands, world_size, setup.trainers, cuda)
-    if cuda:
-        device = costs.device_memory(demands, world_size, setup.trainers, setup.max_memory)
+    host, device = costs.worker_memory(
+        demands, setup.placement, world_size, setup.trainers, setup.max_memory
+    )
     return Estimate(
         world_size,
         host,
