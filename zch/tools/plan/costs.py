@@ -20,6 +20,8 @@ _PROCESS_BYTES = 62 * MIB
 _COPIES, _HEAPS, _MMAP_THRESHOLD = 3, 5, 32 * MIB
 # Measured: what the heaps keep beside larger copies, which go back to the system.
 _KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 160 * MIB, 448 * MIB
+# Fitted: what a busy worker holds beside those copies, whatever the size of its steps.
+_BUSY_BYTES = 12 * MIB
 
 # Assumed, not measured: torch with CUDA's libraries on the host, and CUDA's context on the device.
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 2048 * MIB, 1024 * MIB
@@ -77,7 +79,7 @@ def worker_memory(
     ]
     part = part_bytes(demands, world_size)
     engine = placement.estimate_memory(tables, BUCKETS // world_size, trainers * part, max_memory)
-    requests = _request_buffers(part, trainers)
+    requests = _BUSY_BYTES + _request_buffers(part, trainers)
     host = Memory(index=engine.index, eviction=engine.eviction, pending=engine.pending)
     if placement.device == "cpu":
         buffers = requests + engine.workspace
