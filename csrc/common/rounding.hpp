@@ -31,7 +31,9 @@ inline float from_bfloat16(std::uint16_t half) {
 
 inline std::uint16_t to_float16(float value) {
   constexpr std::uint32_t kRebias = (127 - 15) << 23;
-  if (size_bits(value) > kInfinityBits) return 0x7e00 | sign_of_half(value);
+  if (size_bits(value) > kInfinityBits) {  // A NaN keeps the top of its payload, as in NumPy.
+    return 0x7c00 | std::max((size_bits(value) & 0x7fffff) >> 13, 1u) | sign_of_half(value);
+  }
   const std::uint32_t size = std::min(size_bits(value), size_bits(65504.0f));
   // The last bit of a float32 near 0.5 is worth that of a denormal float16.
   const std::uint32_t denormal = size_bits(std::bit_cast<float>(size) + 0.5f) - size_bits(0.5f);

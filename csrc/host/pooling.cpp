@@ -148,7 +148,8 @@ bool GradientSums::are_moderate() const {
   const Layout& layout = batch_.bags.layout;
   std::atomic<bool> moderate = derived_are_moderate_ && all_moderate(weights_);
   const auto scan = [&](std::size_t f, std::size_t begin, std::size_t end) {
-    if (derived_layout_.rows(f)) return;
+    // A maximum's terms are always derived, also when no bag has one.
+    if (derived_layout_.rows(f) || batch_.bags.poolings[f] == Pooling::kMax) return;
     const auto [data, stride] = sources_[f];
     const std::span rows(data + (begin - layout.starts[f]) * stride, (end - begin) * stride);
     if (stride != std::size_t(layout.dims[f]) || !all_moderate(rows)) moderate = false;

@@ -255,14 +255,15 @@ class Writer:
         """
         transport, position = self._transport, self._position
         position.epoch = 0
-        epoch, version, clock = self._team.lead(
+        epoch, version, *clock = self._team.lead(
             "claim", lambda: transport.following(lambda: self._claim(take_over))
         )
         self._last_epoch, self._attempt, self._clock = epoch, 0, Clock(*clock)
         transport.following(lambda: position.take_epoch(epoch))
         position.advance(Version(*version))
 
-    def _claim(self, take_over: bool) -> tuple[int, Version, Clock]:
+    def _claim(self, take_over: bool) -> tuple[int, Version, int, bool]:
+        """The result goes to the other trainers, and released ones read it in this shape."""
         transport, position = self._transport, self._position
         epoch = position.carried(self._last_epoch) + 1
         resumes_from = None if take_over or self._last_epoch else self.told_step
@@ -297,4 +298,4 @@ class Writer:
                 f"given {resumes_from}; read store.step again, and resume from there"
             )
         status = reads.statuses(self._session, with_tables=False)[0]
-        return epoch, status.version, Clock(status.clock, status.own_clock)
+        return epoch, status.version, status.clock, status.own_clock
