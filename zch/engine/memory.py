@@ -27,6 +27,8 @@ _QUEUE_ENTRY_BYTES, _QUEUE_SHARE, _QUEUE_LEAST, _QUEUE_BUCKET_BYTES = 24, 47.5 /
 _LOG_BYTES, _LOG_BUCKET_BYTES = 16 / 4, 16 * 64 + 34
 # Pages: an array of this size is on huge pages, and half of the last is unused on average.
 _HUGE_FROM, _HALF_HUGE_PAGE = 4 * 2**20, 2**20
+# PagePool: smaller arrays, from this size on, share huge pages, and leave holes there as they grow.
+_POOL_FROM, _POOL_SLACK = 16 * 2**10, 0.2
 # RecordSet: IDs and Usages lie in two arrays, and what else a record has in a third.
 _ID_BYTES, _USAGE_BYTES = 8, 12
 
@@ -157,4 +159,10 @@ def _queue(records: int, buckets: int) -> float:
 
 
 def _resident(*arrays: int) -> int:
-    return sum(size + _HALF_HUGE_PAGE * (size >= _HUGE_FROM) for size in arrays)
+    return sum(size + _slack(size) for size in arrays)
+
+
+def _slack(size: int) -> int:
+    if size >= _HUGE_FROM:
+        return _HALF_HUGE_PAGE
+    return round(size * _POOL_SLACK) if size >= _POOL_FROM else 0
