@@ -117,7 +117,9 @@ class Batch:
     def outputs(self) -> _Int64s:
         """Flat lines of (first float, bags, dim), by the caller's features."""
     def total_counts(self, counts: _Counts, /) -> _Counts: ...
-    def pool(self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /) -> _Floats: ...
+    def pool(
+        self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /
+    ) -> list[_Floats]: ...
 
 class GradientSums:
     def __init__(

@@ -23,7 +23,6 @@ from zch.limits import MAX_IDS_PER_CALL
 from zch.tables import Table
 from zch.transport.transport import Lookup
 
-_FLOAT32 = np.dtype(np.float32)
 CPU = torch.device("cpu")
 Shape = tuple[int, ...]
 _DTYPE, _SHAPE, _IS_CPU = map(operator.attrgetter, ("dtype", "shape", "is_cpu"))
@@ -205,19 +204,17 @@ def pool(
 ) -> tuple[list[torch.Tensor], Pooled]:
     """A tensor per feature, of its shape and then its dim.
 
-    To torch they are separate tensors, not views, so users may change them in place.
+    Each has memory of its own, so users may change one in place, or keep it without the others.
     """
     batch = lookup.batch
-    lines = zip(batch.outputs(), shapes, strict=True)
+    whole = map(operator.add, shapes, zip(batch.tables.feature_dims, strict=True))
     if is_host(device):
         array = None if weights is None else weights.numpy()
         floats, winners = pooling.pool(batch, lookup.rows(), array)
-        parts = [
-            np.ndarray((*shape, dim), _FLOAT32, floats, 4 * at) for (at, _, dim), shape in lines
-        ]
-        return list(map(torch.from_numpy, parts)), _PooledOnHost(batch, array, winners)
-    flat, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)
-    outputs = [flat[at : at + n * dim].view(*shape, dim).data for (at, n, dim), shape in lines]
+        outputs = list(map(torch.from_numpy, map(np.ndarray.reshape, floats, whole)))
+        return outputs, _PooledOnHost(batch, array, winners)
+    flats, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)
+    outputs = [flat.view(shape).data for flat, shape in zip(flats, whole, strict=True)]
     return outputs, _PooledOnDevice(batch, weights, by_dim, device)
 
 

@@ -38,7 +38,7 @@ void give_to_winners(const float* __restrict gradient, const std::int32_t* winne
 
 }  // namespace
 
-void pool(const Batch& batch, const float* const* rows, const float* weights, float* out,
+void pool(const Batch& batch, const float* const* rows, const float* weights, float* const* out,
           std::int32_t* winners) {
   const Bags& bags = batch.bags;
   const Buffer<float> by_position(weights ? bags.positions() : 0);
@@ -48,7 +48,7 @@ void pool(const Batch& batch, const float* const* rows, const float* weights, fl
   bags.layout.run(bags.positions(), [=, &bags](std::size_t feature, std::size_t begin,
                                                std::size_t end, std::size_t dim) {
     const Pooling pooling = bags.poolings[feature];
-    float* room = out + bags.layout.offset(feature, begin);
+    float* room = out[bags.order[feature]] + (begin - bags.layout.starts[feature]) * dim;
     if (pooling == Pooling::kMax) {
       std::int32_t* won =
           winners + bags.max_starts[feature] + (begin - bags.layout.starts[feature]) * dim;

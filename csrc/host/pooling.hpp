@@ -6,10 +6,10 @@
 
 namespace zch {
 
-// `rows` has a pointer per distinct ID, and `out` follows the bags' layout. `weights` has one for
-// each of the caller's IDs, or is null; they are all ones but in summed features. `winners` gets,
-// for each float of the max-pooled features, the position that it came from.
-void pool(const Batch& batch, const float* const* rows, const float* weights, float* out,
+// `rows` has a pointer per distinct ID, and `out` one per feature of the caller. `weights` has
+// one for each of the caller's IDs, or is null; they are all ones but in summed features. `winners`
+// gets, for each float of the max-pooled features, the position that it came from.
+void pool(const Batch& batch, const float* const* rows, const float* weights, float* const* out,
           std::int32_t* winners);
 
 // The gradients of one feature's bags.

@@ -105,12 +105,22 @@ auto pool_rows(const Batch& batch, const nb::list& rows, Weights weights,
       for (size_t left = layout.rows(t); left > 0; --left, row += layout.dims[t]) *out++ = row;
     }
   }
-  Buffer<float> out(batch.bags.layout.floats());
+  // Each feature has memory of its own, so that a caller who keeps one does not keep all.
+  const Layout& layout = batch.bags.layout;
+  std::vector<Buffer<float>> buffers(layout.segments());
+  std::vector<float*> out(layout.segments());
+  for (size_t s = 0; s < layout.segments(); ++s) {
+    const size_t feature = batch.bags.order[s];
+    buffers[feature] = Buffer<float>(layout.rows(s) * layout.dims[s]);
+    out[feature] = buffers[feature].data();
+  }
   without_gil([&] {
     pool(batch, pointers.data(), sized(weights, batch.bags.source_size), out.data(),
          sized(winners, batch.bags.max_starts.back()));
   });
-  return owned(std::move(out));
+  nb::list arrays;
+  for (Buffer<float>& buffer : buffers) arrays.append(owned(std::move(buffer)));
+  return arrays;
 }
 
 void bind_batch(nb::module_& m) {

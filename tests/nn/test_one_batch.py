@@ -116,11 +116,29 @@ def test_keys_may_come_in_any_order_with_others_between_and_strides_of_their_own
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lengths", [[1, 1], [4, -1], [2, 2]])
-def test_lengths_that_do_not_fit_the_values_are_refused(lengths):
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [([1, 1], "add up to 2, but it has 3"), ([2, -1, 2], "a length of -1"), ([2, 2], "up to 4")],
+)
+def test_lengths_that_do_not_fit_the_values_are_refused(lengths, message):
     module = zch.EmbeddingCollection(zch.Store([zch.Table("t", 2)]), {"t": zch.Feature("t", "sum")})
-    with pytest.raises(zch.InvalidInput, match="lengths of the KeyedJaggedTensor"):
+    with pytest.raises(zch.InvalidInput, match=message):
         module(jagged(["t"], values=torch.arange(3), lengths=torch.tensor(lengths)))
+
+
+def test_values_in_a_column_give_rows_in_a_column():
+    module = zch.EmbeddingCollection(zch.Store([zch.Table("t", 2)]), {"t": "t"})
+    inputs = jagged(["t"], values=torch.arange(3)[:, None], lengths=torch.tensor([1, 2]))
+    assert module(inputs)["t"].shape == (3, 1, 2)
+
+
+def test_features_that_share_a_table_share_its_limit(monkeypatch):
+    monkeypatch.setattr("zch.nn.lookup.MAX_IDS_PER_CALL", 3)
+    store = zch.Store([zch.Table("t", 2), zch.Table("u", 2)])
+    module = zch.EmbeddingCollection(store, {"a": "t", "b": "t", "c": "u"})
+    assert len(module({"a": [1, 2], "b": [3], "c": [4, 5, 6]})) == 3
+    with pytest.raises(zch.InvalidInput, match="4 IDs for table 't'"):
+        module({"a": [1, 2], "b": [3, 4], "c": []})
 
 
 def test_a_table_whose_outputs_go_unused_takes_no_step():

@@ -17,7 +17,7 @@ _NO_WINNERS: Int32s = np.empty(0, np.int32)
 
 
 class Pooled(NamedTuple):
-    floats: Floats  # `Batch.outputs` says where each feature's are.
+    floats: list[Floats]  # By feature, and flat.
     winners: Int32s  # For the gradients of max pooling: the position that gave each float.
 
 

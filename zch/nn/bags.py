@@ -66,7 +66,7 @@ class Inputs(NamedTuple):
     shapes: Sequence[Shape]  # Of each feature's output, without its last axis.
     devices: Sequence[torch.device]  # Of each feature's output.
     weights: torch.Tensor | None = None  # Float32, one per ID; ones for features that have none.
-    weighted: Sequence[bool] = ()  # Per feature, if there are weights: whether they need gradients.
+    learned: Mapping[int, torch.Tensor] = {}  # By feature, those weights that need gradients.
 
 
 class Given(NamedTuple):
@@ -108,8 +108,8 @@ def read_features(features: Features, given: Sequence[Given]) -> Inputs:
         else own.to(device)
         for own, array in zip(weights, ids, strict=True)
     ]
-    weighted = [part.requires_grad for part in parts]
-    return Inputs(features, bags, shapes, devices, torch.cat(parts), weighted)
+    learned = {feature: part for feature, part in enumerate(parts) if part.requires_grad}
+    return Inputs(features, bags, shapes, devices, torch.cat(parts).detach(), learned)
 
 
 def _bags(

@@ -27,7 +27,8 @@ def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
             "a KeyedJaggedTensor with inverse_indices is not supported; pass the full batch"
         )
     values, lengths = tensors.on_host_together([jagged.values(), jagged.lengths()])
-    ids = as_ids(values, f"the IDs of {_WHAT}", limit=MAX_BATCH_IDS).flatten()
+    given = as_ids(values, f"the IDs of {_WHAT}", limit=MAX_BATCH_IDS)
+    ids = given.flatten()
     offsets = _offsets(as_ids(lengths, f"the lengths of {_WHAT}", MAX_BATCH_IDS), ids.size)
     bounds = np.cumsum([0, *jagged.stride_per_key()], dtype=np.int64)
     if bounds[-1] != offsets.size - 1:
@@ -37,25 +38,37 @@ def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
         )
     first, stop = bounds[keys], bounds[keys + 1]
     bags = Bags(ids, offsets[first], offsets[stop], features.poolings, offsets, first, stop)
-    rows = np.where(features.poolings[:, 0] == Pooling.NONE, bags.stops - bags.starts, stop - first)
-    shapes, devices = list(zip(rows.tolist(), strict=True)), [jagged.device()] * len(keys)
+    unpooled = features.poolings[:, 0] == Pooling.NONE
+    rows = np.where(unpooled, bags.stops - bags.starts, stop - first).tolist()
+    shapes: list[tensors.Shape] = list(zip(rows, strict=True))
+    for feature in np.flatnonzero(unpooled) if given.ndim > 1 else ():
+        shapes[feature] += given.shape[1:]
+    inputs = Inputs(features, bags, shapes, [jagged.device()] * len(keys))
     if (weights := jagged.weights_or_none()) is None:
-        return Inputs(features, bags, shapes, devices)
-    weights = checked_weights(_WHAT, Feature("", "sum"), weights, ids.shape)
+        return inputs
+    weights = checked_weights(_WHAT, Feature("", "sum"), weights, given.shape).to(jagged.device())
     summed = features.poolings[:, 0] == Pooling.SUM
     _check_ones(features, bags, weights, np.flatnonzero(~summed).tolist())
-    weighted = (summed & weights.requires_grad).tolist()
-    return Inputs(features, bags, shapes, devices, weights.to(devices[0]), weighted)
+    if weights.requires_grad:
+        by_key = weights.split(np.diff(offsets[bounds]).tolist())
+        learned = {f: by_key[keys[f]] for f in np.flatnonzero(summed).tolist()}
+        inputs = inputs._replace(learned=learned)
+    return inputs._replace(weights=weights.detach().clone())
 
 
 def _offsets(lengths: Int64s, size: int) -> Int64s:
+    # Read as unsigned, a negative length is too large as well.
+    if (unsigned := lengths.view(np.uint64)).max(initial=0) > size:
+        raise InvalidInput(
+            f"{_WHAT} has {size:,} values, and a length of {lengths.flat[unsigned.argmax()]:,}; "
+            "pass the number of IDs in each bag"
+        )
     offsets = np.zeros(lengths.size + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
-    # Read as unsigned, a negative length is too large as well.
-    if offsets[-1] != size or lengths.view(np.uint64).max(initial=0) > size:
+    if offsets[-1] != size:
         raise InvalidInput(
             f"the lengths of {_WHAT} add up to {offsets[-1]:,}, but it has {size:,} values; pass "
-            "the number of IDs in each bag, which is never negative"
+            "the number of IDs in each bag"
         )
     return offsets
 

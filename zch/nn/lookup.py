@@ -1,5 +1,6 @@
 """A module's lookup, as one autograd node for all its features and tables."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from zch.client.client import check_lookup_size
 from zch.core.batch import Batch
 from zch.core.gradients import Gradients, merged
 from zch.engine.tensor.copies import tensor_of
-from zch.engine.tensor.pooling import weight_gradients
+from zch.errors import InvalidInput
+from zch.limits import MAX_IDS_PER_CALL
 from zch.nn import anchors as marks
 from zch.nn.bags import Inputs
+from zch.nn.learned_weights import with_learned_weights
 from zch.nn.pending import PendingGradients
 from zch.nn.torch_internals import accumulating_inputs
 
@@ -34,35 +37,51 @@ class Request:
     def __init__(self, pending: PendingGradients, inputs: Inputs) -> None:
         self.pending, self.inputs = pending, inputs
         self.device = tensors.working_device(inputs.devices)
+        if inputs.bags.ids.size > MAX_IDS_PER_CALL:
+            _check_table_sizes(inputs)
         self._batch = pending.client.batch(inputs.features.tables, inputs.bags)
-        self._weights = None if inputs.weights is None else inputs.weights.detach().clone()
         check_lookup_size(max(self._batch.native.bag_floats, self._batch.native.floats))
 
     def fetch(self) -> Fetched:
+        inputs = self.inputs
         with self.pending.client.lookup(self._batch) as found:
-            outputs, pooled = tensors.pool(found, self._weights, self.inputs.shapes, self.device)
-            kept = found.rows() if any(self.inputs.weighted) else []
-            rows = [tensor_of(part, self.device) for part in kept]
+            outputs, pooled = tensors.pool(found, inputs.weights, inputs.shapes, self.device)
+            rows = [tensor_of(part, self.device) for part in found.rows()] if inputs.learned else []
         return Fetched(found.batch, outputs, pooled, rows)
 
     def embed(self, fetched: Fetched, anchors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """`anchors` go by the batch's tables. An ID's gradients add up in the features' order."""
-        outputs = _Lookup.apply(self, fetched, self.inputs.weights, *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+        outputs = _Lookup.apply(self, fetched, *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+        if self.inputs.learned:
+            outputs = with_learned_weights(
+                outputs, self.inputs.learned, fetched.batch, fetched.rows
+            )
         return dict(zip(self.inputs.features.names, outputs, strict=True))
+
+
+def _check_table_sizes(inputs: Inputs) -> None:
+    sizes = collections.Counter[str]()
+    bags = inputs.bags
+    for table, size in zip(
+        inputs.features.tables, (bags.stops - bags.starts).tolist(), strict=True
+    ):
+        sizes[table] += size
+        if sizes[table] > MAX_IDS_PER_CALL:
+            raise InvalidInput(
+                f"{sizes[table]:,} IDs for table {table!r} exceed the limit of "
+                f"{MAX_IDS_PER_CALL:,}; split the batch"
+            )
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        request: Request,
-        fetched: Fetched,
-        weights: torch.Tensor | None,
-        *anchors: torch.Tensor,
+        ctx: Any, request: Request, fetched: Fetched, *anchors: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         outputs, inputs = fetched.outputs, request.inputs
         ctx.pending, ctx.device, ctx.anchors = request.pending, request.device, anchors
-        ctx.fetched, ctx.order = fetched._replace(outputs=[]), request.pending.next_order()
+        ctx.batch, ctx.pooled = fetched.batch, fetched.pooled
+        ctx.order = request.pending.next_order()
         ctx.set_materialize_grads(False)  # A table whose outputs go unused takes no step.
         table_of = fetched.batch.tables.of_feature.tolist()
         # The dtype follows `model.to(dtype)`, for the next layer's sake. The rows stay float32.
@@ -72,9 +91,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.converts:
             places = zip(outputs, inputs.devices, table_of, strict=True)
             outputs = [out.to(device, anchors[table].dtype) for out, device, table in places]
-        if not all(trained := list(ctx.needs_input_grad[3:])):
-            for table, weighted in zip(table_of, inputs.weighted, strict=False):
-                trained[table] |= weighted
+        if not all(trained := ctx.needs_input_grad[2:]):
             frozen = [
                 out for out, table in zip(outputs, table_of, strict=True) if not trained[table]
             ]
@@ -84,15 +101,15 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        batch, _, pooled, rows = ctx.fetched
+        batch, pooled = ctx.batch, ctx.pooled
         tables, anchors, device = batch.tables, ctx.anchors, ctx.device
         used = {
             t for t, grad in zip(tables.of_feature.tolist(), given, strict=True) if grad is not None
         }
-        grads = _float32_gradients(given, batch, device, ctx.converts)
-        wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[3:])]
+        wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[2:])]
         trained = [t for t, yes in enumerate(accumulating_inputs(ctx, wanted)) if yes]
         if trained:
+            grads = _float32_gradients(given, batch, device, ctx.converts)
             sums = ctx.pending.client.transport.ready(pooled.sums(grads)).lasting()
             gradients = Gradients(batch, batch.native.counts, sums)
             if len(trained) < len(anchors):
@@ -100,11 +117,10 @@ class _Lookup(torch.autograd.Function):
                     [gradients], [tables.tables[t] for t in trained], batch.world_size
                 )
             ctx.pending.record(ctx.order, gradients, [anchors[t] for t in trained], device)
-        grad_weights = (
-            weight_gradients(batch, rows, grads) if ctx.needs_input_grad[2] and rows else None
-        )
-        zeros = zip(marks.neutral_gradients(anchors), wanted, strict=True)
-        return None, None, grad_weights, *[zero if yes else None for zero, yes in zeros]
+        else:  # Or the gradients below would hide that the user has dropped the last ones.
+            ctx.pending.drop_zeroed()
+        # An unused table's anchor gets one too, as autograd calls its hooks either way.
+        return None, None, *marks.neutral_gradients(anchors)
 
 
 def _float32_gradients(

@@ -50,6 +50,7 @@ class PendingGradients:
         self._orders = itertools.count()
         self._recording = threading.RLock()  # Autograd has a thread per device.
         self._entries: list[_Entry] = []
+        self._total: Gradients | None = None  # Of all entries, until they change.
         self._waiting: collections.Counter[str] = collections.Counter()  # Each table's entries.
         self._last_pass = self._passes = 0
         _all_pending.add(self)
@@ -114,6 +115,7 @@ class PendingGradients:
                 self._last_pass = this_pass
                 self._begin_pass(device)
             self._entries.append(_Entry(order, gradients))
+            self._total = None
             self._waiting.update(names)
             marks.mark_waiting(anchors)
             self._mark_overflow(gradients)
@@ -160,7 +162,7 @@ class PendingGradients:
                 entries.append(_Entry(order, gradients))
             elif tables:
                 entries.append(_Entry(order, merged([gradients], tables, batch.world_size)))
-        self._entries = entries
+        self._entries, self._total = entries, None
         self._waiting = collections.Counter({name: self._waiting[name] for name in names})
 
     def _merge(self, names: Collection[str]) -> None:
@@ -178,18 +180,24 @@ class PendingGradients:
         if not self._entries:
             batch = self.client.batch((), Bags.unpooled([]))
             return Gradients(batch, batch.native.counts, DeferredSums(batch, []))
-        if len(self._entries) > 1:
-            self._merge(set(self._waiting))
-        return self._entries[0].gradients
+        # A table's only entry keeps its order, as an earlier lookup's gradients may yet come.
+        if len(self._entries) > 1 and (several := {n for n, c in self._waiting.items() if c > 1}):
+            self._merge(several)
+        if len(self._entries) == 1:
+            return self._entries[0].gradients
+        if self._total is None:
+            parts = [entry.gradients for entry in self._entries]
+            self._total = merged(parts, tables_in(parts), self.client.world_size)
+        return self._total
 
     def divide(self, divisor: float) -> None:
         if divisor != 1:
             total = self.gradients()
             divided = _Entry(_MERGED, total._replace(sums=total.sums.divided(divisor)))
-            self._entries = [divided] if self._entries else []
+            self._entries, self._total = [divided] if self._entries else [], None
 
     def clear(self) -> None:
-        self._entries, self._waiting = [], collections.Counter()
+        self._entries, self._total, self._waiting = [], None, collections.Counter()
 
 
 def _before_step(optimizer: Any) -> None:

@@ -5,7 +5,9 @@ GPU would not.
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ class DimGroup:
         """`of_ids` has the dim's run in each rank's share."""
         native, self.dim, self.of_ids = batch.native, of_bags.dim, of_ids
         self.features: list[int] = native.feature_order[of_bags.segments].tolist()
+        self.bag_counts: list[int] = native.outputs()[1::3][self.features].tolist()
         starts = native.bag_starts[of_bags.rows.start : of_bags.rows.stop + 1]
         self.bag_starts, self.lengths = starts - starts[0], np.diff(starts)
         self.sources = native.sources[starts[0] : starts[-1]]
@@ -41,8 +44,7 @@ class DimGroup:
         """Per bag."""
         if (lines := self._batch.bags.poolings) is None:
             return np.zeros(1, np.int64)
-        bags = self._batch.native.outputs()[1::3]
-        return lines[self.features, 0].repeat(bags[self.features])
+        return lines[self.features, 0].repeat(self.bag_counts)
 
     def inverse(self) -> Int32s:
         """Per position, its ID."""
@@ -93,9 +95,10 @@ def groups_of(batch: Batch) -> list[DimGroup]:
 
 def pool(
     batch: Batch, rows: Sequence[Rows], weights: torch.Tensor | None, device: torch.device
-) -> tuple[torch.Tensor, dict[int, torch.Tensor]]:
-    """The pooled floats, and by dim the winners of max pooling."""
-    flats, parts, winners = [tensor_of(part, device) for part in rows], [], {}
+) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
+    """Each feature's pooled rows, and by dim the winners of max pooling."""
+    flats, winners = [tensor_of(part, device) for part in rows], {}
+    outputs: dict[int, torch.Tensor] = {}
     for group in groups_of(batch):
         matrix, inverse = group.matrix(flats), group.inverse()
         own = None if weights is None else _gather(weights, group.sources)
@@ -108,8 +111,9 @@ def pool(
             each = torch.arange(positions.size, device=device)
             maxima = torch.embedding_bag(_gather(matrix, inverse[positions]), each, offsets, mode=2)
             out[upload(bags, device)], winners[group.dim] = maxima[0], maxima[3]
-        parts.append(out.view(-1))
-    return joined(parts, device), winners
+        parts = torch.split_with_sizes_copy(out, group.bag_counts) if group.features[1:] else [out]
+        outputs.update(zip(group.features, parts, strict=True))
+    return [outputs[feature] for feature in range(len(outputs))], winners
 
 
 def sum_gradients(
@@ -140,21 +144,41 @@ def sum_gradients(
     return DeviceSums(batch, joined([part for parts in by_rank for part in parts], device))
 
 
-def weight_gradients(
-    batch: Batch, rows: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    """For each of the caller's IDs, its row times its bag's gradient; zero unless it is summed."""
-    device = rows[0].device
-    out = torch.zeros(batch.bags.ids.size, dtype=torch.float32, device=device)
-    for group in groups_of(batch):
-        bags = group.bag_of_position()
-        summed = np.flatnonzero(group.poolings[bags] == Pooling.SUM)
-        products = _gather(group.bag_rows(gradients, device), bags[summed])
-        products *= _gather(group.matrix(rows), group.inverse()[summed])
+class SummedRows(NamedTuple):
+    """What the gradients of one summed feature's per-sample weights need."""
+
+    matrix: torch.Tensor
+    lines: Int32s  # Per position, its row of the matrix.
+    lengths: Int32s  # Per bag.
+    places: Int64s  # Per position, its place among the feature's IDs. Padding has no position.
+    size: int
+
+    def weight_gradients(self, gradients: torch.Tensor) -> torch.Tensor:
+        """For each ID, its row times its bag's gradient."""
+        bags = np.arange(self.lengths.size).repeat(self.lengths)
+        products = _gather(gradients.reshape(-1, self.matrix.shape[1]), bags)
+        products *= _gather(self.matrix, self.lines)
         # On a CPU, the order of torch's sum would follow its threads.
         sums = products.sum(1) if products.is_cuda else torch.from_numpy(products.numpy().sum(1))
-        out[upload(group.sources[summed].astype(np.int64), device)] = sums
-    return out
+        return sums.new_zeros(self.size).index_copy_(0, upload(self.places, sums.device), sums)
+
+
+def summed_rows(
+    batch: Batch, rows: Sequence[torch.Tensor], features: Collection[int]
+) -> dict[int, SummedRows]:
+    """Of those features. `rows` go by rank."""
+    found = {}
+    for group in groups_of(batch):
+        matrix, inverse = group.matrix(rows), group.inverse()
+        bounds = itertools.pairwise([0, *itertools.accumulate(group.bag_counts)])
+        for feature, (first, stop) in zip(group.features, bounds, strict=True):
+            if feature in features:
+                own = slice(group.bag_starts[first], group.bag_starts[stop])
+                start, end = int(batch.bags.starts[feature]), int(batch.bags.stops[feature])
+                places = group.sources[own].astype(np.int64) - start
+                lengths = group.lengths[first:stop]
+                found[feature] = SummedRows(matrix, inverse[own], lengths, places, end - start)
+    return found
 
 
 class DeviceSums(DeviceRows):
