@@ -38,6 +38,8 @@ def layer_of(module):
     top, *rest = module.split(".")
     if top == "zch_server":
         return top
+    if rest[:1] == ["tensors"]:  # The store's conversions of its arguments.
+        return "store"
     return rest[0] if rest and rest[0] in LAYERS else "declarations"
 
 

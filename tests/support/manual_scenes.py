@@ -5,13 +5,13 @@ A scene sets the stage, yields while the page runs, and then checks the result.
 
 import gzip
 import json
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from manual_pages import ROOT, blocks
+from operation_helpers import issue
 
 import zch
 
@@ -144,7 +144,6 @@ def logs(reader, start_workers):
 
 @scene("operations.md")
 def operations(reader, start_workers):
-    issue = runpy.run_path(str(ROOT / "tests" / "operation" / "operation_helpers.py"))["issue"]
     authority = issue(Path(), "ca")
     for name in ("worker", "me"):
         issue(Path(), name, authority)
