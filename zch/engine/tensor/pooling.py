@@ -111,7 +111,9 @@ def pool(
             each = torch.arange(positions.size, device=device)
             maxima = torch.embedding_bag(_gather(matrix, inverse[positions]), each, offsets, mode=2)
             out[upload(bags, device)], winners[group.dim] = maxima[0], maxima[3]
-        parts = torch.split_with_sizes_copy(out, group.bag_counts) if group.features[1:] else [out]
+        # Copies, so that a caller who keeps one output does not keep all.
+        several = len(group.features) > 1
+        parts = torch.ops.aten.split_with_sizes_copy(out, group.bag_counts) if several else [out]
         outputs.update(zip(group.features, parts, strict=True))
     return [outputs[feature] for feature in range(len(outputs))], winners
 

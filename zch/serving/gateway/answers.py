@@ -33,11 +33,10 @@ def lookup(
         # With no IDs, no worker has told the step.
         version = found.version if flags.size else reads.statuses(client.session, False)[0].version
         reply = pb.GatewayLookupReply(step=version.step)
-        for (first, rows, dim), start, stop in zip(
-            found.batch.outputs(), bags.starts, bags.stops, strict=True
-        ):
+        dims = found.batch.tables.feature_dims
+        for values, dim, start, stop in zip(floats, dims, bags.starts, bags.stops, strict=True):
             result = reply.features.add(dim=dim)
-            _put_packed(result, _Result.VALUES_FIELD_NUMBER, floats[first : first + rows * dim])
+            _put_packed(result, _Result.VALUES_FIELD_NUMBER, values)
             _put_packed(result, _Result.FOUND_FIELD_NUMBER, flags[start:stop])
         return reply
 
