@@ -96,10 +96,10 @@ void compare(const std::string& name, const Call& call, std::size_t world_size, 
   run_everywhere("pooling, " + name, [&] {
     Row pooled(batch.bags.layout.floats(), NAN), whole(expected.size(), NAN), by_rank(whole);
     std::vector<std::int32_t> winners(batch.bags.max_starts.back());
-    std::vector<float*> out(batch.bags.layout.segments());
-    for (std::size_t s = 0; s < out.size(); ++s)
-      out[batch.bags.order[s]] = pooled.data() + batch.bags.layout.float_starts[s];
-    pool(batch, rows.data(), weights, out.data(), winners.data());
+    std::vector<float*> outputs(batch.bags.layout.segments());
+    for (std::size_t s = 0; s < outputs.size(); ++s)
+      outputs[batch.bags.order[s]] = pooled.data() + batch.bags.layout.float_starts[s];
+    pool(batch, rows.data(), weights, outputs.data(), winners.data());
     CHECK(same_bits(pooled, model.pooled));
 
     std::vector<Row> own = model.gradients;
