@@ -115,7 +115,7 @@ class Batch:
     max_floats: int
     def shares(self) -> list[Share]: ...
     def outputs(self) -> _Int64s:
-        """Flat lines of (first float, bags, dim), by the caller's features."""
+        """Flat lines of (bags, dim), by the caller's features."""
     def total_counts(self, counts: _Counts, /) -> _Counts: ...
     def pool(
         self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /

@@ -73,13 +73,13 @@ void make_batch(Batch* self, Numbers tables, Indices dims, Longs table_of, size_
                    offsets ? view(*offsets) : std::span<const int64_t>(), world_size);
 }
 
-// A line of (first float, bags, dim) for each of the caller's features.
+// A line of (bags, dim) for each of the caller's features.
 auto outputs_of(const Batch& batch) {
   const Layout& layout = batch.bags.layout;
-  std::vector<int64_t> lines(3 * layout.segments());
+  std::vector<int64_t> lines(2 * layout.segments());
   for (size_t s = 0; s < layout.segments(); ++s) {
-    int64_t* line = &lines[3 * batch.bags.order[s]];
-    line[0] = layout.float_starts[s], line[1] = layout.rows(s), line[2] = layout.dims[s];
+    int64_t* line = &lines[2 * batch.bags.order[s]];
+    line[0] = layout.rows(s), line[1] = layout.dims[s];
   }
   return owned(std::move(lines));
 }

@@ -94,8 +94,8 @@ class Batch:
         return self if world_size == self.world_size else Batch(self.tables, self.bags, world_size)
 
     def outputs(self) -> list[list[int]]:
-        """Per feature: where its rows start among the pooled floats, their number and their dim."""
-        lines: list[list[int]] = self.native.outputs().reshape(-1, 3).tolist()
+        """Per feature: the number of its pooled rows, and their dim."""
+        lines: list[list[int]] = self.native.outputs().reshape(-1, 2).tolist()
         return lines
 
     def id_bounds(self) -> list[int]:

@@ -131,6 +131,6 @@ def _float32_gradients(
     if len(grads) < len(given):
         grads = [
             torch.zeros(bags, dim, dtype=torch.float32, device=device) if grad is None else grad
-            for grad, (_, bags, dim) in zip(given, batch.outputs(), strict=True)
+            for grad, (bags, dim) in zip(given, batch.outputs(), strict=True)
         ]
     return [grad.to(device, torch.float32) for grad in grads] if converts else grads

@@ -27,7 +27,7 @@ class DimGroup:
         """`of_ids` has the dim's run in each rank's share."""
         native, self.dim, self.of_ids = batch.native, of_bags.dim, of_ids
         self.features: list[int] = native.feature_order[of_bags.segments].tolist()
-        self.bag_counts: list[int] = native.outputs()[1::3][self.features].tolist()
+        self.bag_counts: list[int] = native.outputs()[::2][self.features].tolist()
         starts = native.bag_starts[of_bags.rows.start : of_bags.rows.stop + 1]
         self.bag_starts, self.lengths = starts - starts[0], np.diff(starts)
         self.sources = native.sources[starts[0] : starts[-1]]
@@ -88,7 +88,7 @@ class DimGroup:
 
 
 def groups_of(batch: Batch) -> list[DimGroup]:
-    _, bags, dims = batch.native.outputs().reshape(-1, 3)[batch.native.feature_order].T
+    bags, dims = batch.native.outputs().reshape(-1, 2)[batch.native.feature_order].T
     by_rank = [{run.dim: run for run in runs_of(s.dims, s.sizes)} for s in batch.shares]
     return [DimGroup(batch, run, [r[run.dim] for r in by_rank]) for run in runs_of(dims, bags)]
 
@@ -210,7 +210,7 @@ class DeviceSums(DeviceRows):
         flats = [tensor_of(part, device) for part in parts]
         gradients = [
             flats[part][first : first + bags * dim]
-            for (part, first), (_, bags, dim) in zip(where.tolist(), batch.outputs(), strict=True)
+            for (part, first), (bags, dim) in zip(where.tolist(), batch.outputs(), strict=True)
         ]
         return sum_gradients(batch, gradients, None, {}, device)
 

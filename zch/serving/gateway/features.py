@@ -53,7 +53,7 @@ def bags_of(features: Sequence[Feature]) -> tuple[Bags, Floats | None]:
 
 def checked_bytes(batch: Batch) -> int:
     """A bound both on the rows to fetch and on those to return."""
-    _, bags, dims = batch.native.outputs().reshape(-1, 3).T
+    bags, dims = batch.native.outputs().reshape(-1, 2).T
     size = 4 * int(dims @ np.maximum(bags, batch.bags.stops - batch.bags.starts))
     _check_limit(size, "bytes of rows", limits.MAX_GATEWAY_ROW_BYTES)
     return size
