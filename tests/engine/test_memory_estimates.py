@@ -35,7 +35,9 @@ def counted(table, count, buckets):
     ("count", "buckets"), [(0, 768), (1, 768), (1, 8), (500, 768), (500, 8), (50_000, 768)]
 )
 @pytest.mark.parametrize("min_count", [1, 2])
-def test_small_and_large_tables(count, buckets, min_count):
+def test_small_and_large_tables(count, buckets, min_count, monkeypatch):
+    # The estimate is of resident memory, and an engine does not count the holes in shared pages.
+    monkeypatch.setattr("zch.engine.memory._POOL_SLACK", 0)
     table = zch.Table("t", 6, min_count=min_count)
     size = Size(count, 0) if min_count == 1 else Size(0, count)
     assert sum(estimate(table, size, buckets)) == pytest.approx(
