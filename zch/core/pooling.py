@@ -96,40 +96,41 @@ class DeferredSums:
         where: Int64s | None = None,
     ) -> None:
         self._batch = batch
-        self._arguments: list[Any] = [gradients, where, weights, winners]
+        self._terms: tuple[Any, ...] = gradients, where, weights, winners
+        self._in_core: core.GradientSums | None = None
         self._added_up: HostSums | None = None
 
-    @functools.cached_property
-    def _native(self) -> core.GradientSums:
-        return self._sums(copy=False)
-
-    def _sums(self, copy: bool) -> core.GradientSums:
-        gradients, where, weights, winners = self._arguments
-        self._arguments = []
-        return core.GradientSums(self._batch.native, gradients, where, weights, winners, copy)
+    def _native(self, copy: bool = False) -> core.GradientSums:
+        """Made at first use, as only then is it known whether the gradients must be copied."""
+        if self._in_core is None:
+            gradients, where, weights, winners = self._terms
+            batch = self._batch.native
+            self._in_core = core.GradientSums(batch, gradients, where, weights, winners, copy)
+            self._terms = ()  # After a copy, the caller's arrays can be freed.
+        return self._in_core
 
     def lasting(self) -> Sums:
         """A copy in order is over twice as fast as a sum, which reads its terms at random."""
-        native = self._batch.native
-        if not self._arguments or native.bag_floats > 2 * native.floats:
+        batch = self._batch.native
+        if self._in_core is not None or batch.bag_floats > 2 * batch.floats:
             return self.added_up()
-        self._native = self._sums(copy=True)
+        self._native(copy=True)
         return self
 
     @functools.cached_property
     def finite(self) -> bool:
         """Terms below 2⁴⁰ prove that no sum overflows. Larger ones are added up to see."""
-        return self._native.are_moderate() or self.added_up().finite
+        return self._native().are_moderate() or self.added_up().finite
 
     def flat(self) -> Floats:
         return self.added_up().flat()
 
     def part(self, rank: int) -> Rows:
-        return (self._added_up or self._native).part(rank)
+        return (self._added_up or self._native()).part(rank)
 
     def added_up(self) -> HostSums:
         if self._added_up is None:
-            self._added_up = HostSums(self._batch, *self._native.add_up())
+            self._added_up = HostSums(self._batch, *self._native().add_up())
         return self._added_up
 
     def divided(self, divisor: float) -> Sums:
