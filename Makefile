@@ -14,14 +14,19 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start hundreds of processes, and each would compile zch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo bench install lint format stubs check-stubs check-install \
+.PHONY: test test-slow demo bench install lint format stubs check-stubs check-install \
 	check-docker test-gpu fuzz chaos test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
 test: install .venv/.has-test $(PEERS)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: install .venv/.has-test $(PEERS)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-gpu: .venv-gpu/.has-zch
 	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,15 @@ from zch.serving.launch import local_workers
 
 # A run in the background starts with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# These run whole commands, examples and fleets. A test elsewhere can be marked `slow` too.
+SLOW = ["chaos", "manual", "tools/bench", "client/test_trainer_examples.py"]
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(Path(__file__).parent / part) for part in SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
