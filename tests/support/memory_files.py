@@ -85,6 +85,8 @@ class MemoryFiles:
 
     def rename(self, source, target):
         with self._mutex:
+            if source not in self.contents:
+                raise _error(errno.ENOENT, source)
             self.contents[target] = self.contents.pop(source)
 
     def delete(self, path):
@@ -116,12 +118,12 @@ class MemoryFiles:
             return _Handle(self, path, lambda: self._locked.remove(path))
 
     @contextlib.contextmanager
-    def reading(self, directory):
-        self._readers.append(directory)
+    def reading(self, path):
+        self._readers.append(path)
         try:
             yield
         finally:
-            self._readers.remove(directory)
+            self._readers.remove(path)
 
-    def has_readers(self, directory):
-        return directory in self._readers
+    def has_readers(self, path):
+        return path in self._readers
