@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow demo bench install lint format stubs check-stubs check-install \
-	check-docker test-gpu fuzz chaos test-native sanitize test-arm clean
+	check-resolution check-docker test-gpu fuzz chaos test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -65,6 +65,9 @@ check-stubs: .venv-stubs/.has-stubs
 
 check-install: .venv/.has-lint
 	$(BIN)/python scripts/check_install.py
+
+check-resolution: install .venv/.has-resolution
+	$(BIN)/python scripts/check_resolution.py
 
 check-docker: install .venv-docker/.has-docker
 	$(BIN)/python scripts/check_docker.py
@@ -119,7 +122,7 @@ clean:
 	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' || \
 		{ echo "torch is a CPU build: delete .venv-gpu, and set TORCH to the pip" \
 			"arguments that install a CUDA one" >&2; exit 1; }
-	$(GPU_INSTALL) --requirement requirements/test.txt --editable '.[cuda]' \
+	$(GPU_INSTALL) --requirement requirements/test.txt --editable . fbgemm-gpu \
 		--config-settings build-dir=build/gpu
 	@touch $@
 

@@ -47,19 +47,21 @@ def check_wheel(wheel: Path) -> None:
     require_files(wheel, found, {"zch/_native.so", *(n.removeprefix("server/") for n in sources)})
 
 
-def oldest_dependencies() -> list[str]:
-    """All but torch, whose every release is gigabytes."""
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [line.replace(">=", "==") for line in declared if not line.startswith("torch>")]
+def oldest_dependencies(*extras: str) -> list[str]:
+    """All but torch, whose every release is gigabytes. An extra's floor replaces the package's."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *(project["optional-dependencies"][name] for name in extras)]
+    floors = dict(line.split(">=") for group in groups for line in group)
+    return [f"{name}=={floor}" for name, floor in floors.items() if name != "torch"]
 
 
-def install_and_use(home: Path, *requirements: str) -> None:
+def install_and_use(home: Path, *requirements: str, extras: tuple[str, ...] = ()) -> None:
     print("installing", *requirements, flush=True)
     python = home / "venv" / "bin" / "python"
     with tempfile.TemporaryDirectory(dir=home) as empty:
         install = [python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
         subprocess.run(install, cwd=empty, check=True)
-        use = [python, "-I", ROOT / "scripts" / "use_installed.py"]
+        use = [python, "-I", ROOT / "scripts" / "use_installed.py", *extras]
         subprocess.run(use, cwd=empty, check=True, timeout=600)
         uninstall = [python, "-m", "pip", "uninstall", "--quiet", "--yes", "zch"]
         subprocess.run(uninstall, cwd=empty, check=True)
@@ -79,6 +81,9 @@ def main() -> None:
             install_and_use(home, source, PINS)
         if sys.version_info[:2] == (3, 11):
             install_and_use(home, str(wheel), *oldest_dependencies())
+            install_and_use(
+                home, f"{wheel}[train]", *oldest_dependencies("train"), extras=("train",)
+            )
         else:
             print("the oldest dependencies were not tried: they have wheels for Python 3.11")
     print("every install works")

@@ -1,7 +1,12 @@
-"""Uses an installed zch as a newcomer would. check_install.py runs it outside the checkout."""
+"""Uses an installed zch as a newcomer would. check_install.py runs it outside the checkout.
+
+The arguments are the extras that were installed.
+"""
 
 import contextlib
 import json
+import os
+import pty
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -54,7 +59,26 @@ def check_health_and_reflection(address: str) -> None:
         assert "zch.v1.Shard" in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def main() -> None:
+def verify_on_a_terminal(checkpoint: str) -> None:
+    """With a name that is not UTF-8, and a setting of the progress bar: each decides a floor."""
+    name = os.fsdecode(b"caf\xe9") if sys.platform == "linux" else "cafe"
+    os.symlink(checkpoint, name)
+    environment = {**os.environ, "PYTHONIOENCODING": "utf-8:strict", "TQDM_MINITERS": "1"}
+    ours, theirs = pty.openpty()
+    command = [BIN / "zch", "verify", name]
+    status = subprocess.call(command, stdout=theirs, stderr=theirs, env=environment, timeout=120)
+    shown = os.read(ours, 2**16)
+    assert status == 0 and b"is whole" in shown, shown
+
+
+def train_on_a_log() -> None:
+    events = (f"{n % 17},{n % 5},{n % 2}\n" for n in range(400))
+    Path("log.csv").write_text("user,item,clicked\n" + "".join(events))
+    run("zch", "train", "log.csv", "--ids=user,item", "--label=clicked", "--plot=curves.png")
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def main(extras: list[str]) -> None:
     assert Path(zch.__file__).is_relative_to(sys.prefix), f"zch came from {zch.__file__}"
     with zch.Store(TABLES) as store:
         digest = train(store)
@@ -66,12 +90,14 @@ def main() -> None:
             store.save("ckpt", extra={"bias": torch.ones(2)})
 
     run("zch-reshard", "ckpt", "--to-world-size=2")
-    run("zch", "verify", "ckpt")
+    verify_on_a_terminal("ckpt")
     assert torch.equal(zch.load_extra("ckpt")["bias"], torch.ones(2))
     with serving("zch", "serve", "--world-size=2", "--checkpoint=ckpt") as addresses:
         report = json.loads(run("zch", "inspect", ",".join(addresses), "--json"))
     assert (report["world_size"], report["digest"]) == (2, digest), report
+    if "train" in extras:
+        train_on_a_log()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

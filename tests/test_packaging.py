@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import zch
+from zch.engine.fbgemm_versions import FBGEMM_FOR_TORCH
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -71,13 +72,27 @@ def test_floors_are_what_the_stubs_demand(name, stub, pattern):
 def test_everything_installed_is_pinned_within_its_declared_range():
     pins = {r.name: r.specifier for r in requirements(ROOT / "requirements" / "constraints.txt")}
     groups = [PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()]
-    wanted = [Requirement(line) for group in groups for line in group]
+    # An extra pins the newest pair of torch and FBGEMM, and the tested set may be an older one.
+    wanted = [Requirement(line) for group in groups for line in group if "==" not in line]
     for path in (ROOT / "requirements").glob("*.txt"):
         if path.stem not in ("constraints", "stubs"):
             wanted += requirements(path)
     for requirement in wanted:
         (pin,) = pins[requirement.name]
         assert pin.operator == "==" and pin.version in requirement.specifier, requirement
+
+
+def test_the_extras_pin_the_newest_fbgemm_with_its_torch():
+    torch, fbgemm = list(FBGEMM_FOR_TORCH.items())[-1]
+    for extra in ("cuda", "fbgemm-cpu", "torchrec"):
+        pins = dict(line.split("==") for line in PROJECT["optional-dependencies"][extra])
+        assert pins.pop("torch") == f"{torch}.*"
+        assert set(pins.values()) == {f"{fbgemm}.*"}
+
+
+def test_the_manual_has_every_pair():
+    page = (ROOT / "docs" / "installing.md").read_text()
+    assert dict(re.findall(r"(?m)^\| (2\.\d+) \| (1\.\d+) \|", page)) == FBGEMM_FOR_TORCH
 
 
 def test_the_gpl_data_package_is_only_an_extra():

@@ -104,6 +104,10 @@ def train_and_restart(start, checkpoints, monkeypatch):
         assert train(store, 1) == embedded_digest(3)
 
 
+def test_a_pod_finds_the_driver_where_gke_mounts_it():
+    assert "/usr/local/nvidia/lib64" in pod_environment(0, {})["LD_LIBRARY_PATH"].split(":")
+
+
 def test_the_stateful_set_trains_answers_its_probes_and_resumes(tmp_path, monkeypatch):
     mounts = {}
     for mount in CONTAINER["volumeMounts"]:

@@ -84,7 +84,7 @@ def test_a_mismatched_fbgemm_names_the_right_one(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("absent", "message"), [("fbgemm_gpu", "zch[fbgemm-cpu]"), ("torch", "need torch")]
+    ("absent", "message"), [("fbgemm_gpu", "FBGEMM is not installed"), ("torch", "needs torch")]
 )
 def test_a_missing_package_is_named(absent, message):
     program = f"import sys; sys.modules[{absent!r}] = None; import zch_server.__main__"

@@ -15,7 +15,7 @@ COMMANDS |= {name: program for name, program in PROGRAMS.items() if name != "zch
 
 # By how they begin. Every other command is run.
 NOT_RUN = {
-    "pip install": "It needs a registry. `make check-install` installs the package.",
+    "pip install": "It needs a registry. `make check-resolution` resolves it.",
     "make": "It installs packages, or runs these very tests.",
     "docker": "It needs a container engine. See `make check-docker`.",
     "export ZCH_TOKEN=": "It only sets variables for Compose.",

@@ -1,23 +1,19 @@
 """Chooses where a shard's rows live, and says what to do when that cannot be."""
 
 import functools
-import importlib.metadata
 import importlib.util
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zch import checks
-from zch.engine import memory
+from zch import checks, optional
+from zch.engine import fbgemm_versions, memory
 from zch.engine.engine import Engine
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput
 
 BACKENDS = ("native", "torch", "fbgemm")
-# From FBGEMM's own table. Beside another torch, its libraries may crash as they load.
-_TORCH_FOR_FBGEMM = {"1.6": "2.11", "1.7": "2.12", "1.8": "2.13"}
-_FBGEMM_PACKAGES = ("fbgemm-gpu", "fbgemm-gpu-cpu")
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,8 @@ def place(device: object, backend: str | None) -> Placement:
     if backend is None:
         backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
     if backend != "torch":
-        _check_fbgemm(cuda)
+        if problem := fbgemm_versions.installed_problem(_torch().__version__, cuda):
+            raise InvalidInput(f'{problem}, or use backend "torch"')
         _try_fbgemm(name)
     return Placement(name, backend)
 
@@ -87,7 +84,10 @@ def cuda_memory(device: str) -> int:
 def _checked_gpu(index: str | None) -> str:
     count = cuda_count()
     if not _torch().cuda.is_available():
-        raise InvalidInput("CUDA does not start; install a torch whose CUDA the driver supports")
+        raise InvalidInput(
+            f"CUDA {_torch().version.cuda} does not start; upgrade the driver (CUDA 13 needs 580 "
+            "or newer), or install a torch whose CUDA the driver supports"
+        )
     number = _torch().cuda.current_device() if index is None else index
     if not str(number).isdecimal() or int(number) >= count:
         raise InvalidInput(f"there is no cuda:{number}; use cuda:0 to cuda:{count - 1}")
@@ -95,38 +95,9 @@ def _checked_gpu(index: str | None) -> str:
 
 
 def _torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise InvalidInput(
-            "a GPU and the torch and fbgemm backends need torch, which is not installed; install "
-            "it, or use the CUDA image"
-        ) from None
-    return torch
-
-
-def _check_fbgemm(cuda: bool) -> None:
-    """By the packages' metadata, since to import a mismatched build may end the process."""
-    wanted, extra = ("fbgemm-gpu", "cuda") if cuda else ("fbgemm-gpu-cpu", "fbgemm-cpu")
-    torch_version = _minor(_torch().__version__)
-    matching = [f"=={f}.*" for f, t in _TORCH_FOR_FBGEMM.items() if t == torch_version]
-    fix = (
-        f"Run pip install '{wanted}{''.join(matching)}' (the extra zch[{extra}]), "
-        'or use backend "torch"'
+    return optional.require(
+        "torch", "every backend but the native one", "run pip install torch, or use the CUDA image"
     )
-    if not importlib.util.find_spec("fbgemm_gpu"):
-        raise InvalidInput(f"FBGEMM is not installed. {fix}")
-    installed = _fbgemm_versions()
-    if cuda and "fbgemm-gpu-cpu" in installed:
-        raise InvalidInput(f"FBGEMM's CPU build cannot use a GPU; uninstall fbgemm-gpu-cpu. {fix}")
-    for package, version in installed.items():
-        if (
-            _TORCH_FOR_FBGEMM.get(_minor(version), "" if matching else torch_version)
-            != torch_version
-        ):
-            raise InvalidInput(
-                f"{package} {version} was not built for torch {torch_version}. {fix}"
-            )
 
 
 @functools.cache
@@ -144,18 +115,4 @@ def _try_fbgemm(device: str) -> None:
         raise InvalidInput(
             f"FBGEMM does not run on {device} ({checks.show(error)}). Install a build of it for "
             f'{needs}, or use backend "torch"'
-        ) from None
-
-
-def _fbgemm_versions() -> dict[str, str]:
-    versions = {}
-    for package in _FBGEMM_PACKAGES:
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions
-
-
-def _minor(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+        ) from error

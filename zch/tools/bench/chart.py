@@ -1,10 +1,10 @@
 """Each comparison's ratio, as an image."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from zch import optional
 from zch.checkpoint.files import naming
 from zch.errors import InvalidInput
 from zch.tools.bench.report import Outcome, beside, digits, labelled
@@ -19,8 +19,7 @@ _TICKS = (0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 300, 1000)
 
 def check_can_draw(path: Path, runs: Sequence[Run]) -> None:
     """Before the run, rather than after it."""
-    if not importlib.util.find_spec("matplotlib"):
-        raise InvalidInput("--chart needs matplotlib; install the extra zch[train]")
+    optional.require("matplotlib.figure", "--chart", optional.TRAIN_EXTRA)
     if path.suffix.lower() not in _FORMATS:
         raise InvalidInput(f"--chart must name a {' or '.join(_FORMATS)} file, not {path}")
     if not any(run.case.gives_ratios for run in runs):

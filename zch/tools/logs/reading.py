@@ -3,18 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 
+from zch import optional
 from zch.errors import InvalidInput
 from zch.tools.logs.events import Events, LogSpec
 
 
 def read_log(spec: LogSpec, progress: Callable[[int, int], None] | None = None) -> Iterator[Events]:
     """Every row in file order, in blocks that are never empty. `progress` gets (bytes, total)."""
-    try:
-        import pyarrow  # noqa: F401
-    except ImportError:
-        raise InvalidInput(
-            "reading a log needs PyArrow; install it with: pip install 'zch[train]'"
-        ) from None
+    optional.require("pyarrow", "reading a log", optional.TRAIN_EXTRA)
     from zch.tools.logs.formats import read_blocks
     from zch.tools.logs.parsing import BlockParser
 

@@ -1,9 +1,9 @@
 """A run's loss and test AUC as it goes, and their chart."""
 
-import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
+from zch import optional
 from zch.checkpoint.files import naming
 from zch.errors import InvalidInput
 from zch.tools.train.trainer import Trainer
@@ -34,8 +34,7 @@ class Curves:
 
 def check_can_draw(path: Path) -> None:
     """Before the training, rather than after it."""
-    if not importlib.util.find_spec("matplotlib"):
-        raise InvalidInput("--plot needs matplotlib; install the extra zch[train]")
+    optional.require("matplotlib.figure", "--plot", optional.TRAIN_EXTRA)
     if path.suffix.lower() not in _FORMATS or path.is_dir() or not path.parent.is_dir():
         raise InvalidInput(
             f"--plot must name a {', '.join(_FORMATS)} file in a directory that exists, not {path}"
