@@ -12,8 +12,14 @@ import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from zch.engine import fbgemm_versions
-from zch.engine.fbgemm_versions import CPU_BUILD, CUDA_BUILD, minor
+from zch.engine.fbgemm_versions import (
+    CPU_BUILD,
+    CUDA_BUILD,
+    FBGEMM_FOR_TORCH,
+    minor,
+    mismatch,
+    repair_command,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 PINS = f"--constraint={ROOT / 'requirements' / 'constraints.txt'}"
@@ -57,8 +63,8 @@ def faults(installed: Versions) -> Iterator[str]:
     builds = builds_of(installed)
     if len(builds) > 1:
         yield "both builds of FBGEMM"
-    if builds and (problem := fbgemm_versions.problem(installed["torch"], builds, cuda=False)):
-        yield problem
+    if builds and (reason := mismatch(installed["torch"], builds, cuda=False)):
+        yield reason
     if "torchrec" in installed and minor(installed["torchrec"]) not in map(minor, builds.values()):
         yield f"TorchRec {installed['torchrec']} without its FBGEMM"
     if "pyarrow" in installed and installed["numpy"].startswith("1."):
@@ -102,20 +108,18 @@ def check_documented_installs() -> None:
 def check_advice() -> None:
     """From each kind of broken set, the command in zch's error must lead to a working one."""
     newest = resolve(["torch"], {})["torch"]
-    broken = [(f"{torch}.0", {CPU_BUILD: "1.5.0"}) for torch in fbgemm_versions.FBGEMM_FOR_TORCH]
+    broken = [(f"{torch}.0", {CPU_BUILD: "1.5.0"}) for torch in FBGEMM_FOR_TORCH]
     broken += [
         (newest, {CUDA_BUILD: "1.8.0"}),
         ("2.13.0", {CUDA_BUILD: "1.9.0", CPU_BUILD: "1.8.0"}),
     ]
     for torch, builds in broken:
         for cuda in (False, True):
-            advice = str(fbgemm_versions.problem(torch, builds, cuda)).split("`")[1]
+            advice = repair_command(torch, builds, cuda)
             after = follow(advice.split(" && "), {"torch": torch, **builds})
             require_working(f"torch {torch}, {advice}", after)
-            if not builds_of(after) or fbgemm_versions.problem(
-                after["torch"], builds_of(after), cuda
-            ):
-                sys.exit("zch would still refuse that set")
+            if list(builds_of(after)) != [CUDA_BUILD if cuda else CPU_BUILD]:
+                sys.exit("that set has no FBGEMM for the device")
 
 
 def main() -> None:

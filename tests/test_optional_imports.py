@@ -38,7 +38,7 @@ def test_a_missing_package(package, use, monkeypatch):
     [
         ("raise ImportError('needs NumPy 2')", "ImportError: needs NumPy 2"),
         ("import its_dependency", "No module named 'its_dependency'"),
-        ("import ctypes; ctypes.CDLL('libabsent.so')", "OSError: .*libabsent.so"),
+        ("raise OSError('no load') from OSError('libabsent.so')", "no load.*libabsent.so"),
     ],
 )
 def test_a_failed_import_shows_its_own_cause(package, use, code, cause, monkeypatch, tmp_path):

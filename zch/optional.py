@@ -19,5 +19,11 @@ def require(module: str, needed_by: str, remedy: str) -> ModuleType:
     except Exception as error:  # A shared library that does not load raises OSError, for one.
         raise InvalidInput(
             f"{needed_by} needs {package}, which is installed but fails to import "
-            f"({type(error).__name__}: {error}). Uninstall it, and then {remedy}"
+            f"({causes(error)}). Uninstall it, and then {remedy}"
         ) from error
+
+
+def causes(error: BaseException) -> str:
+    """The error and what it was raised from: torch's names a library, and only its cause why."""
+    own = f"{type(error).__name__}: {error}"
+    return own if error.__cause__ is None else f"{own}; from {causes(error.__cause__)}"

@@ -2,7 +2,14 @@
 
 import pytest
 
-from zch.engine.fbgemm_versions import CPU_BUILD, CUDA_BUILD, FBGEMM_FOR_TORCH, minor, problem
+from zch.engine.fbgemm_versions import (
+    CPU_BUILD,
+    CUDA_BUILD,
+    FBGEMM_FOR_TORCH,
+    minor,
+    mismatch,
+    repair_command,
+)
 
 
 def test_the_table_is_fbgemms_own():
@@ -24,7 +31,7 @@ def test_the_table_is_fbgemms_own():
     ],
 )
 def test_pairs_that_pass(torch, fbgemm):
-    assert problem(torch, {CUDA_BUILD: fbgemm}, cuda=True) is None
+    assert mismatch(torch, {CUDA_BUILD: fbgemm}, cuda=True) is None
 
 
 @pytest.mark.parametrize(
@@ -37,21 +44,14 @@ def test_pairs_that_pass(torch, fbgemm):
         ("2.13.0", "1.9.0", "pip install 'fbgemm-gpu==1.8.*'"),
     ],
 )
-@pytest.mark.parametrize("cuda", [False, True])
-def test_pairs_that_are_refused(torch, fbgemm, command, cuda):
-    message = problem(torch, {CUDA_BUILD: fbgemm}, cuda)
-    assert message.startswith(f"fbgemm-gpu {fbgemm} was not built for torch {minor(torch)}")
-    assert message.endswith(f"Run `{command}`")
+def test_pairs_that_are_refused(torch, fbgemm, command):
+    builds = {CUDA_BUILD: fbgemm}
+    reason = f"fbgemm-gpu {fbgemm} was not built for torch {minor(torch)}"
+    assert mismatch(torch, builds, cuda=True) == reason
+    assert repair_command(torch, builds, cuda=True) == f"pip uninstall -y fbgemm-gpu && {command}"
 
 
-@pytest.mark.parametrize(
-    ("builds", "has_files", "uninstalled"),
-    [
-        ({CPU_BUILD: "1.8.0"}, True, "fbgemm-gpu-cpu"),
-        ({CUDA_BUILD: "1.8.0", CPU_BUILD: "1.8.0"}, True, "fbgemm-gpu fbgemm-gpu-cpu"),
-        ({CUDA_BUILD: "1.8.0"}, False, "fbgemm-gpu"),  # The other's uninstall took its files.
-    ],
-)
-def test_builds_that_share_files_are_uninstalled_first(builds, has_files, uninstalled):
-    command = f"`pip uninstall -y {uninstalled} && pip install 'fbgemm-gpu==1.8.*'`"
-    assert problem("2.13.0", builds, True, has_files).endswith(command)
+def test_builds_that_share_files_are_both_uninstalled():
+    assert repair_command("2.13.0", {CUDA_BUILD: "1.8.0", CPU_BUILD: "1.8.0"}, cuda=False) == (
+        "pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install 'fbgemm-gpu-cpu==1.8.*'"
+    )

@@ -6,7 +6,6 @@ Beside another torch its libraries may end the process as they load, so only met
 
 import contextlib
 import importlib.metadata
-import importlib.util
 import re
 from collections.abc import Mapping
 
@@ -18,40 +17,35 @@ CUDA_BUILD, CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _NEWEST_TORCH, _NEWEST_FBGEMM = list(FBGEMM_FOR_TORCH.items())[-1]
 
 
-def installed_problem(torch_version: str, cuda: bool) -> str | None:
-    """`problem`, for the packages of this environment."""
+def installed_builds() -> dict[str, str]:
+    """The version of each of the two packages that this environment has."""
     builds = {}
     for package in (CUDA_BUILD, CPU_BUILD):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             builds[package] = importlib.metadata.version(package)
-    return problem(torch_version, builds, cuda, importlib.util.find_spec("fbgemm_gpu") is not None)
+    return builds
 
 
-def problem(
-    torch_version: str, builds: Mapping[str, str], cuda: bool, has_files: bool = True
-) -> str | None:
-    """Why FBGEMM cannot be used, and what to run. `builds` has the version of each package."""
-    wrong = [f"{name} {v}" for name, v in builds.items() if not _is_built_for(v, torch_version)]
-    if not has_files:
-        reason = "FBGEMM is not installed"
-    elif cuda and CPU_BUILD in builds:
-        reason = "FBGEMM's CPU build cannot use a GPU"
-    elif wrong:
-        reason = f"{wrong[0]} was not built for torch {minor(torch_version)}"
-    else:
-        return None
+def mismatch(torch_version: str, builds: Mapping[str, str], cuda: bool) -> str | None:
+    """Why these builds cannot work, as far as their names and versions tell."""
+    if cuda and CPU_BUILD in builds:
+        return "FBGEMM's CPU build cannot use a GPU"
+    for package, version in builds.items():
+        if not _is_built_for(version, torch_version):
+            return f"{package} {version} was not built for torch {minor(torch_version)}"
+    return None
 
-    # The CUDA build serves a CPU too, and TorchRec depends on it, so it stays the choice.
-    package = CUDA_BUILD if cuda or list(builds) == [CUDA_BUILD] else CPU_BUILD
+
+def repair_command(torch_version: str, builds: Mapping[str, str], cuda: bool) -> str:
+    """It keeps this torch, unless there is no FBGEMM for it."""
+    # The CUDA build does not even load without NVIDIA's driver.
+    package = CUDA_BUILD if cuda else CPU_BUILD
     if matching := FBGEMM_FOR_TORCH.get(minor(torch_version)):
-        command = f"pip install '{package}=={matching}.*'"
+        install = f"pip install '{package}=={matching}.*'"
     else:
-        reason += f", and zch knows of no FBGEMM for torch {minor(torch_version)}"
-        command = f"pip install 'torch=={_NEWEST_TORCH}.*' '{package}=={_NEWEST_FBGEMM}.*'"
+        install = f"pip install 'torch=={_NEWEST_TORCH}.*' '{package}=={_NEWEST_FBGEMM}.*'"
     # Or pip would keep the other build, or take a package that has lost its files for whole.
-    if builds and not (has_files and list(builds) == [package]):
-        command = f"pip uninstall -y {' '.join(builds)} && {command}"
-    return f"{reason}. Run `{command}`"
+    return f"pip uninstall -y {' '.join(builds)} && {install}" if builds else install
 
 
 def minor(version: str) -> str:

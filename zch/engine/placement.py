@@ -53,8 +53,7 @@ def place(device: object, backend: str | None) -> Placement:
     if backend is None:
         backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
     if backend != "torch":
-        if problem := fbgemm_versions.installed_problem(_torch().__version__, cuda):
-            raise InvalidInput(f'{problem}, or use backend "torch"')
+        _check_fbgemm(cuda)
         _try_fbgemm(name)
     return Placement(name, backend)
 
@@ -100,6 +99,20 @@ def _torch() -> Any:
     )
 
 
+def _check_fbgemm(cuda: bool) -> None:
+    if not importlib.util.find_spec("fbgemm_gpu"):
+        raise InvalidInput(f"FBGEMM is not installed. {_fbgemm_remedy(cuda)}")
+    builds = fbgemm_versions.installed_builds()
+    if reason := fbgemm_versions.mismatch(_torch().__version__, builds, cuda):
+        raise InvalidInput(f"{reason}. {_fbgemm_remedy(cuda)}")
+
+
+def _fbgemm_remedy(cuda: bool) -> str:
+    builds = fbgemm_versions.installed_builds()
+    command = fbgemm_versions.repair_command(_torch().__version__, builds, cuda)
+    return f'Run `{command}`, or use backend "torch"'
+
+
 @functools.cache
 def _try_fbgemm(device: str) -> None:
     """A build without kernels for this GPU would otherwise fail in the middle of a commit."""
@@ -108,11 +121,13 @@ def _try_fbgemm(device: str) -> None:
 
         take_trial_step(device)
     except Exception as error:  # Whatever its libraries raise as they load or launch.
-        torch, needs = _torch(), "this torch"
+        remedy = _fbgemm_remedy(cuda=False)
         if device != "cpu":
-            major, minor = torch.cuda.get_device_capability(device)
-            needs = f"CUDA {torch.version.cuda} and compute capability {major}.{minor}"
+            major, minor = _torch().cuda.get_device_capability(device)
+            remedy = (
+                f"Install a build of it for CUDA {_torch().version.cuda} and compute capability "
+                f'{major}.{minor}, or use backend "torch"'
+            )
         raise InvalidInput(
-            f"FBGEMM does not run on {device} ({checks.show(error)}). Install a build of it for "
-            f'{needs}, or use backend "torch"'
+            f"FBGEMM does not run on {device} ({optional.causes(error)}). {remedy}"
         ) from error
