@@ -9,6 +9,7 @@ from memory_files import MemoryFiles
 
 import zch
 from zch import limits
+from zch.checkpoint.commit import drafting
 from zch.checkpoint.reader import open_checkpoint
 from zch.checkpoint.reshard import reshard
 from zch.checkpoint.writer import write_shard
@@ -68,13 +69,10 @@ def test_a_small_delta_is_read_once_however_many_chunks_the_base_takes(tmp_path,
 @pytest.mark.parametrize(("before", "after"), [(1, 96), (96, 2), (3, 64), (48, 768)])
 def test_files_written_together_equal_those_written_alone(tmp_path, before, after):
     varied_store(world_size=1).save(tmp_path / "a")
-    with open_checkpoint(tmp_path / "a") as source:
-        files, expected = MemoryFiles(), []
-        for rank in range(after):
-            buckets, path = (
-                buckets_of_rank(rank, after),
-                Path(f"/shard-000-of-001-{rank:016}.safetensors"),
-            )
+    files, expected = MemoryFiles(), []
+    with open_checkpoint(tmp_path / "a") as source, drafting(PATH, files) as draft:
+        for rank, path in enumerate(draft.shard_paths(after)):
+            buckets = buckets_of_rank(rank, after)
             sizes, chunks = source.sizes(buckets), source.chunks(buckets)
             write_shard(path, source.state.tables, buckets, sizes, chunks, files=files)
             expected.append(files.contents[path])
@@ -88,5 +86,7 @@ def test_records_that_do_not_fit_their_announced_sizes_are_refused(tmp_path, siz
     store = zch.Store([zch.Table("t", 4)])
     fill(store, np.arange(100))
     store.save(tmp_path)
-    with open_checkpoint(tmp_path) as source, pytest.raises(zch.CheckpointError, match="whole"):
-        write_shard(PATH, store.tables, ALL_BUCKETS, sizes, source.chunks(), files=MemoryFiles())
+    with open_checkpoint(tmp_path) as source, drafting(tmp_path) as draft:
+        (path,) = draft.shard_paths(1)
+        with pytest.raises(zch.CheckpointError, match="whole"):
+            write_shard(path, store.tables, ALL_BUCKETS, sizes, source.chunks())

@@ -3,7 +3,7 @@
 One writer at a time holds the lock file. Before it creates a file, it lists there the names that
 it will create or retire. Whoever holds the lock next deletes what is listed and not in the
 manifest: so a killed save leaves no litter for long, and no one else's file is ever deleted.
-Readers hold a shared lock on the directory, and files are retired only when no reader does.
+sweep.py says what stays for readers.
 """
 
 import contextlib
@@ -13,13 +13,14 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zch.checkpoint.files import File, naming
+from zch.checkpoint.files import File, is_full, naming, sync_parents
+from zch.checkpoint.listing import LOCK, NEW, OLD, Line, append_line, given_up
 from zch.checkpoint.local import LOCAL
-from zch.checkpoint.manifest import DATA_FILE_NAME, MANIFEST, Manifest, read_manifest
+from zch.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from zch.checkpoint.storage import Files, Mode
-from zch.errors import CheckpointError
+from zch.checkpoint.sweep import Kept, retired_together, sweep
+from zch.errors import CheckpointError, warn
 
-LOCK = ".zch-lock"
 _NEXT_MANIFEST = ".zch-next-manifest"
 _LOCK_WAIT_SECONDS = 10.0
 
@@ -29,7 +30,7 @@ class Draft:
 
     def __init__(self, directory: Path, lock: File, files: Files) -> None:
         self.directory, self.files = directory, files
-        self._lock = lock
+        self._lock: File | None = lock
         self._listing = threading.Lock()
 
     def current(self) -> Manifest | None:
@@ -48,71 +49,73 @@ class Draft:
 
     def publish(self, manifest: Manifest) -> None:
         """The files that `manifest` names are sealed."""
-        self._list(sorted(_names_in_use(self.directory, self.files)))
+        if (current := self.current()) is None:
+            # The directory may be new, whoever has made it.
+            sync_parents(self.directory, self.files)
+        else:
+            staying = manifest.file_names
+            for names in retired_together(current):
+                if not staying.issuperset(names):
+                    self._list(Line(OLD, names))
         staged = self.directory / _NEXT_MANIFEST
         with File.open(staged, Mode.OVERWRITE, self.files) as file:
             file.write(manifest.encode(), 0)
             file.sync()
-        self.files.sync_directory(self.directory)
+        self.files.sync_directory(self.directory)  # The names, before the manifest that needs them.
         self.files.rename(staged, self.directory / MANIFEST)
         self.files.sync_directory(self.directory)
 
+    def close(self) -> None:
+        """After Ctrl-C, threads of the save may still ask for names."""
+        with self._listing:
+            self._lock = None
+
     def _announce(self, stems: list[str]) -> list[Path]:
         token = secrets.token_hex(8)
-        names = [f"{stem}-{token}.safetensors" for stem in stems]
-        self._list(names)
+        names = tuple(f"{stem}-{token}.safetensors" for stem in stems)
+        self._list(Line(NEW, names))
         return [self.directory / name for name in names]
 
-    def _list(self, names: list[str]) -> None:
+    def _list(self, line: Line) -> None:
         with self._listing:
-            end = self._lock.size()
-            self._lock.write("".join(f"\n{name}" for name in names).encode(), end)
-            self._lock.sync()
-
-
-def is_announced(path: Path, files: Files = LOCAL) -> bool:
-    """Whether a writer in that directory has listed the name, for a file that is yet to be made."""
-    with contextlib.suppress(OSError, CheckpointError):
-        if DATA_FILE_NAME.fullmatch(path.name) and files.size(path.with_name(LOCK)):
-            with File.open(path.with_name(LOCK), Mode.READ, files) as lock:
-                return path.name in _listed(lock) and not files.exists(path)
-    return False
+            if self._lock is None:
+                raise given_up(self.directory)
+            append_line(self._lock, line)
 
 
 @contextlib.contextmanager
 def drafting(directory: Path, files: Files = LOCAL) -> Iterator[Draft]:
     """Unless the draft is published, the directory keeps the checkpoint that it had."""
     with naming(directory, "write"):
-        missing = [path for path in (directory, *directory.parents) if not files.exists(path)]
         files.make_directory(directory)
-        for path in missing:
-            files.sync_directory(path.parent)
         try:
-            _names_in_use(directory, files)
+            _manifest_in(directory, files)
         except CheckpointError as error:
             raise CheckpointError(f"nothing was written, as {error}") from None
         with _writer_lock(directory, files) as lock:
-            _sweep(directory, lock, files)
+            kept = _tidy(directory, lock, files)
             try:
-                yield Draft(directory, lock, files)
+                files.sync_directory(directory)  # The list's name, before any file on the list.
+                with contextlib.closing(Draft(directory, lock, files)) as draft:
+                    yield draft
+            except CheckpointError as error:
+                if kept.names and is_full(error.__cause__):
+                    raise CheckpointError(f"{error}. {_held_back(directory)}") from error
+                raise
             finally:
                 # What cannot be deleted now stays listed for the next writer.
                 with contextlib.suppress(OSError, CheckpointError):
-                    if _sweep(directory, lock, files):
+                    if not (kept := _tidy(directory, lock, files)).names:
                         files.delete(lock.path)
+    if kept.overdue:
+        warn(f"several saves in a row have met a reader. {_held_back(directory)}")
 
 
-@contextlib.contextmanager
-def reading(directory: Path, files: Files) -> Iterator[None]:
-    """Keeps a save from deleting the files of the manifest that is read inside."""
-    with contextlib.ExitStack() as stack:
-        with naming(directory, "read"):
-            if not files.is_directory(directory):
-                raise CheckpointError(
-                    f"there is no directory {directory}; give the one that was passed to save()"
-                )
-            stack.enter_context(files.reading(directory))
-        yield
+def _held_back(directory: Path) -> str:
+    return (
+        f"Older saves still take space in {directory}, because a replica, load or restore is "
+        "reading there. If one is frozen, resume or stop it; the next save then deletes them"
+    )
 
 
 def _writer_lock(directory: Path, files: Files) -> File:
@@ -126,31 +129,13 @@ def _writer_lock(directory: Path, files: Files) -> File:
     )
 
 
-def _listed(lock: File) -> list[str]:
-    return lock.read(0, lock.size()).decode(errors="replace").split()
-
-
-def _sweep(directory: Path, lock: File, files: Files) -> bool:
-    """Deletes the listed files that the manifest does not name. False if a reader prevents it."""
+def _tidy(directory: Path, lock: File, files: Files) -> Kept:
     files.delete(directory / _NEXT_MANIFEST)
-    if not (listed := _listed(lock)):
-        return True
-    unused = set(filter(DATA_FILE_NAME.fullmatch, listed)) - _names_in_use(directory, files)
-    if any(files.exists(directory / name) for name in unused):
-        # A reader that comes after this look sees the current manifest, whose files stay.
-        if files.has_readers(directory):
-            return False
-        # A writer may have died between its rename and its fsync.
-        files.sync_directory(directory)
-    for name in sorted(unused):
-        files.delete(directory / name)
-    lock.resize(0)
-    return True
+    if not lock.size():
+        return Kept()
+    manifest = _manifest_in(directory, files)
+    return sweep(directory, lock, manifest.file_names if manifest else set(), files)
 
 
 def _manifest_in(directory: Path, files: Files) -> Manifest | None:
     return read_manifest(directory, files) if files.exists(directory / MANIFEST) else None
-
-
-def _names_in_use(directory: Path, files: Files) -> set[str]:
-    return manifest.file_names if (manifest := _manifest_in(directory, files)) else set()

@@ -43,8 +43,23 @@ def naming(path: Path, action: str) -> Iterator[None]:
         raise _failure(path, action, error) from error
 
 
+def sync_parents(directory: Path, files: Files) -> None:
+    """Makes the directory's own name survive a power loss, and the names above it."""
+    for parent in directory.absolute().parents:
+        try:
+            files.sync_directory(parent)
+        except OSError as error:
+            # Far up, there may be one that we may not read, or a file system with nothing to sync.
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL):
+                raise
+
+
+def is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def _failure(path: Path, action: str, error: OSError) -> CheckpointError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    full = is_full(error)
     remedy = "Free some space or use another disk" if full else "Check the path and its owner"
     return CheckpointError(
         f"cannot {action} {error.filename or path}: {error.strerror or error}. {remedy}"

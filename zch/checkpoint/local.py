@@ -103,15 +103,15 @@ class LocalFiles:
         return None
 
     @contextlib.contextmanager
-    def reading(self, directory: Path) -> Iterator[None]:
-        with contextlib.closing(_Descriptor(directory, os.O_RDONLY)) as descriptor:
+    def reading(self, path: Path) -> Iterator[None]:
+        with contextlib.closing(_Descriptor(path, os.O_RDONLY)) as descriptor:
             # Some network file systems lock no directories. A reader there may have to try again.
             with contextlib.suppress(OSError):
                 descriptor.lock(fcntl.LOCK_SH)
             yield
 
-    def has_readers(self, directory: Path) -> bool:
-        with contextlib.closing(_Descriptor(directory, os.O_RDONLY)) as descriptor:
+    def has_readers(self, path: Path) -> bool:
+        with contextlib.closing(_Descriptor(path, os.O_RDONLY)) as descriptor:
             try:
                 descriptor.lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:

@@ -9,17 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from zch.checkpoint.chain import FoldedTable
-from zch.checkpoint.commit import reading
 from zch.checkpoint.files import File, PathLike, as_path, check_size, naming
 from zch.checkpoint.layout import Layout
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry, Layer, Manifest, damaged, read_manifest
 from zch.checkpoint.shard_file import ShardFile, TablePart, read_layout
 from zch.checkpoint.storage import Files, Mode
+from zch.checkpoint.sweep import holding
 from zch.core.digest import COUNTERS, BucketDigests, digest_chunks, store_digest
 from zch.core.native import Int64s
 from zch.core.records import Chunk, Size
 from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of_rank
+from zch.errors import CheckpointError
 
 
 class Checkpoint:
@@ -142,6 +143,32 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, files: Files = LOCAL) -> Iterator[Checkpoint]:
+    """Inside, saves leave the checkpoint's files in place."""
     directory = as_path(path)
-    with reading(directory, files):
-        yield Checkpoint(directory, files)
+    with contextlib.ExitStack() as stack:
+        with naming(directory, "read"):
+            if not files.is_directory(directory):
+                raise CheckpointError(
+                    f"there is no directory {directory}; give the one that was passed to save()"
+                )
+            stack.enter_context(files.reading(directory))
+        checkpoint = Checkpoint(directory, files)
+        stack.enter_context(holding(directory, checkpoint.manifest, files))
+        try:
+            yield checkpoint
+        except CheckpointError as error:
+            if not _was_deleted(checkpoint):
+                raise
+            raise CheckpointError(
+                f"a later save has replaced step {checkpoint.state.step} in {directory} while it "
+                "was being read. Nothing is damaged; read it again"
+            ) from error
+
+
+def _was_deleted(checkpoint: Checkpoint) -> bool:
+    """By a save: on storage with no locks, or before this reader could take its own."""
+    directory, files = checkpoint.directory, checkpoint.files
+    with contextlib.suppress(OSError, CheckpointError):
+        retired = checkpoint.manifest.file_names - read_manifest(directory, files).file_names
+        return any(not files.exists(directory / name) for name in retired)
+    return False

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from zch.checkpoint.commit import LOCK, is_announced
+from zch.checkpoint.listing import LOCK, is_announced
 from zch.checkpoint.manifest import MANIFEST
 from zch.checkpoint.reader import Checkpoint
 from zch.checks import show

@@ -74,7 +74,10 @@ class Files(Protocol):
         The lock ends when the handle closes or its process dies. The holder may delete the file.
         """
 
-    def reading(self, directory: Path) -> AbstractContextManager[None]:
-        """Inside, `has_readers` is true in every process, if the storage can tell."""
+    def reading(self, path: Path) -> AbstractContextManager[None]:
+        """Of a file or a directory.
 
-    def has_readers(self, directory: Path) -> bool: ...
+        Inside, `has_readers` is true of it in every process, if the storage can tell.
+        """
+
+    def has_readers(self, path: Path) -> bool: ...

@@ -10,6 +10,7 @@ import numpy as np
 from zch import limits
 from zch.checkpoint.files import File
 from zch.checkpoint.layout import SUMMARY, Layout
+from zch.checkpoint.listing import create_announced
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.storage import Files
@@ -43,14 +44,17 @@ def write_shards(
     parent: str | None = None,
     files: Files = LOCAL,
 ) -> list[FileEntry]:
-    """The files take equal shares of `buckets`, and a chunk may span any number of them."""
+    """The files take equal shares of `buckets`, and a chunk may span any number of them.
+
+    The paths come from a `Draft`.
+    """
     share, buffer_bytes = len(buckets) // len(paths), limits.CHUNK_BYTES // 4 // len(paths)
     with contextlib.ExitStack() as stack:
         shards = []
         for number, path in enumerate(paths):
             own = buckets[number * share : (number + 1) * share]
             layout = Layout(tables, own, sizes[number], parent)
-            file = stack.enter_context(File.create(path, files))
+            file = stack.enter_context(create_announced(path, files))
             shards.append(_NewFile(file, layout, buffer_bytes))
         summaries = _Summaries(shards)
         for name, run in itertools.groupby(chunks, key=lambda chunk: chunk.table):
