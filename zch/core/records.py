@@ -27,11 +27,14 @@ class StoreState:
     # Whether a trainer has set the clock. Until then it follows the step.
     own_clock: bool = False
     history: History = field(default=(), compare=False)
+    # How many of the latest steps the store took itself, since its last load or restore.
+    own_steps: int = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", check_seed(self.seed))
         checks.integer("the step", self.step, 0, limits.MAX_CLOCK - 1)
         checks.integer("the clock", self.clock, 0, limits.MAX_CLOCK)
+        checks.integer("own_steps", self.own_steps, 0, self.step)
         checks.one_of("own_clock", self.own_clock, (False, True))
         # Or the next step could turn the clock back, to before the records' own.
         if not self.own_clock and self.clock != self.step:

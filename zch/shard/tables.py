@@ -35,16 +35,15 @@ class ShardTables:
     @property
     def state(self) -> StoreState:
         schema = self.engine.schema
-        return StoreState(
-            schema.seed, schema.tables, self._step, self._clock, self._own_clock, self._history
-        )
+        progress = self._step, self._clock, self._own_clock, self._history, self._own_steps
+        return StoreState(schema.seed, schema.tables, *progress)
 
     def declare(self, state: StoreState) -> None:
         """`state` has all tables that these have."""
         self.engine.check_can_serve(state.tables.values())
         self.engine.declare(shared_schema(state.tables, state.seed))
         self._step, self._clock, self._own_clock = state.step, state.clock, state.own_clock
-        self._history = state.history
+        self._history, self._own_steps = state.history, state.own_steps
 
     def prepare(self, step: Step, author: str) -> PlannedStep:
         number = step.version.step
@@ -56,6 +55,7 @@ class ShardTables:
         rejected = self.engine.commit(step.prepared)
         self._step, self._clock, self._own_clock = step.prepared.step, step.clock, step.own_clock
         self._history = extended(self._history, step.author, self._step)
+        self._own_steps += 1
         return rejected
 
     def fill(self, chunks: Iterable[Chunk], allow_drop: bool, beside: "ShardTables | None") -> None:
