@@ -1,7 +1,7 @@
 """A shard's two parts in a live resize. shard.proto has the protocol."""
 
 from zch.core.records import Chunk, StoreState
-from zch.errors import InvalidInput, Moved, OutOfStep
+from zch.errors import InvalidInput, Moved, OutOfStep, Unavailable
 from zch.shard.events import Expected, Received
 from zch.shard.interface import Header, Redirect, ResizeMessage
 from zch.shard.machine import StepMachine
@@ -75,7 +75,10 @@ class ResizeTarget:
                 if message.item.step != machine.incoming.state.step or not message.item.epoch:
                     raise InvalidInput("a resize must end on an epoch, at the step of its state")
                 machine.change_ownership(epoch=message.item.epoch, writer=message.writer)
-                machine.stage_tables(message.item, machine.incoming)
+                try:
+                    machine.stage_tables(message.item, machine.incoming)
+                except Unavailable as error:  # With no tables yet, it cannot write a snapshot.
+                    raise _journal_lost() from error
             self._taken = message.number + 1
 
     def _is_repeat(self, message: ResizeMessage) -> bool:
@@ -117,6 +120,13 @@ class ResizeTarget:
 
 def _restarted() -> OutOfStep:
     return OutOfStep("it was restarted in the middle of the copy; run zch resize again")
+
+
+def _journal_lost() -> OutOfStep:
+    return OutOfStep(
+        "its journal was deleted, or it is stopping; start it again with an empty --journal, and "
+        "run zch resize again"
+    )
 
 
 def _overtaken() -> OutOfStep:

@@ -5,14 +5,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.reader import open_checkpoint
+from zch.checkpoint.storage import Files
+from zch.core.history import Stretch, passes_through
+from zch.core.records import StoreState
 from zch.errors import CheckpointError, InvalidInput, OutOfStep
 from zch.serving import logs
+from zch.shard.machine import StepMachine
+from zch.shard.ownership import START_AFRESH, Ownership
 from zch.shard.shard import Shard
 from zch_server.journal.journal import Journal
 from zch_server.replay import events_of, replay
 
 T = TypeVar("T")
+
+_UNREAD = "recovered from the journal, and left --checkpoint unread"
 
 
 class Stopped(Exception):
@@ -27,31 +35,83 @@ def until(stopped: Callable[[], bool], items: Iterable[T]) -> Iterator[T]:
 
 
 def fill(
-    shard: Shard, checkpoint: str | None, journal: Journal | None, stopped: Callable[[], bool]
+    shard: Shard,
+    checkpoint: str | None,
+    journal: Journal | None,
+    stopped: Callable[[], bool],
+    files: Files = LOCAL,
 ) -> None:
-    """A journal is newer than the checkpoint that it began from, so that one command does both."""
+    """The journal wins unless it has lost saved steps, so one command both starts and recovers."""
+    machine = shard.machine
     if journal is not None and journal.exists:
         _recover(shard, journal, stopped)
-        if checkpoint is not None:
-            state, ownership = shard.describe().state, shard.machine.ownership
-            if not (ownership.origin or ownership.source or (state and state.tables)):
-                raise InvalidInput(
-                    "the journal is of a start without --checkpoint, and holds no table, so the "
-                    "store would be empty; empty the --journal directory, or leave out --checkpoint"
-                )
-            logs.event(logging.WARNING, "recovered from the journal, and left --checkpoint unread")
-    else:
-        if checkpoint is not None:
-            _load(shard, checkpoint, stopped)
-        if journal is not None:
-            journal.begin(until(stopped, events_of(shard.machine)))
-    shard.machine.journal = journal
+        saved = None if checkpoint is None else _saved_state(machine, checkpoint, files)
+        if saved is None or not _has_lost_steps(machine, saved):
+            machine.journal = journal
+            if saved is not None:
+                _go_on_beside(machine, saved)
+            return
+        steps = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
+        logs.event(logging.WARNING, "the journal is behind --checkpoint, and is replaced", **steps)
+        # A new incarnation, so that it joins no worker that has kept its journal.
+        machine.reset()
+        machine.ownership = Ownership()
+    if checkpoint is not None:
+        _load(shard, checkpoint, stopped, files)
+    if journal is not None:
+        journal.begin(until(stopped, events_of(machine)))
+    machine.journal = journal
 
 
-def _load(shard: Shard, path: str, stopped: Callable[[], bool]) -> None:
+def _saved_state(machine: StepMachine, path: str, files: Files) -> StoreState | None:
+    """A worker with a journal needs no checkpoint, so one that cannot be read is no error."""
+    ownership, tables = machine.ownership, machine.tables
+    if not (ownership.origin or ownership.source or (tables and tables.state.tables)):
+        raise InvalidInput(
+            "the journal is of a start without --checkpoint, and holds no table, so the "
+            "store would be empty; empty the --journal directory, or leave out --checkpoint"
+        )
+    try:
+        with open_checkpoint(path, files) as checkpoint:
+            return checkpoint.state
+    except (CheckpointError, InvalidInput) as error:
+        logs.event(logging.WARNING, _UNREAD, reason=str(error))
+        return None
+
+
+def _has_lost_steps(machine: StepMachine, saved: StoreState) -> bool:
+    """Whether the save goes on from where the journal ends, and no restore has undone it."""
+    tables, version, staged = machine.tables, machine.version, machine.staged
+    if tables is None or machine.ownership.moved:
+        return False
+    if staged is not None:  # The other workers may have committed it.
+        tables, version = staged.tables or tables, staged.version
+    if saved.step <= version.step:
+        return False
+    # A restore begins a new epoch. So all steps of the journal's last writer came after it.
+    last_step = dict(saved.history).get(machine.ownership.author())
+    if last_step is not None and last_step > version.step:
+        return True
+    was_not_restored = last_step is not None or version.epoch == 0
+    return was_not_restored and saved.descends_from(tables.state)
+
+
+def _go_on_beside(machine: StepMachine, saved: StoreState) -> None:
+    staged = machine.staged
+    if (
+        staged
+        and staged.step
+        and passes_through(saved.history, Stretch(staged.step.author, staged.version.step))
+    ):
+        machine.commit_staged()  # It was saved, so only the entry of its commit is missing.
+    steps = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
+    logs.event(logging.WARNING, _UNREAD, **steps)
+
+
+def _load(shard: Shard, path: str, stopped: Callable[[], bool], files: Files) -> None:
     logs.event(logging.INFO, "loading checkpoint", path=path)
     began = time.monotonic()
-    with open_checkpoint(path) as checkpoint:
+    with open_checkpoint(path, files) as checkpoint:
         chunks = until(stopped, checkpoint.chunks(shard.buckets))
         shard.start_from(checkpoint.manifest.checksum, checkpoint.state, chunks)
         seconds = round(time.monotonic() - began, 3)
@@ -65,7 +125,7 @@ def _recover(shard: Shard, journal: Journal, stopped: Callable[[], bool]) -> Non
     except (InvalidInput, OutOfStep) as error:
         raise CheckpointError(
             f"the journal cannot be replayed: {error}. Start the worker with the flags that it "
-            "had; if those are the same, the journal is damaged"
+            f"had. If those are the same, the journal is damaged: {START_AFRESH}"
         ) from None
     seconds = round(time.monotonic() - began, 3)
     logs.event(

@@ -53,7 +53,7 @@ def carries(kind):
 WORKER = {
     "after claim": Point(SHARD + "claim", "after", needs="start"),
     "before prepare": Point(SHARD + "prepare", "before"),
-    "mid-append": Point("zch_server.journal.journal:write_entry", "torn"),
+    "mid-append": Point("zch_server.journal.log:write_entry", "torn"),
     "after prepare": Point(SHARD + "prepare", "after"),
     "before commit": Point(MACHINE + "commit_staged", "before", is_serving),
     "mid-commit": Point(RECORD, "after", second_is(Committed)),

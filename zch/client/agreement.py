@@ -1,12 +1,17 @@
 """Whether some workers are one store, and what they hold together."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Hashable, Sequence
 
 from zch.checks import show
+from zch.core.history import History, continues
 from zch.core.records import StoreState
 from zch.errors import InvalidInput, OutOfStep
 from zch.shard.interface import REPLICA, ShardHandle, ShardInfo, Version
+from zch.shard.ownership import START_AFRESH
 from zch.shard.tables import declared
+
+_MOST_NAMED = 8
 
 
 def decided(states: Sequence[tuple[Version, Version | None]]) -> Version:
@@ -25,27 +30,62 @@ def agreed_state(
 ) -> StoreState | None:
     state: StoreState | None = None
     newest_epoch = max(info.version.epoch for info in infos)
-    for shard, info in zip(shards, infos, strict=True):
-        if info.identity not in ("", identity) and not info.provisional:
-            others = [
-                other.name
-                for other, theirs in zip(shards, infos, strict=True)
-                if theirs.identity != info.identity
-            ]
-            raise OutOfStep(
-                f"{', '.join(others[:8]) or 'a worker'} restarted, or belongs to another store "
-                f"than {shard.name}. Check the addresses, or start all workers again from one "
-                "checkpoint"
-            )
+    firm = [info for info in infos if info.identity and not info.provisional]
+    if foreign := [info for info in firm if info.identity != identity]:
+        usual = _most_usual(foreign, lambda info: info.identity)
+        strays = [info for info in infos if info.identity != usual.identity]
+        raise OutOfStep(
+            f"{_named(shards, strays) or 'a worker'} restarted, or belongs to another store than "
+            f"{_named(shards, [usual])}. Check the addresses, or {START_AFRESH}"
+        )
+    for info in infos:
         if info.origin != infos[0].origin:
             raise OutOfStep(
-                f"{shard.name} and {shards[0].name} did not start from the same "
-                "checkpoint; start all workers with the same --checkpoint"
+                f"{_named(shards, [info])} and {_named(shards, infos[:1])} did not start from the "
+                f"same checkpoint. To go on, {START_AFRESH}"
             )
         # Shards with no tables, or that a restore has not reached yet, have no say.
         if info.state and info.state.tables and info.version.epoch == newest_epoch:
             state = declared(state or info.state, info.state.seed, info.state.tables)
     return state
+
+
+def check_one_run(shards: Sequence[ShardHandle], infos: list[ShardInfo]) -> None:
+    """Runs that began from copies of the same journals share their identity and their versions."""
+    usual = _most_usual(infos, lambda info: (info.claim, _history(info)))
+    if strays := [info for info in infos if _have_parted(info, usual)]:
+        raise OutOfStep(
+            f"the journal of {_named(shards, strays)} is from another run than that of "
+            f"{_named(shards, [usual])}. Give all workers the journals of one run, or "
+            + START_AFRESH
+        )
+
+
+def _have_parted(a: ShardInfo, b: ShardInfo) -> bool:
+    """Training may go on while the shards answer, so each may be at any version of a run."""
+    if a.identity != b.identity:  # That has its own error.
+        return False
+    if a.claim and b.claim and a.epoch == b.epoch and a.claim != b.claim:
+        return True
+    earlier, later = sorted((a, b), key=lambda info: info.version)
+    # Between two epochs there may have been a restore.
+    return a.version.epoch == b.version.epoch > 0 and not continues(
+        _history(later), _history(earlier)
+    )
+
+
+def _history(info: ShardInfo) -> History:
+    return info.state.history if info.state else ()
+
+
+def _most_usual(infos: list[ShardInfo], key: Callable[[ShardInfo], Hashable]) -> ShardInfo:
+    """So that a message blames the few, and not the many."""
+    counts = collections.Counter(map(key, infos))
+    return max(infos, key=lambda info: counts[key(info)])
+
+
+def _named(shards: Sequence[ShardHandle], infos: list[ShardInfo]) -> str:
+    return ", ".join(f"rank {info.rank}'s {shards[info.rank].name}" for info in infos[:_MOST_NAMED])
 
 
 def check_ranks(pairs: Sequence[tuple[ShardInfo, ShardHandle]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from zch.client.agreement import agreed_state, check_ranks
+from zch.client.agreement import agreed_state, check_one_run, check_ranks
 from zch.core.declarations import differences, with_stored_quota
 from zch.core.records import StoreState
 from zch.core.schema import Schema, TableSet
@@ -76,6 +76,8 @@ class Session:
                     f"{shard.name} runs an older release of zch than this client; upgrade the "
                     "workers first. Their checkpoints, journals and older clients go on working"
                 )
+        if not self.position.on_replicas:
+            check_one_run(self.transport.shards, infos)
         return infos
 
     def adopt(self, infos: Sequence[ShardInfo], rates_of: Tables | None = None) -> None:
@@ -88,6 +90,7 @@ class Session:
         if not self.schema.is_of(tables, newest.state.seed):
             self.schema = Schema(tables, newest.state.seed)
         self._tables_epoch = newest.version.epoch
+        self.position.claim = newest.claim
         self.position.advance(newest.version)
 
     def refresh(self, rates_of: Tables | None = None) -> None:

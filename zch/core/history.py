@@ -35,6 +35,18 @@ def passes_through(history: History, end: Stretch) -> bool:
     return any(s.author == end.author and s.last_step >= end.last_step for s in history)
 
 
+def last_shared_step(ours: History, theirs: History) -> int:
+    """Where two histories part, or 0 if they have no author in common."""
+    ends = dict(theirs)
+    return max((min(last, ends[author]) for author, last in ours if author in ends), default=0)
+
+
+def continues(later: History, earlier: History) -> bool:
+    """Whether `later` is all of `earlier`, and then the steps of at most one more author."""
+    ends = dict(later)
+    return all(ends.get(author, -1) >= last for author, last in earlier[1 - _MOST_STRETCHES :])
+
+
 def read_history(pairs: Any) -> History:
     """Raises ValueError or TypeError unless `pairs` is one."""
     history = tuple(Stretch(*pair) for pair in pairs)

@@ -55,7 +55,10 @@ Event: TypeAlias = (
 
 class Journal(Protocol):
     def record(self, event: Event) -> None:
-        """Raises CheckpointError if the event cannot be kept; then it must not take effect."""
+        """If it raises, the event must not take effect.
+
+        CheckpointError says that it cannot be kept, and Unavailable that a snapshot comes first.
+        """
 
     def wants_compaction(self, held_bytes: int) -> bool: ...
 

@@ -36,10 +36,18 @@ class Version(NamedTuple):
     step: int
 
 
+class Claim(NamedTuple):
+    """Who became the writer of an epoch. Two runs from one backup number their versions alike."""
+
+    epoch: int
+    author: str
+
+
 class Header(NamedTuple):
     identity: str
     epoch: int  # The writer's, or 0 from a reader.
     version: Version  # The latest that the caller knows to be committed somewhere.
+    claim: Claim | None = None  # The latest that the caller has seen.
 
 
 class Redirect(NamedTuple):
@@ -86,6 +94,7 @@ class ShardInfo:
     provisional: bool = False  # The identity came from a read-only client, and may be replaced.
     moved: Redirect | None = None
     takes_batches: bool = True  # The first release's workers do not.
+    claim: Claim | None = None  # None before the first, and from the first release's workers.
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
 """The step machine: which version a shard holds, which it has staged, and who may change that."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from zch.core.batch import Share
 from zch.core.change import split_tables
-from zch.core.history import author_from
 from zch.core.locks import ReadWriteLock
 from zch.core.records import StoreState
 from zch.core.routing import buckets_of_rank
@@ -17,12 +15,10 @@ from zch.engine.placement import Placement
 from zch.errors import InvalidInput, OutOfStep, Unavailable, ZchError
 from zch.shard.events import Aborted, Committed, Completed, Declared, Event, Journal, Prepared
 from zch.shard.interface import Header, Selection, Step, Version
-from zch.shard.ownership import Ownership
+from zch.shard.ownership import START_AFRESH, Ownership
 from zch.shard.streams import Streams
 from zch.shard.tables import PlannedStep, ShardTables, declared, out_of_memory
 from zch.tables import Tables
-
-_author = functools.lru_cache(maxsize=16)(author_from)
 
 
 class Staged(NamedTuple):
@@ -79,6 +75,12 @@ class StepMachine:
         if self.tables is None:
             self._check_not_filling(header)
         self.ownership.check(header, writes)
+        claim, ownership = header.claim, self.ownership
+        if claim and claim.epoch == ownership.epoch and claim != ownership.claim:
+            raise OutOfStep(
+                f"rank {self.rank} holds another run of the store than when this client connected. "
+                f"Give all workers the journals of one run, or {START_AFRESH}; then connect again"
+            )
         if self._half_committed:
             raise ZchError(f"{self.name} was interrupted within a step; load a checkpoint")
 
@@ -151,18 +153,18 @@ class StepMachine:
         # After a fork, each copy of an embedded shard goes its own way.
         process = self._embedded and os.getpid()
         try:
-            planned = tables.prepare(
-                step, _author(self.ownership.writer, self.ownership.epoch, process)
-            )
+            planned = tables.prepare(step, self.ownership.author(process))
         except MemoryError:
             raise out_of_memory(self.name) from None
         if self.journal is not None:
             changes = split_tables(step.change, tables.engine.schema)
-            self.record(Prepared(self.version, step.kind, step.version, step.clock, changes))
+            self._record_attempt(
+                Prepared(self.version, step.kind, step.version, step.clock, changes)
+            )
         self.staged, self._last_attempt = Staged(step.version, planned), step.version
 
     def stage_tables(self, version: Version, tables: ShardTables) -> None:
-        self.record(Completed(version))
+        self._record_attempt(Completed(version))
         self.staged, self._last_attempt = Staged(version, tables=tables), version
 
     def discard(self, version: Version) -> None:
@@ -177,8 +179,8 @@ class StepMachine:
             return
         if not self._has_staged(version):
             raise OutOfStep(
-                f"step {version.step} was never prepared here, where the step is "
-                f"{self.version.step}; start all workers again from one checkpoint"
+                f"step {version.step} was never prepared on rank {self.rank}, where the step is "
+                f"{self.version.step}. To go on, {START_AFRESH}; then connect again"
             )
         if self.tables and not self.streams.make_way(self.tables.engine):
             raise Unavailable(
@@ -207,6 +209,14 @@ class StepMachine:
         journal, tables = self.journal, self.tables
         if journal is not None and tables and journal.wants_compaction(tables.engine.memory):
             journal.compact(self.ownership, self.streams.open(tables, self.version, Selection()))
+
+    def _record_attempt(self, event: Prepared | Completed) -> None:
+        """A journal that refuses may need a snapshot first, and no commit will come to begin it."""
+        try:
+            self.record(event)
+        except ZchError:
+            self.compact_if_due()
+            raise
 
     def record(self, event: Event) -> None:
         if self.journal is not None:

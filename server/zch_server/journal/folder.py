@@ -32,6 +32,8 @@ class Folder:
         self.path = directory / f"rank-{rank:03}-of-{world_size:03}"
         self._fsync, self._owner = fsync, {"rank": rank, "world_size": world_size}
         self._files = files
+        self._lock: File | None = None
+        self._lock_stamp: dict[Path, object] = {}
         with naming(directory, "keep a journal in"):
             files.make_directory(directory)
             for match in filter(None, map(_FOLDER_NAME.fullmatch, files.names(directory))):
@@ -41,18 +43,54 @@ class Folder:
                         f"{world_size}. Start with that world size, or with another --journal; to "
                         "change the world size, use zch resize"
                     )
+        self.lock_again()
+
+    def lock_again(self) -> bool:
+        """Makes the folder and takes its lock. False if we have both still."""
+        if self._lock is not None and not self.first_changed({}):
+            return False
+        self.close()
+        files, directory = self._files, self.path.parent
+        with naming(directory, "keep a journal in"):
             files.make_directory(self.path)
-            for parent in (directory, directory.parent) if fsync else ():
+            for parent in (directory, directory.parent) if self._fsync else ():
                 files.sync_directory(parent)
         if (lock := File.lock(self.path / "lock", files)) is None:
             raise CheckpointError(
                 f"another worker is using the journal {self.path}; stop it, or give this one "
                 "another --journal"
             )
+        with contextlib.ExitStack() as on_error:
+            on_error.push(lock)
+            self._lock_stamp = self.stamps([lock.path])
+            on_error.pop_all()
         self._lock = lock
+        return True
 
     def close(self) -> None:
-        self._lock.close()
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with contextlib.suppress(CheckpointError):
+                lock.close()
+
+    def stamps(self, paths: Iterable[Path]) -> dict[Path, object]:
+        with naming(self.path, "read"):
+            return {path: self._files.stamp(path) for path in paths}
+
+    def first_changed(self, stamps: dict[Path, object]) -> Path | None:
+        """Of those files and the lock, one that was deleted, replaced or written to since."""
+        for path, stamp in (stamps | self._lock_stamp).items():
+            with contextlib.suppress(OSError):
+                if self._files.stamp(path) == stamp:
+                    continue
+            return path
+        return None
+
+    def has_size(self, path: Path, size: int) -> bool:
+        try:
+            return self._files.size(path) == size
+        except OSError:
+            return False
 
     def file(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:010}"
@@ -113,6 +151,8 @@ class Folder:
     def sweep(self, number: int) -> None:
         """Deletes what `snapshot-number` has replaced, and what a kill left half written."""
         with naming(self.path, "delete from"):
+            if self._fsync:  # An earlier process may have died between its rename and its fsync.
+                self._files.sync_directory(self.path)
             for match in self._names():
                 if int(match[2]) < number or match[3]:
                     self._files.delete(self.path / match[0])

@@ -14,6 +14,7 @@ from zch.checkpoint.files import File
 from zch.core.digest import bytes_of
 from zch.errors import CheckpointError
 from zch.limits import CHUNK_BYTES
+from zch.shard.ownership import START_AFRESH
 
 _MAGIC = b"zchJ"
 # The magic, the lengths of the head and of the whole payload, and the payload's checksum.
@@ -31,8 +32,8 @@ class Entry(NamedTuple):
 
 def damaged(path: Path, reason: object) -> CheckpointError:
     return CheckpointError(
-        f"the journal {path} is damaged: {reason}. Nothing in it was changed. Copy it back from a "
-        "backup; or move all workers' journals away, and start the workers from a checkpoint"
+        f"the journal {path} is damaged: {reason}. Nothing in it was changed. Put back a whole "
+        f"copy of its folder; or {START_AFRESH}"
     )
 
 

@@ -1,21 +1,27 @@
-"""Appends a shard's events, replays them after a restart, and keeps the log short."""
+"""Appends a shard's events, replays them after a restart, and keeps the log short.
+
+A new snapshot is the cure for everything here: for a long log, and for files that someone deleted.
+"""
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-from zch.checkpoint.files import File
-from zch.core.records import Chunk
+from zch.core.records import Chunk, StoreState
 from zch.errors import CheckpointError, Unavailable, ZchError
 from zch.serving import logs
-from zch.shard.events import Event, Prepared, rebuilding
-from zch.shard.interface import Stream
+from zch.shard.events import Completed, Event, Prepared, rebuilding
+from zch.shard.interface import Stream, Version
 from zch.shard.ownership import Ownership
 from zch_server.journal import entries
 from zch_server.journal.folder import LOG, SNAPSHOT, Folder
-from zch_server.journal.frames import Entry, damaged, write_entry
+from zch_server.journal.frames import damaged
+from zch_server.journal.log import Log
 from zch_server.rendezvous import Met
 
 # By default the log may grow to so many times the tables, or to the least.
@@ -23,6 +29,16 @@ _LOG_FACTOR = 3
 _LEAST_LOG_BYTES = 16 * 2**20
 # A tiny entry takes as long to replay as so many bytes do.
 _LEAST_ENTRY_BYTES = 2048
+# A snapshot that fails is tried again so many times while the next log fills.
+_RETRIES_PER_LOG = 4
+
+
+class _Start(NamedTuple):
+    """The shard as it was when the open log began."""
+
+    version: Version
+    state: StoreState
+    ownership: Ownership
 
 
 class Journal:
@@ -31,13 +47,19 @@ class Journal:
     def __init__(self, folder: Folder, fsync: bool, compact_at: int | None) -> None:
         self.last_met: Met | None = None
         self.compactions = 0
-        # What a restart would replay after the newest snapshot, or the one being written.
+        # The bytes logged since the newest snapshot, or since the first try at one that is owed.
         self.backlog = 0
         self._folder, self._fsync, self._compact_at = folder, fsync, compact_at
-        self._most_backlog = compact_at or _LEAST_LOG_BYTES
-        self._log: File | None = None
-        self._number = self._end = 0
-        self._torn = False
+        self._most_backlog = compact_at or math.inf  # By default it follows the tables' size.
+        self._log: Log | None = None
+        self._start: _Start | None = None
+        # The stamps of the snapshot and the earlier logs, which a restart needs besides that log.
+        self._needed: dict[Path, object] = {}
+        self._lost: Path | None = None  # One of those that is gone, or is no longer ours.
+        # A snapshot is owed from its first try until it is whole, and the older files are deleted.
+        self._owed = False
+        self._failure = ""  # Of the last try.
+        self._retry_at = 0.0
         self._appending = threading.Lock()
         self._compaction: tuple[threading.Thread, Stream[Chunk]] | None = None
         self._closing = False
@@ -54,58 +76,69 @@ class Journal:
         return False
 
     def begin(self, events: Iterable[Event]) -> None:
-        self._open(1, self._folder.create(LOG, 1, ()))
-        self._folder.create(SNAPSHOT, 1, events)
+        """After `replay`, this replaces all that the journal held."""
+        self.last_met, self.backlog, self._owed = None, 0, False
+        number = self._log.number + 1 if self._log else 1
+        self._begin_log(number)
+        self._folder.create(SNAPSHOT, number, events)
+        self._needed = self._folder.stamps([self._folder.file(SNAPSHOT, number)])
+        self._folder.sweep(number)
 
     def replay(self) -> Iterator[Event]:
         """No file changes until the last event has been taken."""
         folder = self._folder
         first = folder.numbers(SNAPSHOT)[-1]
         last = max([first, *folder.numbers(LOG)])
-        for kind, number in [(SNAPSHOT, first), *((LOG, n) for n in range(first, last + 1))]:
-            start = 0
+        files = [(SNAPSHOT, first), *((LOG, number) for number in range(first, last + 1))]
+        self._owed = last > first
+        for kind, number in files:
+            start, counts = 0, kind == LOG and (number > first or not self._owed)
             for event, end in folder.read(kind, number, (kind, number) == (LOG, last)):
-                self.backlog += max(end - start, _LEAST_ENTRY_BYTES) * (kind == LOG)
+                self.backlog += max(end - start, _LEAST_ENTRY_BYTES) * counts
                 start = end
                 if isinstance(event, Met):
                     self.last_met = event
                 elif event is not None:
                     yield event
-        if dropped := self._open(last, start):
+        self._needed = folder.stamps(folder.file(*file) for file in files[:-1])
+        self._log = Log(folder, last, start, self._fsync)
+        if dropped := self._log.dropped:
             logs.event(logging.WARNING, "dropped the journal's torn last entry", bytes=dropped)
         folder.sweep(first)
 
     def record(self, event: Event | Met) -> None:
-        entry = entries.encode(event)
+        """Only an attempt at a change waits for a snapshot, as only then can one begin."""
+        entry, is_attempt = entries.encode(event), isinstance(event, Prepared | Completed)
         with self._appending:
-            if self._log is None:
+            if (log := self._log) is None:
                 raise Unavailable("it is stopping")
-            if isinstance(event, Prepared) and self._compacting and self._is_long:
-                raise Unavailable("steps wait for its journal's snapshot, as the disk is behind")
+            if is_attempt:
+                self._lost = self._lost or self._folder.first_changed(self._needed)
+                self._check_whole(log)
+            if isinstance(event, Prepared) and self._owed and self._is_long:
+                raise self._waiting("its log is full")
+            compacting = self._compacting
             try:
-                end = self._append(self._log, entry)
+                self.backlog += max(log.append(entry), _LEAST_ENTRY_BYTES)
             except CheckpointError as error:
                 logs.refusal(logging.ERROR, "journal", "DATA_LOSS", str(error), "")
+                if compacting and isinstance(event, Prepared):  # However that ends, it makes room.
+                    raise self._waiting(str(error)) from None
                 raise CheckpointError(f"its journal cannot keep the call: {error}") from None
-            self.backlog += max(end - self._end, _LEAST_ENTRY_BYTES)
-            self._end = end
+            if is_attempt:
+                self._check_whole(log)
             if isinstance(event, Met):
                 self.last_met = event
 
-    def _append(self, log: File, entry: Entry) -> int:
-        if self._torn:  # Or the next entry would make a failed one look like damage.
-            log.resize(self._end)
-        self._torn = True
-        try:
-            end = write_entry(log, self._end, entry)
-            if self._fsync:
-                log.sync()
-        except CheckpointError:
-            log.resize(self._end)
-            self._torn = False
-            raise
-        self._torn = False
-        return end
+    def _check_whole(self, log: Log) -> None:
+        if lost := self._lost or (log.path if log.is_lost else None):
+            self._lost, reason = lost, f"{lost} was deleted or changed"
+            logs.refusal(logging.ERROR, "journal", "UNAVAILABLE", reason, "")
+            raise self._waiting(reason)
+
+    def _waiting(self, reason: str) -> Unavailable:
+        failure = f". The last try failed: {self._failure}" if self._failure else ""
+        return Unavailable(f"steps wait for its journal's snapshot, as {reason}{failure}")
 
     @property
     def _compacting(self) -> bool:
@@ -117,52 +150,90 @@ class Journal:
 
     def wants_compaction(self, held_bytes: int) -> bool:
         self._most_backlog = self._compact_at or max(_LEAST_LOG_BYTES, _LOG_FACTOR * held_bytes)
-        return self._is_long and not (self._compacting or self._torn or self._closing)
+        if self._compacting or self._closing:
+            return False
+        return self._is_long or bool(self._lost) or (self._owed and self.backlog >= self._retry_at)
 
     def compact(self, ownership: Ownership, stream: Stream[Chunk]) -> None:
         with self._appending:
-            number, self.backlog = self._number + 1, 0
+            if (log := self._log) is None:
+                stream.close()
+                return
+            if not self._owed:
+                self._owed, self.backlog, self._start = True, 0, None
             try:
-                met = [self.last_met] if self.last_met else []
-                self._open(number, self._folder.create(LOG, number, met))
+                number, start = self._log_from(log, _Start(stream.version, stream.state, ownership))
             except CheckpointError as error:
                 stream.close()
-                # Or a restart would take the present log for an earlier one, which is never torn.
-                self._folder.discard_log(number)
-                logs.event(logging.ERROR, "journal not compacted", reason=str(error))
+                self._failed(error)
                 return
-            thread = threading.Thread(target=self._write_snapshot, args=(number, ownership, stream))
+            arguments = number, start.ownership, stream, self.backlog
+            thread = threading.Thread(target=self._write_snapshot, args=arguments)
             self._compaction = thread, stream
             thread.start()
 
-    def _write_snapshot(self, number: int, ownership: Ownership, stream: Stream[Chunk]) -> None:
-        began = time.monotonic()
+    def _log_from(self, log: Log, now: _Start) -> tuple[int, _Start]:
+        """A log that begins here. Tries with no step between them share one, so none pile up."""
+        folder, start = self._folder, self._start
+        # With the lock gone, another worker may have used the folder.
+        is_ours = not folder.lock_again() and not log.is_lost
+        if is_ours and start and (start.version, start.state) == (now.version, now.state):
+            return log.number, start
+        if is_ours:
+            log.finish()
+            stamps = folder.stamps([log.path])
+        else:
+            with contextlib.suppress(CheckpointError):
+                log.finish()
+            self._lost, stamps = self._lost or log.path, {}
+        number = 1 + max([log.number, *folder.numbers(LOG), *folder.numbers(SNAPSHOT)])
+        self._begin_log(number)
+        self._needed, self._start = self._needed | stamps, now
+        return number, now
+
+    def _begin_log(self, number: int) -> None:
         try:
-            size = self._folder.create(SNAPSHOT, number, rebuilding(ownership, stream))
-            self._folder.sweep(number)
+            end = self._folder.create(LOG, number, [self.last_met] if self.last_met else [])
+            log = Log(self._folder, number, end, self._fsync)
+        except CheckpointError:
+            # Or a restart would take the present log for an earlier one, which is never torn.
+            self._folder.discard_log(number)
+            raise
+        self._close_log()
+        self._log = log
+
+    def _write_snapshot(
+        self, number: int, ownership: Ownership, stream: Stream[Chunk], replaced_bytes: int
+    ) -> None:
+        folder, began = self._folder, time.monotonic()
+        try:
+            size = folder.create(SNAPSHOT, number, rebuilding(ownership, stream))
+            with self._appending:
+                self._needed, self._lost = folder.stamps([folder.file(SNAPSHOT, number)]), None
+            folder.sweep(number)
         except ZchError as error:
-            if not self._closing:  # The older snapshot and its logs still hold everything.
-                logs.event(logging.ERROR, "journal not compacted", reason=str(error))
+            with self._appending:
+                self._failed(error)
             return
         finally:
             stream.close()
+        with self._appending:
+            self._owed, self._failure = False, ""
+            self.backlog -= replaced_bytes
         self.compactions += 1
         seconds = round(time.monotonic() - began, 3)
         logs.event(logging.INFO, "journal compacted", bytes=size, seconds=seconds)
 
-    def _open(self, number: int, end: int) -> int:
-        """Appends from `end` on. Returns the bytes that it cut off."""
-        log = self._folder.open_log(number)
-        dropped = log.size() - end
-        log.resize(end)
-        self._close_log()
-        self._log, self._number, self._end = log, number, end
-        return dropped
+    def _failed(self, error: ZchError) -> None:
+        """The older files stay. Steps that wait keep trying, so a repeat is not logged again."""
+        retry_at = self.backlog + self._most_backlog / _RETRIES_PER_LOG
+        if not self._closing and (retry_at, str(error)) != (self._retry_at, self._failure):
+            logs.event(logging.ERROR, "journal not compacted", reason=str(error))
+        self._retry_at, self._failure = retry_at, str(error)
 
     def _close_log(self) -> None:
         if self._log is not None:
-            with contextlib.suppress(CheckpointError):
-                self._log.close()
+            self._log.close()
             self._log = None
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from zch.core.rows import Missing
 from zch.engine.records import TableStats
 from zch.errors import InvalidInput
 from zch.shard.interface import (
+    Claim,
     Header,
     Redirect,
     ResizeMessage,
@@ -73,17 +74,27 @@ def decode_buckets(message: pb.BucketRange) -> range:
     return range(message.start, message.stop)
 
 
+def _encode_claim(claim: Claim | None) -> pb.WriterClaim | None:
+    return None if claim is None else pb.WriterClaim(epoch=claim.epoch, author=claim.author)
+
+
+def _decode_claim(message: pb.Header | pb.ShardInfo) -> Claim | None:
+    return Claim(message.claim.epoch, message.claim.author) if message.HasField("claim") else None
+
+
 def encode_header(header: Header, buckets: range) -> pb.Header:
     return pb.Header(
         identity=header.identity,
         epoch=header.epoch,
         version=encode_version(header.version),
         buckets=encode_buckets(buckets),
+        claim=_encode_claim(header.claim),
     )
 
 
 def decode_header(message: pb.Header) -> Header:
-    return Header(message.identity, message.epoch, decode_version(message.version))
+    version = decode_version(message.version)
+    return Header(message.identity, message.epoch, version, _decode_claim(message))
 
 
 def encode_tables(tables: Tables) -> str:
@@ -118,7 +129,8 @@ def decode_state(message: pb.StoreState) -> StoreState:
     tables = decode_tables(message.tables_json)
     clock = checks.integer("the clock", message.clock, 0, limits.MAX_CLOCK)
     history = read_history((stretch.author, stretch.last_step) for stretch in message.history)
-    return StoreState(message.seed, tables, message.step, clock, message.own_clock, history)
+    progress = message.step, clock, message.own_clock, history
+    return StoreState(message.seed, tables, *progress)
 
 
 def encode_redirect(redirect: Redirect) -> pb.Notice:
@@ -185,6 +197,7 @@ def encode_info(info: ShardInfo) -> pb.ShardInfo:
         provisional=info.provisional,
         moved=encode_redirect(info.moved) if info.moved else None,
         takes_batches=info.takes_batches,
+        claim=_encode_claim(info.claim),
     )
 
 
@@ -202,6 +215,7 @@ def decode_info(message: pb.ShardInfo) -> ShardInfo:
         message.provisional,
         decode_redirect(message.moved) if message.HasField("moved") else None,
         message.takes_batches,
+        _decode_claim(message),
     )
 
 

@@ -17,16 +17,26 @@ class Version(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., attempt: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("identity", "epoch", "version", "buckets")
+    __slots__ = ("identity", "epoch", "version", "buckets", "claim")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     identity: str
     epoch: int
     version: Version
     buckets: BucketRange
-    def __init__(self, identity: _Optional[str] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+    claim: WriterClaim
+    def __init__(self, identity: _Optional[str] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ..., claim: _Optional[_Union[WriterClaim, _Mapping]] = ...) -> None: ...
+
+class WriterClaim(_message.Message):
+    __slots__ = ("epoch", "author")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    AUTHOR_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    author: str
+    def __init__(self, epoch: _Optional[int] = ..., author: _Optional[str] = ...) -> None: ...
 
 class BucketRange(_message.Message):
     __slots__ = ("start", "stop")
@@ -79,20 +89,22 @@ class Done(_message.Message):
     def __init__(self) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("seed", "tables_json", "step", "clock", "own_clock", "history")
+    __slots__ = ("seed", "tables_json", "step", "clock", "own_clock", "history", "own_steps")
     SEED_FIELD_NUMBER: _ClassVar[int]
     TABLES_JSON_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     OWN_CLOCK_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    OWN_STEPS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     tables_json: str
     step: int
     clock: int
     own_clock: bool
     history: _containers.RepeatedCompositeFieldContainer[Stretch]
-    def __init__(self, seed: _Optional[int] = ..., tables_json: _Optional[str] = ..., step: _Optional[int] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., history: _Optional[_Iterable[_Union[Stretch, _Mapping]]] = ...) -> None: ...
+    own_steps: int
+    def __init__(self, seed: _Optional[int] = ..., tables_json: _Optional[str] = ..., step: _Optional[int] = ..., clock: _Optional[int] = ..., own_clock: bool = ..., history: _Optional[_Iterable[_Union[Stretch, _Mapping]]] = ..., own_steps: _Optional[int] = ...) -> None: ...
 
 class Stretch(_message.Message):
     __slots__ = ("author", "last_step")
@@ -119,7 +131,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional", "moved", "has_checkpoint_root", "takes_batches")
+    __slots__ = ("rank", "world_size", "incarnation", "origin", "identity", "state", "epoch", "version", "staged", "provisional", "moved", "has_checkpoint_root", "takes_batches", "claim")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +145,7 @@ class ShardInfo(_message.Message):
     MOVED_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
     TAKES_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     incarnation: str
@@ -146,7 +159,8 @@ class ShardInfo(_message.Message):
     moved: Notice
     has_checkpoint_root: bool
     takes_batches: bool
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ..., moved: _Optional[_Union[Notice, _Mapping]] = ..., has_checkpoint_root: bool = ..., takes_batches: bool = ...) -> None: ...
+    claim: WriterClaim
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., origin: _Optional[str] = ..., identity: _Optional[str] = ..., state: _Optional[_Union[StoreState, _Mapping]] = ..., epoch: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., staged: _Optional[_Union[Version, _Mapping]] = ..., provisional: bool = ..., moved: _Optional[_Union[Notice, _Mapping]] = ..., has_checkpoint_root: bool = ..., takes_batches: bool = ..., claim: _Optional[_Union[WriterClaim, _Mapping]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("identity", "seed", "tables_json")
