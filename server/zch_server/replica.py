@@ -8,7 +8,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zch.core import native
 from zch.core.batch import Share
@@ -48,6 +48,7 @@ class _Former:
     tables: ShardTables
     schema: Schema  # A delta may add tables to those very tables.
     until: float
+    left: float = field(default_factory=time.monotonic)
     asked: float = -math.inf
 
     def can_read(self, share: Share) -> bool:
@@ -117,7 +118,11 @@ class Replica:
                 _Former(self._version, snapshot, self._tables, self._tables.engine.schema, until),
             ]
         if len(self._former) > _MOST_FORMER_VERSIONS:
-            leaving = min(self._former, key=lambda former: former.asked)  # Of equals, the oldest.
+            # A slower replica is at the save that was last asked for, or at one just left, for
+            # which no one could have asked yet.
+            last_asked = max(reversed(self._former), key=lambda former: former.asked)
+            others = [former for former in self._former if former is not last_asked]
+            leaving = min(others, key=lambda former: max(former.asked, former.left))
             self._former.remove(leaving)
             leaving.snapshot.close()
 
