@@ -13,9 +13,9 @@ from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.root import CheckpointRoot
 from zch.checkpoint.writer import write_shard
 from zch.core.records import Chunk
-from zch.errors import InvalidInput, Moved, NotShared
+from zch.errors import InvalidInput, Moved, NotShared, Unavailable
 from zch.serving import logs
-from zch.shard.interface import Selection
+from zch.shard.interface import Header, Selection
 from zch.shard.shard import Shard
 from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
@@ -40,16 +40,30 @@ class TransferCalls:
         self._save_pool = context.new_pool(_SAVE_THREADS, "zch-save")
         # Restores wait for their client, so they must not take the threads that answer lookups.
         self._restore_pool = context.new_pool(1, "zch-restore")
+        self._latest_restore = object()
 
     async def PrepareRestore(self, receive: NextMessage, call: Call) -> pb.Done:
         first = await receive()
         if first is None or not first.HasField("head"):
             raise InvalidInput("a restore must begin with its head")
         head, loop = first.head, asyncio.get_running_loop()
-        given_up = False
+        header, given_up = self._context.header(head), False
+        restore = await self._begin_restore(header)
 
         async def next_request() -> Any:
-            return None if given_up else await receive()
+            """A client that has frozen or vanished must not keep the one thread for restores."""
+            if given_up:
+                return None
+            receiving = asyncio.ensure_future(receive())
+            receiving.add_done_callback(_no_one_hears)
+            try:
+                async for _ in _signs_of_life(receiving):
+                    await self._context.in_thread(self._shard.check_writer, header)
+                    if given_up or restore is not self._latest_restore:
+                        raise Unavailable("a later restore has taken the place of this one")
+            finally:
+                receiving.cancel()
+            return receiving.result()
 
         def chunks() -> Iterator[Chunk]:
             while request := asyncio.run_coroutine_threadsafe(next_request(), loop).result():
@@ -63,6 +77,12 @@ class TransferCalls:
         finally:
             given_up = True
         return pb.Done()
+
+    async def _begin_restore(self, header: Header) -> object:
+        """Only the writer's restore displaces another."""
+        await self._context.in_thread(self._shard.check_writer, header)
+        self._latest_restore = object()
+        return self._latest_restore
 
     def _restore(self, head: pb.RestoreRequest.Head, chunks: Callable[[], Iterable[Chunk]]) -> None:
         version, state = codec.decode_version(head.version), codec.decode_state(head.state)
@@ -107,6 +127,7 @@ class TransferCalls:
             checkpoint = self._shared().checkpoint(request.path, request.checksum)
             self._restore(request.head, lambda: checkpoint.chunks(self._shard.buckets))
 
+        await self._begin_restore(self._context.header(request.head))
         # It goes on if the caller hangs up, and a retry then finds it done.
         loading = asyncio.get_running_loop().run_in_executor(self._restore_pool, load)
         loading.add_done_callback(_no_one_hears)

@@ -122,6 +122,10 @@ class Shard:
             self.machine.check_caller(header)
             return self.machine.holds(version) and version.epoch == header.epoch > 0
 
+    def check_writer(self, header: Header) -> None:
+        with self._lock.reading():
+            self.machine.check_caller(header, writes=True)
+
     def prepare(self, header: Header, step: Step) -> None:
         with self._lock.writing():
             self.machine.prepare(header, step)
@@ -152,6 +156,7 @@ class Shard:
             machine.record(Expected(state, amends=False))
             for chunk in chunks():
                 yield chunk
+                self.check_writer(header)  # Its successor must not wait for the rest.
                 machine.record(Received(chunk))  # Only one that loaded.
 
         with self._restoring:
