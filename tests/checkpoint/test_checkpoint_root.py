@@ -3,7 +3,6 @@
 import concurrent.futures
 import types
 
-import grpc
 import pytest
 from checkpoint_support import TABLES, delta_paths, digest_at, litter, shard_paths, train
 
@@ -19,7 +18,6 @@ from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.calls import Calls
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.remote import RemoteShard
-from zch.transport.grpc.shard_pb2_grpc import ShardStub
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FULL, READ = "the-full-token-0123456789", "the-read-token-0123456789"
@@ -56,9 +54,9 @@ def ask_to_write(store, file):
     shard = transport.shards[0]
     header = codec.encode_header(transport.position.header(), shard.buckets)
     request = pb.SaveRequest(header=header, path=str(file))
-    with grpc.insecure_channel(shard.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        calls = Calls(shard.name, 60, Credentials.load(FULL).metadata)
-        calls.replies(ShardStub(channel).Save, lambda: request)
+    Calls(shard.name, shard.channel, 60, Credentials.load(FULL).metadata).replies(
+        "Save", lambda: request
+    )
 
 
 @pytest.mark.parametrize("path", ["{}/root/a/b", "root/relative", "in/linked", "root-not/../in/up"])

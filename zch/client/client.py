@@ -1,10 +1,11 @@
 """`Client`: all that can be done with a store, in NumPy. All of zch's faces share it."""
 
 import contextlib
-import threading
+import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
@@ -13,6 +14,7 @@ from zch.client import reads, saving
 from zch.client.prefetching import Prefetches
 from zch.client.session import Session
 from zch.client.team import Team
+from zch.client.turns import Turns
 from zch.client.writer import StepOptions, Writer
 from zch.core.batch import Bags, Batch
 from zch.core.change import Kind, check_state_signs
@@ -25,12 +27,26 @@ from zch.errors import InvalidInput
 from zch.limits import MAX_LOOKUP_BYTES
 from zch.shard.interface import Header, ShardHandle, TrainerRank, Version
 from zch.tables import Table, Tables, by_name
+from zch.transport import deadlines
 from zch.transport.proposal import Proposal
 from zch.transport.transport import Lookup, Transport
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _LONE_TRAINER = TrainerRank()
+
+
+def _in_turn(
+    method: Callable[Concatenate["Client", P], T],
+) -> Callable[Concatenate["Client", P], T]:
+    """The method waits for other threads' calls, and has one deadline for that and all it does."""
+
+    @functools.wraps(method)
+    def waiting(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return client._turns.take(lambda: method(client, *args, **kwargs))
+
+    return waiting
 
 
 class Client:
@@ -40,7 +56,7 @@ class Client:
         self.transport, self.session = transport, Session(transport, needs_batches=True)
         self.team = Team(transport, trainer)
         self._writer = Writer(self.session, self.team)
-        self._turn, self._prefetches = threading.RLock(), Prefetches()
+        self._turns, self._prefetches = Turns(transport), Prefetches(transport)
         # The learning rates that the last `restore` was given, which an optimizer may follow.
         self.restored_rates: dict[str, float] = {}
         # Raises if this client must not write. Under torch.distributed, `Store` sets it.
@@ -56,13 +72,13 @@ class Client:
     def world_size(self) -> int:
         return len(self.transport.shards)
 
+    @_in_turn
     def current_step(self) -> int:
-        with self._turn:
-            if self._writer.in_doubt and self.team.alone:
-                self._writer.settle()
-            if not self.session.position.epoch:
-                self._writer.told_step = reads.settled_step(self.session)
-            return self.session.position.version.step
+        if self._writer.in_doubt and self.team.alone:
+            self._writer.settle()
+        if not self.session.position.epoch:
+            self._writer.told_step = reads.settled_step(self.session)
+        return self.session.position.version.step
 
     def batch(self, tables: Iterable[str], bags: Bags) -> Batch:
         """Deduplicates and routes a call's IDs. `tables` has a name per feature."""
@@ -78,10 +94,10 @@ class Client:
         with self.lookup(self.batch([table], Bags.unpooled([ids])), Missing.NO_ROWS) as found:
             return found.flags()
 
+    @_in_turn
     def in_background(self, read: Callable[[], T], future: "Future[T]") -> None:
         """Runs a lookup on another thread. This client's next write waits for it."""
-        with self._turn:
-            self._prefetches.start(read, future)
+        self._prefetches.start(read, future)
 
     @contextlib.contextmanager
     def checking_input(self) -> Iterator[None]:
@@ -90,8 +106,12 @@ class Client:
         try:
             yield
         except InvalidInput as error:
-            with self._writing():
-                self._writer.refuse(error)
+            self._refuse(error)
+
+    @_in_turn
+    def _refuse(self, error: InvalidInput) -> None:
+        with self._writing():
+            self._writer.refuse(error)
 
     def update(self, gradients: Gradients, options: StepOptions) -> None:
         batch, counts, sums = gradients
@@ -123,49 +143,50 @@ class Client:
             Proposal(Kind.REMOVE, self.batch([table.name], Bags.unpooled([ids]))), StepOptions()
         )
 
+    @_in_turn
     def _step(self, proposal: Proposal, options: StepOptions) -> None:
         with self._writing():
             self._writer.step(proposal, options)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with self._turn:
-            self._prefetches.wait()
-            with self.transport.writing():
-                yield
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        self._prefetches.wait()
+        return self.transport.writing()
 
+    @_in_turn
     def gradient_norm(self, gradients: Gradients) -> float:
-        with self._turn:
-            return self._writer.gradient_norm(gradients)
+        return self._writer.gradient_norm(gradients)
 
     @property
     def last_sent(self) -> Version | None:
         """Names the last step that was sent, whatever came of it."""
         return self._writer.last_sent
 
+    @_in_turn
     def has_happened(self, sent: Version) -> bool:
         with self._writing():
             if self._writer.in_doubt:
                 self._writer.settle()
             return self.session.position.is_at(sent)
 
+    @_in_turn
     def export(self, table: str, buckets: range) -> tuple[Int64s, Floats]:
-        with self._turn:
-            return reads.export(self.session, table, buckets)
+        return reads.export(self.session, table, buckets)
 
+    @_in_turn
     def digest(self) -> str:
-        with self._turn:
-            return reads.digest(self.session)[1]
+        return reads.digest(self.session)[1]
 
+    @_in_turn
     def save(self, path: PathLike, extra: Callable[[], bytes | None], delta: bool) -> None:
         """Only the leader calls `extra`."""
-        with self._turn, self.transport.writing():
+        with self.transport.writing():
             self.transport.check_open()
             # The last step's outcome may be unknown to only some of the trainers.
             if any(self.team.exchange("settle", self._writer.in_doubt)):
                 self._writer.settle()
-            self.team.lead("save", lambda: saving.save(self.session, path, extra(), delta))
+            self.team.lead("save", lambda: saving.save(self.session, path, extra, delta))
 
+    @_in_turn
     def restore(self, path: PathLike, tables: Iterable[Table] | None, allow_drop: bool) -> None:
         try:
             ours, refusal = by_name(() if tables is None else tables), None
@@ -175,10 +196,13 @@ class Client:
         with self._writing(), contextlib.ExitStack() as stack:
 
             def read_manifest() -> int:
-                checkpoint = stack.enter_context(open_checkpoint(path))
-                opened.append((saving.state_to_load(checkpoint, ours.values()), checkpoint))
+                deadline = deadlines.current(self.transport.timeout)
+                with deadline.paused():
+                    checkpoint = stack.enter_context(open_checkpoint(path))
+                    opened.append((saving.state_to_load(checkpoint, ours.values()), checkpoint))
                 if self._writer.would_depose():  # Only a sound checkpoint is worth that.
-                    verify(checkpoint)
+                    with deadline.paused():
+                        verify(checkpoint)
                 return checkpoint.state.step
 
             def prepare(shard: ShardHandle, header: Header, version: Version) -> None:
@@ -188,15 +212,16 @@ class Client:
             self._writer.replace(self.team.lead("open", read_manifest, refusal), prepare)
             self.restored_rates = {name: table.optimizer.lr for name, table in ours.items()}
 
+    @_in_turn
     def copied(self) -> "Client":
-        with self._turn:
-            self.transport.check_open()
-            copy = Client(self.transport.copied())
+        self.transport.check_open()
+        copy = Client(self.transport.copied())
         copy.session.open(self.tables, self.session.schema.seed)
         return copy
 
     def close(self) -> None:
-        self._prefetches.wait()
+        # A `with` block that Ctrl-C or an exit ends must not wait for a frozen worker.
+        self._prefetches.finish(cancel=isinstance(sys.exception(), KeyboardInterrupt | SystemExit))
         self.transport.close()
 
 

@@ -20,6 +20,7 @@ from zch.core.rows import Missing
 from zch.engine.records import TableStats
 from zch.errors import InvalidInput, Unauthorized, Unavailable
 from zch.shard.interface import Header, Selection, ShardHandle, Status, Stream
+from zch.transport import deadlines
 from zch.transport.retry import restarting
 from zch.transport.transport import Lookup
 
@@ -28,6 +29,11 @@ P = ParamSpec("P")
 
 
 def lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
+    deadline = deadlines.current(session.transport.timeout)
+    return deadline.run(lambda: _lookup(session, batch, missing))
+
+
+def _lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
     transport = session.transport
     try:
         found = transport.following(lambda: transport.lookup(batch, missing))
@@ -37,7 +43,7 @@ def lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
         tables = session.select(table.name for table in batch.tables.by_feature)
         if tables.feature_dims == batch.tables.feature_dims:
             raise
-        return lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing)
+        return _lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing)
     session.keep_current()
     return found
 
@@ -55,11 +61,13 @@ def streaming(read: Callable[Concatenate[Session, P], T]) -> Callable[Concatenat
 
 def statuses(session: Session, with_tables: bool) -> list[Status]:
     transport = session.transport
-    found = transport.following(
-        lambda: transport.read(lambda shard, h: shard.status(h, with_tables))
-    )
-    session.keep_current()
-    return found
+
+    def read() -> list[Status]:
+        found = transport.read(lambda shard, header: shard.status(header, with_tables))
+        session.keep_current()
+        return found
+
+    return transport.following(read)
 
 
 def settled_step(session: Session) -> int:

@@ -70,7 +70,8 @@ def resize(old: GrpcTransport, new: GrpcTransport, max_pause: float, progress: P
             raise InvalidInput("the --from workers hold no tables; are --from and --to swapped?")
         _check_empty(new, targets)
         session.open({}, None, follow=False)
-        outcome = old.following(lambda: _Move(session, old, new, targets, progress).run(max_pause))
+        with old.staying():
+            outcome = _Move(session, old, new, targets, progress).run(max_pause)
     _finish(old, new, sources[0].identity or old.position.identity, outcome.redirect)
     return outcome
 

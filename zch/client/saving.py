@@ -1,7 +1,8 @@
 """Between a store and a checkpoint."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from zch import checks
@@ -16,17 +17,25 @@ from zch.core.records import StoreState
 from zch.errors import CheckpointError, StreamBroken, warn
 from zch.shard.interface import FileOrder, Header, SavedFile, ShardHandle, Stream
 from zch.tables import Table
+from zch.transport import deadlines
 
 
-def save(session: Session, path: PathLike, extra: bytes | None, delta: bool = False) -> None:
+def save(
+    session: Session, path: PathLike, extra: Callable[[], bytes | None], delta: bool = False
+) -> None:
     checks.one_of("delta", delta, (False, True))
-    with drafting(as_path(path)) as draft:
-        extra_entry = None
-        if extra is not None:
-            with File.create(draft.extra_path(), draft.files) as file:
-                file.write(extra, 0)
-                extra_entry = file.seal()
-        draft.publish(_write(session, draft, extra_entry, delta))
+    deadline = deadlines.current(session.transport.timeout)
+    with contextlib.ExitStack() as stack:
+        with deadline.paused():
+            data, extra_entry = extra(), None
+            draft = stack.enter_context(drafting(as_path(path)))
+            if data is not None:
+                with File.create(draft.extra_path(), draft.files) as file:
+                    file.write(data, 0)
+                    extra_entry = file.seal()
+        manifest = _write(session, draft, extra_entry, delta)
+        with deadline.paused(), stack.pop_all():
+            draft.publish(manifest)
 
 
 @reads.streaming

@@ -1,12 +1,15 @@
 """The trainers of one job. They talk through the transport, so they need no other channel."""
 
-import concurrent.futures
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zch import errors
 from zch.shard.interface import TrainerRank
+from zch.transport import deadlines
+from zch.transport.threads import Threads
 from zch.transport.transport import Transport
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -49,16 +52,42 @@ class Team:
                 kind = getattr(errors, outcome["error"], errors.ZchError)
                 raise kind(f"on trainer 0: {outcome['message']}")
             return outcome["result"]
-        with concurrent.futures.ThreadPoolExecutor(1, "zch-lead") as pool:
-            future = pool.submit(work)
-            while not concurrent.futures.wait([future], self._transport.timeout / 4).done:
+        return self._work_for_all(topic, work)
+
+    def _work_for_all(self, topic: str, work: Callable[[], Any]) -> Any:
+        failure = None
+        with self._showing_life(topic):
+            try:
+                outcome = {"result": work()}
+            except Exception as error:
+                kinds = [kind.__name__ for kind in type(error).__mro__]
+                name = next((name for name in kinds if name in vars(errors)), "")
+                failure, outcome = error, {"error": name, "message": brief(error)}
+        # The others must hear of it even if the work has used up the time.
+        deadlines.current(self._transport.timeout).renew()
+        self.exchange(topic, outcome)
+        if failure is not None:
+            raise failure
+        return outcome["result"]
+
+    @contextlib.contextmanager
+    def _showing_life(self, topic: str) -> Iterator[None]:
+        """From another thread, so that Ctrl-C reaches the work itself."""
+        timeout, done = self._transport.timeout, threading.Event()
+        # Its own, as each meeting renews it. The work's would else never pass.
+        deadline = deadlines.Deadline(timeout)
+
+        def show() -> None:
+            while not done.wait(timeout / 4):
+                deadline.renew()
                 self.exchange(topic, None)
-        if (error := future.exception()) is None:
-            self.exchange(topic, {"result": future.result()})
-        else:
-            name = next((k.__name__ for k in type(error).__mro__ if k.__name__ in vars(errors)), "")
-            self.exchange(topic, {"error": name, "message": brief(error)})
-        return future.result()
+
+        with contextlib.closing(Threads()) as threads, threads.running([show], deadline) as shown:
+            try:
+                yield
+            finally:
+                done.set()
+        shown[0].result()
 
 
 def brief(error: BaseException) -> str:

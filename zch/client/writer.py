@@ -131,7 +131,13 @@ class Writer:
             if not position.is_at(sent):
                 self._commit(sent)
 
-        self._following(attempt)
+        try:
+            self._following(attempt)
+        except (KeyboardInterrupt, SystemExit):
+            # It may have struck just after the last shard had prepared.
+            if sent is not None and not position.is_at(sent):
+                position.epoch = 0
+            raise
 
     @contextlib.contextmanager
     def _preparing(self, header: Header, version: Version) -> Iterator[None]:

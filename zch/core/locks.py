@@ -2,15 +2,21 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 
 from zch.errors import ZchError
+
+
+class LockTimeout(Exception):
+    """A lock was not free in time."""
 
 
 class ReadWriteLock:
     """Many readers or one writer. A waiting writer goes before new readers.
 
     A signal handler may read within a read. Any other reentry raises rather than hangs.
+    With a `timeout`, a longer wait raises `LockTimeout`.
     """
 
     def __init__(self) -> None:
@@ -25,12 +31,13 @@ class ReadWriteLock:
         return threading.get_ident() in self._readers
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self, timeout: float | None = None) -> Iterator[None]:
         if (thread := threading.get_ident()) in self._readers:
             yield
             return
         try:
-            with self._turn:
+            # Where it will do, a plain `with` is quicker, and no Ctrl-C can leave it held.
+            with self._turn_within(timeout) if timeout and self._writing else self._turn:
                 _refuse_reentry(self._writing)
                 self._readers.add(thread)
             yield
@@ -41,18 +48,30 @@ class ReadWriteLock:
                     self._changed.notify_all()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, timeout: float | None = None) -> Iterator[None]:
         _refuse_reentry(self.is_read_here)
-        with self._turn:
+        began = time.monotonic()
+        with self._turn if timeout is None else self._turn_within(timeout):
             _refuse_reentry(self._writing)
             try:
                 self._writing = True
                 if self._readers:
+                    left = None if timeout is None else began + timeout - time.monotonic()
                     with self._changed:
-                        self._changed.wait_for(lambda: not self._readers)
+                        if not self._changed.wait_for(lambda: not self._readers, left):
+                            raise LockTimeout
                 yield
             finally:
                 self._writing = False
+
+    @contextlib.contextmanager
+    def _turn_within(self, timeout: float) -> Iterator[None]:
+        if not self._turn.acquire(timeout=timeout):
+            raise LockTimeout
+        try:
+            yield
+        finally:
+            self._turn.release()
 
 
 def _refuse_reentry(reentered: bool) -> None:

@@ -1,6 +1,7 @@
 """The shards of an embedded store. They share one lock, so a call sees them all at one step."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -18,8 +19,6 @@ from zch.shard.shard import Shard
 from zch.transport.signals import uninterrupted
 from zch.transport.transport import Lookup, Transport
 
-_TIMEOUT = 60.0
-
 
 class LocalTransport(Transport):
     kind = "embedded"
@@ -33,7 +32,7 @@ class LocalTransport(Transport):
             StepMachine(rank, size, placement, max_memory, self._lock) for rank in range(size)
         ]
         self.local_shards = [Shard(machine) for machine in self._machines]
-        super().__init__(self.local_shards, _TIMEOUT)
+        super().__init__(self.local_shards, math.inf)  # There is no one to give up on.
 
     def reading(self) -> AbstractContextManager[None]:
         """No step changes a row meanwhile, so rows are pooled straight from their tables."""

@@ -1,10 +1,25 @@
 """Where a client stands with a store: what it puts in each header."""
 
 import threading
+from typing import NamedTuple, Protocol
 
-from zch.shard.interface import Header, Redirect, Version
+from zch.shard.interface import Header, Redirect, ShardHandle, Version
 
 NO_VERSION = Version(0, 0, 0)
+
+
+class Versioned(Protocol):
+    """A shard's reply to a read."""
+
+    @property
+    def version(self) -> Version: ...
+
+
+class Reached(NamedTuple):
+    """The save that a client last read from replicas, and those known to have got there."""
+
+    version: Version
+    replicas: frozenset[ShardHandle]
 
 
 class Position:
@@ -13,6 +28,7 @@ class Position:
         self.epoch = 0  # Above 0 while this client is the writer.
         self.on_replicas = False  # Their versions are labels, with no order.
         self._version = NO_VERSION
+        self.reached = Reached(NO_VERSION, frozenset())
         self._advancing = threading.Lock()
         # For each move, the new workers' first version and the one that it continues.
         self._left_at: dict[Version, Version] = {}
@@ -29,7 +45,20 @@ class Position:
         """Under a lock, or a lookup could undo a step that another thread takes meanwhile."""
         if version != self._version:
             with self._advancing:
-                self._version = version if self.on_replicas else max(self._version, version)
+                if not self.on_replicas:
+                    self._version = max(self._version, version)
+                elif not self.reached.replicas:  # From the first read on, only `reach` moves it.
+                    self._version = version
+
+    def reach(self, before: Reached, now: Reached) -> bool:
+        """False if another thread has gone on to another save, which may be the earlier one."""
+        with self._advancing:
+            if self.reached.version == now.version:
+                now = now._replace(replicas=now.replicas | self.reached.replicas)
+            elif self.reached.version != before.version:
+                return False
+            self.reached, self._version = now, now.version
+            return True
 
     def is_at(self, version: Version) -> bool:
         """Whether the store holds the state of that version, here or since a move."""

@@ -7,7 +7,7 @@ This class asks the shards one by one, and knows how to get their answers at one
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,14 +17,10 @@ from zch.core.pooling import Sums
 from zch.core.rows import NOTHING_FOUND, Found, Missing, Rows
 from zch.errors import InvalidInput, OutOfStep, Unavailable
 from zch.shard.interface import Header, ShardHandle, Step, TrainerRank, Version
-from zch.transport.position import NO_VERSION, Position
+from zch.transport import deadlines
+from zch.transport.position import Position, Versioned
+from zch.transport.replicas import ReplicaRead
 from zch.transport.retry import attempts
-
-
-class Versioned(Protocol):
-    @property
-    def version(self) -> Version: ...
-
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Versioned)
@@ -96,6 +92,10 @@ class Transport:
         """Runs it on one set of shards. If the store has left those, it runs again on the new."""
         return operation()
 
+    def held_up(self, calls: str) -> str:
+        """For a message: these calls that kept another waiting, and who keeps them, if anyone."""
+        return calls
+
     def each(self, call: Callable[[Any], T], items: Sequence[Any] | None = None) -> list[T]:
         """`call` on every shard, or on `items`."""
         self.check_open()
@@ -112,16 +112,32 @@ class Transport:
         discard: Callable[[V], object] = lambda reply: None,
     ) -> list[V]:
         """The shards' replies at one version. Those that are behind are asked again."""
-        shards, position = self.shards if shards is None else shards, self.position
+        shards = self.shards if shards is None else shards
         replies: dict[ShardHandle, V] = {}
-        wanted = NO_VERSION
+        try:
+            if self.position.on_replicas and shards:
+                ReplicaRead(self, call, shards, replies, discard).run()
+            else:
+                self._read_one_step(call, shards, replies, discard)
+            return [replies[shard] for shard in shards]
+        except BaseException:
+            for reply in list(replies.values()):
+                discard(reply)
+            raise
+
+    def _read_one_step(
+        self,
+        call: Callable[[ShardHandle, Header], V],
+        shards: Sequence[ShardHandle],
+        replies: dict[ShardHandle, V],
+        discard: Callable[[V], object],
+    ) -> None:
+        position = self.position
 
         def ask(shard: ShardHandle) -> None:
             # A loop: a closure that calls itself is a cycle, which would keep the rows alive.
             while shard not in replies:
                 header = position.header()
-                if position.on_replicas:
-                    header = Header(position.identity, 0, wanted)
                 try:
                     replies[shard] = call(shard, header)
                 except OutOfStep:
@@ -129,33 +145,20 @@ class Transport:
                     if header.epoch in (0, position.epoch):
                         raise
 
-        try:
-            for number, _ in enumerate(attempts(self.timeout)):
-                self.each(ask, [shard for shard in shards if shard not in replies])
-                versions = {reply.version for reply in replies.values()}
-                wanted = max(versions, default=position.version)
-                if position.on_replicas and len(versions) > 1:
-                    # They keep some earlier saves: the slowest one's, or the last that all had.
-                    # After a rollback, the earlier save has the later step.
-                    by_step = sorted(versions, key=lambda version: version.step)
-                    wanted = (by_step[0], position.version, by_step[-1])[number % 3]
-                else:
-                    position.advance(wanted)
-                if len(versions) < 2:
-                    return [replies[shard] for shard in shards]
-                steps = {shard.name: reply.version.step for shard, reply in replies.items()}
-                for shard in [s for s, reply in replies.items() if reply.version != wanted]:
-                    discard(replies.pop(shard))
-            slowest = min(steps, key=steps.__getitem__)
-            remedy = "see its log, and that all follow one checkpoint"
-            raise Unavailable(
-                f"the workers were not at one step within {self.timeout:g} s: {slowest} is at step "
-                f"{steps[slowest]}; {remedy if position.on_replicas else 'raise the timeout'}"
-            )
-        except BaseException:
-            for reply in list(replies.values()):
-                discard(reply)
-            raise
+        for _ in attempts(deadlines.current(self.timeout).left()):
+            self.each(ask, [shard for shard in shards if shard not in replies])
+            versions = {reply.version for reply in replies.values()}
+            position.advance(wanted := max(versions, default=position.version))
+            if len(versions) < 2:
+                return
+            steps = {shard.name: reply.version.step for shard, reply in replies.items()}
+            for shard in [s for s, reply in replies.items() if reply.version != wanted]:
+                discard(replies.pop(shard))
+        slowest = min(steps, key=steps.__getitem__)
+        raise Unavailable(
+            f"the workers were not at one step within {self.timeout:g} s: {slowest} is at step "
+            f"{steps[slowest]}; raise the timeout"
+        )
 
     def copied(self) -> "Transport":
         """New shards with the same records, which no client has opened."""

@@ -21,6 +21,7 @@ from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.serving.lane import Lane
 from zch.serving.requests import parse_request, read_request
+from zch.transport.deadlines import Deadline
 from zch.transport.grpc import gateway_pb2 as pb
 from zch.transport.grpc.status import code_of, details_of
 
@@ -81,8 +82,9 @@ class Handlers:
         return functools.partial(self._lane.hold, task)
 
     async def _in_time(self, work: Callable[[], Any]) -> Any:
-        """Calls queue up behind those that wait for a dead worker, so each needs its own limit."""
+        """Calls queue up behind those that wait for a dead worker, and that time counts too."""
         seconds = self._upstream.timeout
+        work = functools.partial(Deadline(seconds).run, work)
         try:
             async with asyncio.timeout(seconds + _GRACE_SECONDS):
                 return await asyncio.get_running_loop().run_in_executor(self._pool, work)

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from zch.client.client import Client
 from zch.errors import InvalidInput, OutOfStep, Unauthorized, Unavailable
+from zch.transport import deadlines
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.transport import GrpcTransport
@@ -65,7 +67,7 @@ class Upstream:
                 self._current = self._dial(self.timeout)
             client = self._current
             self._users[client] += 1
-        usable = False
+        usable = bool(client.tables)
         try:
             self._open(client)
             usable = True
@@ -88,8 +90,15 @@ class Upstream:
                 client.close()
 
     def _open(self, client: Client) -> None:
-        if not self._opening.acquire(timeout=self.timeout):
-            raise Unavailable("the gateway is still connecting to its workers; check that they run")
+        deadline = deadlines.current(self.timeout)
+        cause = functools.partial(client.transport.held_up, "the gateway's other calls")
+        if (waited := deadline.elapsed()) > self.timeout / 4:  # For one of the gateway's threads.
+            deadline.note_wait(cause(), waited)
+            if not deadline.left():
+                raise deadline.missed()
+        if client.tables:
+            return
+        deadline.wait(lambda seconds: self._opening.acquire(timeout=seconds), lambda: None, cause)
         try:
             if not client.tables:
                 _check_filled(client)

@@ -1,14 +1,21 @@
-"""The shapes of call to one worker, each with its retries and its deadline."""
+"""The shapes of call to one worker, each with its retries. All end by the current deadline."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 
-from zch.errors import InvalidInput
+from zch.errors import InvalidInput, Unavailable
 from zch.shard.interface import TrainerRank
-from zch.transport.grpc.retry import Watchdog, translated, with_retries
+from zch.transport import deadlines
+from zch.transport.deadlines import Deadline
+from zch.transport.grpc.channel import Channel
+from zch.transport.grpc.retry import Watchdog, translated
+from zch.transport.grpc.status import RETRYABLE
+from zch.transport.retry import attempts
 
 T = TypeVar("T")
 
@@ -17,43 +24,96 @@ _GRACE_SECONDS = 2.0
 
 
 class Calls:
-    def __init__(self, worker: str, timeout: float, metadata: tuple[tuple[str, str], ...]) -> None:
-        self._worker, self._timeout, self.metadata = worker, timeout, metadata
+    """A `method` is the name of an RPC, as each attempt may be on a new connection."""
+
+    def __init__(
+        self, worker: str, channel: Channel, timeout: float, metadata: tuple[tuple[str, str], ...]
+    ) -> None:
+        self._worker, self._channel = worker, channel
+        self._timeout, self.metadata = timeout, metadata
         self._process = os.getpid()
 
-    def _patience(self, trainer: TrainerRank | None) -> float:
-        return self._timeout + (_GRACE_SECONDS if trainer and trainer.trainers > 1 else 0)
+    def wait_for_trainers(self) -> float:
+        """The seconds for which the worker is to wait for them, rounded for its messages."""
+        return min(self._timeout, math.floor(10 * deadlines.current(self._timeout).left() + 1) / 10)
 
-    def retrying(self, send: Callable[[float], T], trainer: TrainerRank | None = None) -> T:
+    def retrying(
+        self, method: str, send: Callable[[Any, float], T], trainer: TrainerRank | None = None
+    ) -> T:
+        """Calls `send(the stub's method, time left)`, which sends the same bytes each time."""
         if os.getpid() != self._process:
             raise InvalidInput(
                 "a connection cannot be used in a forked process, such as a DataLoader worker; "
                 "look up rows in the main process, or spawn processes that call zch.connect"
             )
-        return with_retries(send, self._worker, self._patience(trainer))
+        deadline = deadlines.current(self._timeout)
+        with self._channel.waiting():
+            if trainer is None or trainer.trainers == 1:
+                return self._answer(method, send, deadline, deadline.left())
+            reply = self._answer(method, send, deadline, deadline.left() + _GRACE_SECONDS)
+        deadline.renew()  # The trainers have met, and go on from here together.
+        return reply
 
-    def unary(self, method: Any, request: Any, trainer: TrainerRank | None = None) -> Any:
+    def _answer(
+        self, method: str, send: Callable[[Any, float], T], deadline: Deadline, seconds: float
+    ) -> T:
+        channel, began = self._channel, time.monotonic()
+        for left in attempts(seconds):
+            stub = channel.stub
+            try:
+                # Only the end of its connection ends a blocking RPC from another thread.
+                with deadline.cancellable(channel.redial):
+                    reply = send(getattr(stub, method), left)
+            except grpc.RpcError as error:
+                if error.code() not in RETRYABLE:
+                    channel.answered()
+                    raise translated(error, self._worker) from None
+                details = error.details()
+            except ValueError:  # What gRPC raises for a call on a closed channel.
+                if stub is channel.stub and not channel.is_closed:
+                    raise
+                details = "the connection was closed"
+            else:
+                channel.answered()
+                deadline.note_wait(self._worker, time.monotonic() - began)
+                return reply
+            if channel.is_closed:
+                raise Unavailable(f"the store was closed during a call to {self._worker}")
+        channel.gave_up()
+        raise deadline.missed(
+            time.monotonic() - began,
+            f"{self._worker} did not answer within {deadline.timeout:g} s ({details}); check that "
+            "it is running and reachable, or raise the timeout",
+        )
+
+    def unary(self, method: str, request: Any, trainer: TrainerRank | None = None) -> Any:
         return self.retrying(
-            lambda left: method(request, timeout=left, metadata=self.metadata), trainer
+            method, lambda rpc, left: rpc(request, timeout=left, metadata=self.metadata), trainer
         )
 
     def upload(
-        self, method: Any, requests: Callable[[], Iterator[Any]], trainer: TrainerRank | None = None
+        self, method: str, requests: Callable[[], Iterator[Any]], trainer: TrainerRank | None = None
     ) -> Any:
-        def send(left: float) -> Any:
-            watchdog = Watchdog(left)
+        deadline = deadlines.current(self._timeout)
+        grace = _GRACE_SECONDS if trainer and trainer.trainers > 1 else 0
+
+        def send(rpc: Any, left: float) -> Any:
+            watchdog = Watchdog(left, self._timeout + grace)
             failures: list[Exception] = []
+            messages = requests()
 
             # gRPC runs this on its own thread, and would log an error rather than raise it.
             def fed() -> Iterator[Any]:
                 try:
-                    for request in requests():
-                        watchdog.feed()
+                    for number, request in enumerate(messages):
+                        if number:  # gRPC takes the first even if no one listens.
+                            watchdog.feed()
+                            deadline.renew()
                         yield request
                 except Exception as error:
                     failures.append(error)
 
-            future = method.future(fed(), metadata=self.metadata)
+            future = rpc.future(fed(), metadata=self.metadata)
             watchdog.watch(future.cancel)
             try:
                 return future.result()
@@ -63,16 +123,16 @@ class Calls:
                 watchdog.stop()
                 future.cancel()
 
-        return self.retrying(send, trainer)
+        return self.retrying(method, send, trainer)
 
     def replies(
-        self, method: Any, request: Callable[[], Any], watched: bool = True
+        self, method: str, request: Callable[[], Any], watched: bool = True
     ) -> tuple[Any, Iterator[Any], Callable[[], None]]:
         """The first reply, the others, and a way to hang up. It retries until it has the first."""
 
-        def start(left: float) -> tuple[Any, Iterator[Any], Callable[[], None]]:
-            replies = method(request(), metadata=self.metadata)
-            watchdog = Watchdog(self._timeout)
+        def start(rpc: Any, left: float) -> tuple[Any, Iterator[Any], Callable[[], None]]:
+            replies = rpc(request(), metadata=self.metadata)
+            watchdog = Watchdog(left, self._timeout)
             watchdog.watch(replies.cancel)
 
             def close() -> None:
@@ -80,11 +140,16 @@ class Calls:
                 replies.cancel()
 
             def rest() -> Iterator[Any]:
+                deadline = deadlines.current(self._timeout)
                 try:
-                    for reply in replies:
-                        watchdog.feed()
-                        yield reply
-                        watchdog.feed()
+                    with deadline.cancellable(replies.cancel), self._channel.waiting():
+                        for reply in replies:
+                            self._channel.answered()
+                            watchdog.feed()
+                            deadline.renew()
+                            yield reply
+                            watchdog.feed()
+                            deadline.renew()
                 except grpc.RpcError as error:
                     raise translated(error, self._worker) from None
                 finally:
@@ -95,8 +160,9 @@ class Calls:
             except BaseException:
                 close()
                 raise
+            watchdog.feed()
             if not watched:
                 watchdog.stop()
             return first, rest(), close
 
-        return self.retrying(start)
+        return self.retrying(method, start)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -36,25 +35,18 @@ from zch.shard.interface import (
 )
 from zch.shard.streams import written
 from zch.tables import Tables
+from zch.transport import deadlines
 from zch.transport.grpc import batch_codec, codec, wire
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.array_codec import WIRE_DTYPES
 from zch.transport.grpc.calls import Calls
+from zch.transport.grpc.channel import Channel
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.handshake import tls_fault
-from zch.transport.grpc.shard_pb2_grpc import ShardStub
-from zch.transport.grpc.status import CLIENT_OPTIONS
 from zch.transport.retry import restarting
 
 T = TypeVar("T")
 
-_OPTIONS = (
-    *CLIENT_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
 _WHOLE_STEP_BYTES = 4 * CHUNK_BYTES
 _HANDSHAKE_SECONDS = 2.0
 
@@ -69,15 +61,11 @@ class RemoteShard:
         self._timeout = timeout
         self._process = os.getpid()
         self.address, self._credentials = address, credentials
-        self._calls, self._wire_dtype = Calls(self.name, timeout, credentials.metadata), wire_dtype
-        if credentials.tls is None:
-            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
-        else:
-            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, _OPTIONS)
-        self._stub: Any = _stub_on(self._channel)
+        self.channel, self._wire_dtype = Channel(address, credentials.tls), wire_dtype
+        self._calls = Calls(self.name, self.channel, timeout, credentials.metadata)
 
     def describe(self) -> ShardInfo:
-        reply = self._calls.retrying(self._describe)
+        reply = self._calls.retrying("Describe", self._describe)
         info, self._has_checkpoint_root = codec.decode_info(reply), reply.has_checkpoint_root
         if not self.buckets:
             self.buckets = buckets_of_rank(info.rank, check_world_size(info.world_size))
@@ -86,11 +74,11 @@ class RemoteShard:
     def open(self, identity: str, seed: int, tables: Tables) -> ShardInfo:
         text = codec.encode_tables(tables)
         request = pb.OpenRequest(identity=identity, seed=seed, tables_json=text)
-        return codec.decode_info(self._calls.unary(self._stub.Open, request))
+        return codec.decode_info(self._calls.unary("Open", request))
 
     def status(self, header: Header, with_tables: bool) -> Status:
         request = pb.StatusRequest(header=self._header(header), with_tables=with_tables)
-        return codec.decode_status(self._calls.unary(self._stub.Status, request))
+        return codec.decode_status(self._calls.unary("Status", request))
 
     def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:
         if share.size * 8 > MAX_REQUEST_BYTES:
@@ -100,7 +88,7 @@ class RemoteShard:
             )
         dtype = WIRE_DTYPES[self._wire_dtype]
         request = batch_codec.encode_lookup_request(self._header(header), share, missing, dtype)
-        reply = self._calls.unary(self._stub.LookupBatch, request)
+        reply = self._calls.unary("LookupBatch", request)
         return batch_codec.decode_lookup_reply(reply, share, missing, dtype)
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
@@ -111,7 +99,7 @@ class RemoteShard:
             buckets=buckets,
             since=selection.since,
         )
-        return self._download(self._stub.Dump, lambda: request, lambda r: codec.get_chunk(r.chunk))
+        return self._download("Dump", lambda: request, lambda r: codec.get_chunk(r.chunk))
 
     def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
         """A worker that shares the directory writes the file. Else the records are streamed."""
@@ -125,7 +113,7 @@ class RemoteShard:
         warning = ""
         if self._has_checkpoint_root:
             try:
-                return self._download(self._stub.Save, request, _saved_file)
+                return self._download("Save", request, _saved_file)
             except NotShared as error:
                 warning = f"{error}, so the records were streamed through this process"
             except Unauthorized:  # The read-only token cannot make a worker write.
@@ -135,30 +123,27 @@ class RemoteShard:
 
     def digest(self, header: Header) -> Stream[bytes]:
         request = pb.DigestRequest(header=self._header(header))
-        return self._download(self._stub.Digest, lambda: request, lambda reply: reply.digests)
+        return self._download("Digest", lambda: request, lambda reply: reply.digests)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
         request = pb.ClaimRequest(header=self._header(header), writer=writer)
-        return codec.decode_info(self._calls.unary(self._stub.Claim, request))
+        return codec.decode_info(self._calls.unary("Claim", request))
 
     def prepare(self, header: Header, step: Step) -> None:
         first = next(self._encoded(header, step))
         if first.message.more:
-            self._calls.upload(
-                self._stub.PrepareBatch, lambda: self._encoded(header, step), step.trainer
-            )
+            self._calls.upload("PrepareBatch", lambda: self._encoded(header, step), step.trainer)
         else:  # On the wire this is a stream of one, but gRPC needs no thread for it.
-            self._calls.unary(self._stub.PrepareWholeBatch, first, step.trainer)
+            self._calls.unary("PrepareWholeBatch", first, step.trainer)
 
     def measure(self, header: Header, step: Step) -> list[float]:
         requests = functools.partial(self._encoded, header, step)
-        return list(self._calls.upload(self._stub.MeasureBatch, requests, step.trainer).squares)
+        return list(self._calls.upload("MeasureBatch", requests, step.trainer).squares)
 
     def _encoded(self, header: Header, step: Step) -> Iterator[wire.WithRows]:
         dtype = WIRE_DTYPES[self._wire_dtype]
-        return batch_codec.encode_step(
-            self._header(header), step, self._timeout, dtype, _WHOLE_STEP_BYTES
-        )
+        wait = self._calls.wait_for_trainers()
+        return batch_codec.encode_step(self._header(header), step, wait, dtype, _WHOLE_STEP_BYTES)
 
     def prepare_load(
         self,
@@ -179,66 +164,70 @@ class RemoteShard:
             with contextlib.suppress(NotShared):
                 return restarting(lambda: self._load_shared(head, source), self._timeout)
         self._calls.upload(
-            self._stub.PrepareRestore, lambda: _restore_requests(head, source.chunks(self.buckets))
+            "PrepareRestore", lambda: _restore_requests(head, source.chunks(self.buckets))
         )
 
     def _load_shared(self, head: pb.RestoreRequest.Head, source: Checkpoint) -> None:
         path, checksum = _wire_path(source.directory), source.manifest.checksum
         request = pb.LoadRequest(head=head, path=path, checksum=checksum)
-        _, signs_of_life, _ = self._calls.replies(self._stub.PrepareLoad, lambda: request)
+        _, signs_of_life, _ = self._calls.replies("PrepareLoad", lambda: request)
         for _ in signs_of_life:
             pass
 
     def commit(self, header: Header) -> Mapping[str, int]:
         request = pb.CommitRequest(header=self._header(header))
-        return dict(self._calls.unary(self._stub.Commit, request).rejected)
+        return dict(self._calls.unary("Commit", request).rejected)
 
     def abort(self, header: Header, version: Version) -> None:
         request = pb.AbortRequest(
             header=self._header(header), version=codec.encode_version(version)
         )
-        self._calls.unary(self._stub.Abort, request)
+        self._calls.unary("Abort", request)
 
     def exchange(
         self, header: Header, trainer: TrainerRank, topic: str, note: bytes
     ) -> list[bytes]:
         request = pb.ExchangeRequest(
             header=self._header(header),
-            seat=codec.encode_seat(trainer, self._timeout),
+            seat=codec.encode_seat(trainer, self._calls.wait_for_trainers()),
             topic=topic,
             nonce=secrets.token_hex(16),
             note=note,
         )
-        return list(self._calls.unary(self._stub.Exchange, request, trainer).notes)
+        return list(self._calls.unary("Exchange", request, trainer).notes)
 
     def begin_move(self, header: Header) -> int:
         request = pb.BeginMoveRequest(header=self._header(header))
-        return int(self._calls.unary(self._stub.BeginMove, request).ticket)
+        return int(self._calls.unary("BeginMove", request).ticket)
 
     @contextlib.contextmanager
     def holding(self, header: Header, pause: float, seconds: float) -> Iterator[None]:
         """Each step waits up to `pause` meanwhile. If we die, the hold ends with our connection."""
         request = pb.HoldRequest(header=self._header(header), pause_seconds=pause, seconds=seconds)
-        _, _, close = self._calls.replies(self._stub.Hold, lambda: request, watched=False)
+        _, _, close = self._calls.replies("Hold", lambda: request, watched=False)
         try:
             yield
         finally:
             close()
 
     def receive(self, message: ResizeMessage) -> None:
-        self._calls.unary(self._stub.Receive, codec.encode_resize_message(message))
+        self._calls.unary("Receive", codec.encode_resize_message(message))
 
     def move(self, header: Header, redirect: Redirect, ticket: int = 0, tables: int = 0) -> bool:
         request = self._move_request(header, redirect, ticket, tables)
-        return bool(self._calls.unary(self._stub.Move, request).switched)
+        return bool(self._calls.unary("Move", request).switched)
 
     def pass_on(self, header: Header, redirect: Redirect) -> None:
         """One short try at `move`, as the worker may be gone for good."""
-        request, seconds = self._move_request(header, redirect, 0, 0), _HANDSHAKE_SECONDS
-        with contextlib.suppress(grpc.RpcError):
-            self._stub.Move(
-                request, timeout=min(seconds, self._timeout), metadata=self._calls.metadata
-            )
+        request = self._move_request(header, redirect, 0, 0)
+        # The call that follows the redirect needs the rest of its time.
+        seconds = min(_HANDSHAKE_SECONDS, deadlines.current(self._timeout).left() / 2)
+
+        def send(rpc: Any, left: float) -> None:
+            with contextlib.suppress(grpc.RpcError):
+                rpc(request, timeout=seconds, metadata=self._calls.metadata)
+
+        self._calls.retrying("Move", send)
 
     def _move_request(
         self, header: Header, redirect: Redirect, ticket: int, tables: int
@@ -260,13 +249,11 @@ class RemoteShard:
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's sockets alone.
-            self._channel.close()
+            self.channel.close()
 
-    def _describe(self, left: float) -> Any:
+    def _describe(self, rpc: Any, left: float) -> Any:
         try:
-            return self._stub.Describe(
-                pb.DescribeRequest(), timeout=left, metadata=self._calls.metadata
-            )
+            return rpc(pb.DescribeRequest(), timeout=left, metadata=self._calls.metadata)
         except grpc.RpcError as error:
             # Only before the first answer: after it, the credentials are known to work.
             if not self.buckets and error.code() == grpc.StatusCode.UNAVAILABLE:
@@ -279,7 +266,7 @@ class RemoteShard:
         return codec.encode_header(header, self.buckets)
 
     def _download(
-        self, method: Any, request: Callable[[], Any], decode: Callable[[Any], T | None]
+        self, method: str, request: Callable[[], Any], decode: Callable[[Any], T | None]
     ) -> Stream[T]:
         """What `decode` gives None for is a sign of life."""
         first, rest, close = self._calls.replies(method, request)
@@ -289,26 +276,6 @@ class RemoteShard:
         except BaseException:
             close()
             raise
-
-
-def _stub_on(channel: grpc.Channel) -> Any:
-    """The generated one, but the calls that carry rows go through `wire`."""
-    stub: Any = ShardStub(channel)  # type: ignore[no-untyped-call]
-    service = pb.DESCRIPTOR.services_by_name["Shard"]
-
-    def bound(bind: Any, name: str) -> Any:
-        reply = getattr(pb, service.methods_by_name[name].output_type.name)
-        serialize, parse = (
-            operator.methodcaller("SerializeToString"),
-            functools.partial(wire.parsed, reply),
-        )
-        return bind(f"/{service.full_name}/{name}", serialize, parse, _registered_method=True)
-
-    stub.LookupBatch = bound(channel.unary_unary, "LookupBatch")
-    stub.PrepareWholeBatch = bound(channel.unary_unary, "PrepareBatch")
-    stub.PrepareBatch = bound(channel.stream_unary, "PrepareBatch")
-    stub.MeasureBatch = bound(channel.stream_unary, "MeasureBatch")
-    return stub
 
 
 def _saved_file(reply: pb.DumpReply) -> SavedFile | None:

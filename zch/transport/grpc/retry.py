@@ -1,32 +1,16 @@
-"""Retries of gRPC calls, and a deadline for streams that follows their progress."""
+"""What a failed RPC raises, and a deadline for streams that follows their progress."""
 
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import grpc
 
-from zch.errors import StreamBroken, Unavailable, ZchError
+from zch.errors import StreamBroken, ZchError
 from zch.transport.grpc.status import RETRYABLE, error_of
-from zch.transport.retry import attempts
 
-T = TypeVar("T")
-
-
-def with_retries(send: Callable[[float], T], worker: str, seconds: float) -> T:
-    """Calls `send(time left)`, which sends the same bytes each time."""
-    for left in attempts(seconds):
-        try:
-            return send(left)
-        except grpc.RpcError as error:
-            if error.code() not in RETRYABLE:
-                raise translated(error, worker) from None
-            details = error.details()
-    raise Unavailable(
-        f"{worker} did not answer within {seconds:g} s ({details}); check that it is running and "
-        "reachable, or raise the timeout"
-    )
+# A watchdog that wakes so late has been frozen, with all of its process.
+_FROZEN_SECONDS = 1.0
 
 
 def translated(error: grpc.RpcError, worker: str) -> ZchError:
@@ -40,18 +24,21 @@ def translated(error: grpc.RpcError, worker: str) -> ZchError:
 class Watchdog:
     """Cancels a stream that is silent for too long. One that moves may take any time."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, first: float, later: float) -> None:
+        """The seconds of silence that it allows before it is first fed, and after."""
+        self._due, self._seconds = time.monotonic() + first, later
         self._stopped = threading.Event()
-        self.feed()
 
     def feed(self) -> None:
-        self._fed = time.monotonic()
+        self._due = time.monotonic() + self._seconds
 
     def watch(self, cancel: Callable[[], object]) -> None:
         def run() -> None:
-            while not self._stopped.wait(self._fed + self._seconds - time.monotonic()):
-                if time.monotonic() >= self._fed + self._seconds:
+            while not self._stopped.wait(self._due - time.monotonic()):
+                late = time.monotonic() - self._due
+                if late > _FROZEN_SECONDS:  # The silence was ours, and the answer may be there.
+                    self._due = time.monotonic() + _FROZEN_SECONDS
+                elif late >= 0:
                     cancel()
                     return
 

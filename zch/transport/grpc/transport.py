@@ -1,20 +1,26 @@
 """Shards in workers: calls to all at once, trainers that meet there, and a store that moves."""
 
-import concurrent.futures
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from zch.core.locks import ReadWriteLock
+from zch.core.locks import LockTimeout, ReadWriteLock
 from zch.errors import Moved, Unavailable, ZchError
 from zch.shard.interface import Header, Redirect, Step, TrainerRank
+from zch.transport import deadlines
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.remote import RemoteShard
+from zch.transport.signals import uninterrupted
+from zch.transport.threads import Threads
 from zch.transport.transport import Transport
 
 T = TypeVar("T")
+
+# Readers hold the lock for an instant as they enter, which must not fail a call that is late.
+_LOCK_SECONDS = 0.1
 
 
 class GrpcTransport(Transport):
@@ -29,7 +35,7 @@ class GrpcTransport(Transport):
         workers = [RemoteShard(address, timeout, credentials, wire_dtype) for address in listed]
         super().__init__(workers, timeout)
         self._membership, self._process = ReadWriteLock(), os.getpid()
-        self._pool = _pool_for(workers)
+        self._threads = Threads()
 
     @property
     def workers(self) -> list[RemoteShard]:
@@ -46,8 +52,10 @@ class GrpcTransport(Transport):
         if len(items) < 2 or os.getpid() != self._process:
             return super().each(call, items)
         self.check_open()
-        futures = [self._pool.submit(call, item) for item in items]
-        if errors := [error for future in futures if (error := future.exception())]:
+        calls = [functools.partial(call, item) for item in items]
+        with self._threads.running(calls, deadlines.current(self.timeout)) as futures:
+            errors = [error for future in futures if (error := future.exception())]
+        if errors:
             raise min(
                 errors, key=lambda e: (not isinstance(e, Moved), not isinstance(e, Unavailable))
             )
@@ -63,40 +71,54 @@ class GrpcTransport(Transport):
         header = self.position.header()._replace(epoch=0)
         return self.workers[0].exchange(header, trainer, topic, note)
 
+    def held_up(self, calls: str) -> str:
+        worker = max(self.workers, key=lambda worker: worker.channel.silence())
+        if (seconds := worker.channel.silence()) < self.timeout / 4:
+            return calls
+        return f"{calls}, as {worker.name} has not answered for {seconds:.2f} s"
+
     def following(self, operation: Callable[[], T]) -> T:
+        deadline = deadlines.current(self.timeout)
         if self._membership.is_read_here:
-            return operation()
+            return deadline.run(operation)
+        try:
+            return deadline.run(lambda: self._chase(operation, deadline))
+        except LockTimeout:
+            cause = self.held_up("another thread, which follows the store to its new workers")
+            deadline.note_wait(cause, deadline.elapsed())
+            raise deadline.missed() from None
+
+    def staying(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, `following` raises `Moved` and does not follow."""
+        return self._membership.reading()
+
+    def _chase(self, operation: Callable[[], T], deadline: deadlines.Deadline) -> T:
         while True:
-            with self._membership.reading():
+            with self._membership.reading(deadline.left() + _LOCK_SECONDS):
                 try:
                     return operation()
                 except Moved:
                     first = self.shards[0]
                     if (info := first.describe()).moved is None:
                         raise
-            with self._membership.writing():
+            with self._membership.writing(deadline.left() + _LOCK_SECONDS):
                 if self.shards[0] is first:
                     self._follow(info.identity, info.moved)
 
     def _follow(self, identity: str, redirect: Redirect) -> None:
         # The command that moved the store may have died before it told them all.
-        left = Header(identity, 0, redirect.version)
-        self.each(lambda worker: worker.pass_on(left, redirect), self.workers[1:])
-        successors = self.workers[0].successors(redirect)
-        for worker in self.workers:
+        left, former = Header(identity, 0, redirect.version), self.workers
+        self.each(lambda worker: worker.pass_on(left, redirect), former[1:])
+        successors = former[0].successors(redirect)
+        with uninterrupted():  # Or Ctrl-C could leave the new workers with the old identity.
+            self.shards = list(successors)
+            self.position.follow(redirect)
+        for worker in former:
             worker.close()
-        self._pool.shutdown(wait=False)
-        self.shards, self._pool = list(successors), _pool_for(successors)
-        self.position.follow(redirect)
         with contextlib.suppress(ZchError):  # Any later call implies it.
             self.commit(Header(redirect.identity, 0, redirect.arrival))
 
     def close(self) -> None:
         super().close()
         if os.getpid() == self._process:
-            self._pool.shutdown(wait=False)
-
-
-def _pool_for(workers: Sequence[RemoteShard]) -> concurrent.futures.ThreadPoolExecutor:
-    """A thread per worker, as calls that wait for other trainers must all be under way at once."""
-    return concurrent.futures.ThreadPoolExecutor(4 * len(workers), "zch-call")
+            self._threads.close()

@@ -1,0 +1,146 @@
+"""The connection to one worker, which follows the worker's name to a new address.
+
+gRPC does not do that in time. After a name has failed to resolve, it waits up to two minutes
+before it asks again. It takes 20 s to give up on connecting to an address that has gone silent,
+and up to 50 s on a connection that it had. So while a worker does not answer, we resolve its name
+ourselves, and dial again when it has moved.
+"""
+
+import contextlib
+import functools
+import ipaddress
+import operator
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc import wire
+from zch.transport.grpc.shard_pb2_grpc import ShardStub
+from zch.transport.grpc.status import CLIENT_OPTIONS
+
+_OPTIONS = (
+    *CLIENT_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
+)
+_WATCH_SECONDS = 0.5
+# A worker that has not answered for so long may have moved.
+_SILENT_SECONDS = 0.25
+
+
+class Channel:
+    def __init__(self, address: str, tls: grpc.ChannelCredentials | None) -> None:
+        self._address, self._tls = address, tls
+        self._host = address.rpartition(":")[0].strip("[]")
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._waiting: set[object] = set()
+        self._silent_since = 0.0
+        self._gave_up_at: float | None = None  # Until the next answer.
+        self._dial()
+        if not _is_ip_address(self._host):
+            # The thread must not keep a connection alive that its owner has dropped.
+            arguments = weakref.ref(self), self._host, self._closed
+            threading.Thread(target=_watch, args=arguments, name="zch-names", daemon=True).start()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Surrounds a call with all its retries, or the reading of a stream."""
+        if not self._waiting and self._gave_up_at is None:
+            self._silent_since = time.monotonic()
+        self._waiting.add(call := object())
+        try:
+            yield
+        finally:
+            self._waiting.discard(call)
+
+    def answered(self) -> None:
+        self._silent_since, self._gave_up_at = time.monotonic(), None
+
+    def gave_up(self) -> None:
+        """A call has run out of time. The worker's silence lasts into the next."""
+        self._gave_up_at = time.monotonic()
+
+    def silence(self) -> float:
+        """The seconds for which calls have had no answer, if any waits or has just given up."""
+        now, gave_up_at = time.monotonic(), self._gave_up_at
+        is_wanted = self._waiting or (gave_up_at and now < gave_up_at + 2 * _WATCH_SECONDS)
+        return now - self._silent_since if is_wanted else 0.0
+
+    def redial(self) -> None:
+        """Takes a new connection. Calls on the old one end as CANCELLED, and so are sent again."""
+        with self._lock:
+            if self.is_closed:
+                return
+            old = self._grpc
+            self._dial()
+        old.close()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+        self._grpc.close()
+
+    def _dial(self) -> None:
+        target = f"dns:///{self._address}"
+        if self._tls is None:
+            self._grpc = grpc.insecure_channel(target, _OPTIONS)
+        else:
+            self._grpc = grpc.secure_channel(target, self._tls, _OPTIONS)
+        self.stub: Any = _stub_on(self._grpc)
+
+
+def _watch(owner: "weakref.ref[Channel]", host: str, closed: threading.Event) -> None:
+    known = _resolved(host)
+    while not closed.wait(_WATCH_SECONDS) and (channel := owner()) is not None:
+        if channel.silence() > _SILENT_SECONDS and (found := _resolved(host)):
+            if found.isdisjoint(known):
+                channel.redial()
+            known = found
+        del channel
+
+
+def _resolved(host: str) -> set[object]:
+    with contextlib.suppress(OSError, UnicodeError):
+        return {found[4][0] for found in socket.getaddrinfo(host, None, 0, socket.SOCK_STREAM)}
+    return set()
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _stub_on(channel: grpc.Channel) -> Any:
+    """The generated one, but the calls that carry rows go through `wire`."""
+    stub: Any = ShardStub(channel)  # type: ignore[no-untyped-call]
+    service = pb.DESCRIPTOR.services_by_name["Shard"]
+
+    def bound(bind: Any, name: str) -> Any:
+        reply = getattr(pb, service.methods_by_name[name].output_type.name)
+        serialize, parse = (
+            operator.methodcaller("SerializeToString"),
+            functools.partial(wire.parsed, reply),
+        )
+        return bind(f"/{service.full_name}/{name}", serialize, parse, _registered_method=True)
+
+    stub.LookupBatch = bound(channel.unary_unary, "LookupBatch")
+    stub.PrepareWholeBatch = bound(channel.unary_unary, "PrepareBatch")
+    stub.PrepareBatch = bound(channel.stream_unary, "PrepareBatch")
+    stub.MeasureBatch = bound(channel.stream_unary, "MeasureBatch")
+    return stub
