@@ -92,7 +92,7 @@ def _has_lost_steps(machine: StepMachine, saved: StoreState) -> bool:
     last_step = dict(saved.history).get(machine.ownership.author())
     if last_step is not None and last_step > version.step:
         return True
-    was_not_restored = last_step is not None or version.epoch == 0
+    was_not_restored = last_step is not None or tables.state.own_steps > 0 or version.epoch == 0
     return was_not_restored and saved.descends_from(tables.state)
 
 
@@ -105,7 +105,20 @@ def _go_on_beside(machine: StepMachine, saved: StoreState) -> None:
     ):
         machine.commit_staged()  # It was saved, so only the entry of its commit is missing.
     steps = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
-    logs.event(logging.WARNING, _UNREAD, **steps)
+    if (
+        machine.tables is None
+        or machine.ownership.moved
+        or machine.tables.state.descends_from(saved)
+    ):
+        logs.event(logging.WARNING, _UNREAD, **steps)
+    else:
+        reason = "a restore undid it, or it is of another run; to go on from it, restore it"
+        logs.event(
+            logging.WARNING,
+            "the journal does not lead through --checkpoint",
+            **steps,
+            reason=reason,
+        )
 
 
 def _load(shard: Shard, path: str, stopped: Callable[[], bool], files: Files) -> None:

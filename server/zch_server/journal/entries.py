@@ -40,7 +40,9 @@ def encode(event: Event | Met) -> Entry:
             return _encode_step(event)
         case Expected(state, amends):
             form = {**vars(state), "tables": _forms(state.tables)}
-            return Entry({"kind": "expected", "state": form, "amends": amends})
+            # Beside the state, where the first release looks for nothing more.
+            beside = {"amends": amends, "own_steps": form.pop("own_steps")}
+            return Entry({"kind": "expected", "state": form, **beside})
         case Received(chunk):
             arrays = [getattr(chunk, name) for name in CHUNK_ARRAYS]
             return Entry({"kind": "received", "table": chunk.table}, arrays)
@@ -69,7 +71,7 @@ def decode(entry: Entry) -> Event | Met:
         case "expected":
             form = head["state"]
             form |= {"tables": _tables(form["tables"]), "history": read_history(form["history"])}
-            return Expected(StoreState(**form), head["amends"])
+            return Expected(StoreState(**form, own_steps=head.get("own_steps", 0)), head["amends"])
         case "received":
             return Received(Chunk(head["table"], *entry.arrays))
         case "met":

@@ -32,8 +32,8 @@ class Entry(NamedTuple):
 
 def damaged(path: Path, reason: object) -> CheckpointError:
     return CheckpointError(
-        f"the journal {path} is damaged: {reason}. Nothing in it was changed. Put back a whole "
-        f"copy of its folder; or {START_AFRESH}"
+        f"the journal {path} is damaged: {reason}. Nothing in it was changed. Put back a copy "
+        f"of its folder that has its last step; or {START_AFRESH}"
     )
 
 

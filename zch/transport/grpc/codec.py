@@ -122,6 +122,7 @@ def encode_state(state: StoreState) -> pb.StoreState:
         clock=state.clock,
         own_clock=state.own_clock,
         history=[pb.Stretch(**stretch._asdict()) for stretch in state.history],
+        own_steps=state.own_steps,
     )
 
 
@@ -129,7 +130,7 @@ def decode_state(message: pb.StoreState) -> StoreState:
     tables = decode_tables(message.tables_json)
     clock = checks.integer("the clock", message.clock, 0, limits.MAX_CLOCK)
     history = read_history((stretch.author, stretch.last_step) for stretch in message.history)
-    progress = message.step, clock, message.own_clock, history
+    progress = message.step, clock, message.own_clock, history, message.own_steps
     return StoreState(message.seed, tables, *progress)
 
 
