@@ -25,6 +25,7 @@ from zch.shard.interface import (
     Version,
 )
 from zch.shard.machine import StepMachine
+from zch.shard.ownership import START_AFRESH
 from zch.shard.streams import digests_of, written
 from zch.shard.tables import ShardTables, allocating
 from zch.tables import Tables
@@ -88,8 +89,8 @@ class Shard:
             if header.version == self._staged_version():
                 raise Unavailable(f"no writer has committed step {header.version.step} here yet")
         raise OutOfStep(
-            f"step {header.version.step} was never prepared here; if the worker was restarted, "
-            "start all from one checkpoint, and connect again"
+            f"step {header.version.step} was never prepared on rank {self.machine.rank}. If that "
+            f"was restarted, {START_AFRESH}; then connect again"
         )
 
     def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:

@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple, Protocol
 
-from zch.shard.interface import Header, Redirect, ShardHandle, Version
+from zch.shard.interface import Claim, Header, Redirect, ShardHandle, Version
 
 NO_VERSION = Version(0, 0, 0)
 
@@ -26,6 +26,7 @@ class Position:
     def __init__(self) -> None:
         self.identity = ""
         self.epoch = 0  # Above 0 while this client is the writer.
+        self.claim: Claim | None = None
         self.on_replicas = False  # Their versions are labels, with no order.
         self._version = NO_VERSION
         self.reached = Reached(NO_VERSION, frozenset())
@@ -39,7 +40,7 @@ class Position:
         return self._version
 
     def header(self) -> Header:
-        return Header(self.identity, self.epoch, self._version)
+        return Header(self.identity, self.epoch, self._version, self.claim)
 
     def advance(self, version: Version) -> None:
         """Under a lock, or a lookup could undo a step that another thread takes meanwhile."""

@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 from zch.client.client import Client
 from zch.errors import InvalidInput, OutOfStep, Unauthorized, Unavailable
+from zch.shard.ownership import START_AFRESH
 from zch.transport import deadlines
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.credentials import Credentials
@@ -123,8 +124,7 @@ def _check_filled(client: Client) -> None:
         )
     if empty:
         raise Unavailable(
-            f"{empty[0]} has no tables, but others do. If it restarted, start all workers again "
-            "from one checkpoint"
+            f"{empty[0]} has no tables, but others do. If it restarted, {START_AFRESH}"
         )
 
 
