@@ -13,6 +13,7 @@ from zch.checkpoint.reader import Checkpoint
 from zch.checkpoint.retable import with_tables
 from zch.client import reads
 from zch.client.session import Session
+from zch.core.history import last_shared_step
 from zch.core.records import StoreState
 from zch.errors import CheckpointError, StreamBroken, warn
 from zch.shard.interface import FileOrder, Header, SavedFile, ShardHandle, Stream
@@ -43,7 +44,7 @@ def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool)
     newest = max(
         session.transport.each(lambda shard: shard.describe()), key=lambda info: info.version
     )
-    parent = _ancestor(draft, newest.state) if delta and newest.state else None
+    parent = _ancestor(draft, newest.state, extra) if delta and newest.state else None
     extra = extra or (parent.extra if parent else None)
     if parent is None or len(parent.deltas) >= MAX_DELTAS:
         return Manifest(*_write_files(session, draft, None), extra)
@@ -51,7 +52,7 @@ def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool)
     return Manifest(state, parent.shards, extra, (*parent.deltas, Layer(shards, parent.checksum)))
 
 
-def _ancestor(draft: Draft, state: StoreState) -> Manifest | None:
+def _ancestor(draft: Draft, state: StoreState, extra: FileEntry | None) -> Manifest | None:
     """The checkpoint in the directory, if changes since its step lead from it to `state`."""
     if (manifest := draft.current()) is None:
         return None
@@ -69,9 +70,19 @@ def _ancestor(draft: Draft, state: StoreState) -> Manifest | None:
             f"{draft.directory} holds another store, with other tables or another seed, so a delta "
             "cannot be added to it. Check the path; to replace it, save without delta=True"
         )
+    # After a rollback, the two part at a step that the store was given, and did not take itself.
+    parting = last_shared_step(state.history, saved.history)
+    if saved.step > state.step and parting > state.step - state.own_steps:
+        raise CheckpointError(
+            f"{draft.directory} holds step {saved.step} of this same run, but the store is at step "
+            f"{state.step} and was not restored to it, so it may have lost steps. To go on from "
+            "the checkpoint, restore it; to replace it, save without delta=True"
+        )
+    dropped = ", without that checkpoint's extra" if manifest.extra and not extra else ""
     warn(
         f"this store did not come from the checkpoint of step {saved.step} in {draft.directory}: "
         "it is another run, or was restored or given other tables since. It is saved in full"
+        + dropped
     )
     return None
 
