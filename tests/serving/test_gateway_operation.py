@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from gateway_support import TABLES, gateway, lookup, refusal, same_bits, tables_of
 from operation_helpers import issue, worker
 from processes import PATIENCE, free_ports, served_address, wait_until
+from service_helpers import frozen
 
 import zch
 from zch.cli import gateway as command
@@ -124,3 +125,17 @@ def test_which_flags_are_refused(monkeypatch, flags, variables, complaint):
     monkeypatch.setattr(command.logs, "configure", lambda *_: None)
     result = CliRunner().invoke(command.gateway, ["127.0.0.1:1", *flags], env=variables)
     assert result.exit_code == bool(complaint) and (complaint or "") in result.output
+
+
+def test_calls_that_wait_for_its_threads_end_in_time_and_name_the_worker(start_workers):
+    workers = start_workers(2)
+    zch.connect(workers.addresses, TABLES).close()
+    with gateway(workers.addresses, "--timeout=2") as process:
+        address = served_address(process)
+        wait_until(lambda: answers(address))
+        with frozen(workers.processes[1]), ThreadPoolExecutor(80) as pool:
+            refusals = list(pool.map(lambda _: refusal(lookup, address, FEATURE), range(80)))
+        # At twice the timeout, the gateway would give up with no name.
+        for code, message in refusals:
+            assert code == "UNAVAILABLE" and workers.addresses[1] in message
+        wait_until(lambda: answers(address))

@@ -46,3 +46,23 @@ def test_with_no_shared_save_the_error_names_the_slowest(tmp_path, monkeypatch):
     client_of(store).transport.timeout = 0.2
     with pytest.raises(zch.Unavailable, match="shard 0 is at step 2; see its log"):
         rows_of(store)
+
+
+@pytest.mark.parametrize("earlier_saves", [7, 8, 20])
+@pytest.mark.parametrize("lead", [1, 2, 7])
+def test_the_saves_just_left_outlast_those_that_lookups_are_done_with(
+    tmp_path, earlier_saves, lead
+):
+    trainer = embedded(2)
+    trainer.save(tmp_path)
+    store, (quick, slow) = following(tmp_path, 2)
+    for _ in range(earlier_saves):
+        train(trainer, trainer.step + 1).save(tmp_path, delta=True)
+        for follower in (quick, slow):
+            assert follower.poll()
+            rows_of(store)
+    shared = rows_of(trainer)
+    for _ in range(lead):
+        train(trainer, trainer.step + 1).save(tmp_path, delta=True)
+        assert quick.poll()
+    assert rows_of(store) == shared
