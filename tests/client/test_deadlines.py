@@ -6,13 +6,15 @@ import time
 
 import pytest
 import torch
-from service_helpers import IDS, TABLES, count_up, frozen, tallies
+from service_helpers import IDS, TABLES, count_up, frozen, tallies, train
 
 import zch
+from zch.checkpoint.reader import Checkpoint
 from zch.client import saving
 from zch.core.locks import LockTimeout, ReadWriteLock
 from zch.core.routing import buckets_of
 from zch.serving.launch import local_workers
+from zch.shard import streams
 from zch.transport.grpc import calls
 from zch.transport.grpc.remote import RemoteShard
 
@@ -153,3 +155,22 @@ def test_a_wait_for_the_lock_of_the_membership_ends(wanted):
             done.set()
     with lock.writing(1):
         pass
+
+
+@pytest.mark.parametrize("call", ["save", "restore"])
+def test_a_slow_disk_here_is_not_blamed_on_the_worker(call, start_workers, tmp_path, monkeypatch):
+    def slowly(chunks):
+        for chunk in chunks:
+            yield chunk
+            time.sleep(TIMEOUT + 0.5)
+
+    write, read = streams.write_shard, Checkpoint.chunks
+    with zch.connect(start_workers(1).addresses, TABLES, timeout=TIMEOUT) as store:
+        train(store, range(2))
+        store.save(tmp_path)
+        monkeypatch.setattr(Checkpoint, "chunks", lambda *arguments: slowly(read(*arguments)))
+        monkeypatch.setattr(
+            streams, "write_shard", lambda *a, **k: write(*a[:4], slowly(a[4]), *a[5:], **k)
+        )
+        with pytest.raises(zch.Unavailable, match="this process took over 2 s"):
+            getattr(store, call)(tmp_path)

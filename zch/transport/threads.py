@@ -8,7 +8,7 @@ import concurrent.futures
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
@@ -28,7 +28,7 @@ class Threads:
 
     @contextlib.contextmanager
     def running(
-        self, calls: list[Callable[[], T]], deadline: Deadline
+        self, calls: Iterable[Callable[[], T]], deadline: Deadline
     ) -> Iterator[list[Future[T]]]:
         """All have ended when the block has. Ctrl-C cancels them, so that this is soon."""
         futures: list[Future[T]] = []

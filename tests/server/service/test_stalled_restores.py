@@ -2,7 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import os
+import signal
+import subprocess
+import sys
 import threading
+import time
 
 import pytest
 from service_helpers import count_up, tallies, train
@@ -44,13 +49,40 @@ def saved(embedded, tmp_path):
     return tmp_path / "ckpt"
 
 
-def test_a_successor_restores(store, addresses, embedded, saved, monkeypatch):
-    with stalled_restore(store, saved, monkeypatch) as restoring:
-        with zch.connect(addresses, timeout=TIMEOUT) as successor:
-            successor.restore(saved)
-            assert successor.digest() == embedded.digest()
-        with pytest.raises(zch.OutOfStep, match="another writer has taken over"):
-            restoring.result(TIMEOUT)
+# It stops itself in the middle of its streams.
+FREEZING = """
+import os, signal, sys
+from zch.client.client import Client
+from zch.transport.grpc import remote
+from zch.transport.grpc.transport import GrpcTransport
+
+def freezing(head, chunks, requests=remote._restore_requests):
+    for number, request in enumerate(requests(head, chunks)):
+        if number == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        yield request
+
+remote._restore_requests = freezing
+client = Client(GrpcTransport(sys.argv[1], 2))
+client.session.open({}, None)
+client.restore(sys.argv[2], None, False)
+"""
+
+
+def test_a_successor_restores_and_the_frozen_one_hears_of_it(start_workers, embedded, saved):
+    (address,) = start_workers(1).addresses
+    command = [sys.executable, "-c", FREEZING, address, saved]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            with zch.connect(address, timeout=TIMEOUT) as successor:
+                successor.restore(saved)
+                time.sleep(3.5)  # Well past the frozen one's timeout.
+                process.send_signal(signal.SIGCONT)
+                assert "another writer has taken over" in process.communicate(timeout=TIMEOUT)[1]
+                assert successor.digest() == embedded.digest()
+        finally:
+            process.kill()
 
 
 def test_a_successors_step_ends_it(store, reader, saved, monkeypatch):

@@ -110,6 +110,8 @@ class Calls:
                             watchdog.feed()
                             deadline.renew()
                         yield request
+                        watchdog.feed(our_turn=True)  # gRPC has sent it, and wants the next.
+                    watchdog.feed()
                 except Exception as error:
                     failures.append(error)
 
@@ -118,12 +120,16 @@ class Calls:
             try:
                 return future.result()
             except (grpc.RpcError, grpc.FutureCancelledError):
+                if watchdog.blames_us:
+                    raise self._too_slow("read one chunk for") from None
                 raise (failures[0] if failures else future) from None
             finally:
                 watchdog.stop()
                 future.cancel()
 
-        return self.retrying(method, send, trainer)
+        reply = self.retrying(method, send, trainer)
+        deadline.renew()
+        return reply
 
     def replies(
         self, method: str, request: Callable[[], Any], watched: bool = True
@@ -145,12 +151,14 @@ class Calls:
                     with deadline.cancellable(replies.cancel), self._channel.waiting():
                         for reply in replies:
                             self._channel.answered()
-                            watchdog.feed()
+                            watchdog.feed(our_turn=True)
                             deadline.renew()
                             yield reply
                             watchdog.feed()
                             deadline.renew()
                 except grpc.RpcError as error:
+                    if watchdog.blames_us:
+                        raise self._too_slow("write one chunk from") from None
                     raise translated(error, self._worker) from None
                 finally:
                     close()
@@ -166,3 +174,9 @@ class Calls:
             return first, rest(), close
 
         return self.retrying(method, start)
+
+    def _too_slow(self, action: str) -> Unavailable:
+        return Unavailable(
+            f"this process took over {self._timeout:g} s to {action} {self._worker}; check this "
+            "machine's disk and load, or raise the timeout"
+        )

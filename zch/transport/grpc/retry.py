@@ -28,9 +28,11 @@ class Watchdog:
         """The seconds of silence that it allows before it is first fed, and after."""
         self._due, self._seconds = time.monotonic() + first, later
         self._stopped = threading.Event()
+        self._our_turn = self.blames_us = False
 
-    def feed(self) -> None:
-        self._due = time.monotonic() + self._seconds
+    def feed(self, our_turn: bool = False) -> None:
+        """`our_turn` if the stream now waits for this process, and not for the worker."""
+        self._due, self._our_turn = time.monotonic() + self._seconds, our_turn
 
     def watch(self, cancel: Callable[[], object]) -> None:
         def run() -> None:
@@ -39,6 +41,7 @@ class Watchdog:
                 if late > _FROZEN_SECONDS:  # The silence was ours, and the answer may be there.
                     self._due = time.monotonic() + _FROZEN_SECONDS
                 elif late >= 0:
+                    self.blames_us = self._our_turn
                     cancel()
                     return
 
