@@ -175,3 +175,33 @@ def test_a_group_is_read_once_for_all_its_tables(tmp_path, monkeypatch):
     )
     assert imported(tmp_path / "dcp", tmp_path)[1].count("Adagrad state from") == 6
     assert keys.count("o.param_groups.0.params") == keys.count("o.param_groups.0.lr") == 1
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.RAdam, torch.optim.NAdam, torch.optim.Muon])
+def test_state_that_only_looks_like_adams_or_sgds_is_left_out(kind, flat, tmp_path):
+    model, optimizer = trained(kind)
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    state = get_optimizer_state_dict(model, optimizer, options=options)
+    _, report = imported({"model": model.state_dict(), "o": state}, tmp_path)
+    assert report.count(f"its optimizer is {kind.__name__}, which zch lacks") == 2
+    assert "state from" not in report
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_radam_is_told_apart_in_a_distributed_checkpoint(tmp_path):
+    model, optimizer = trained(torch.optim.RAdam)
+    dcp.save({"m": model.state_dict(), "o": optimizer.state_dict()}, checkpoint_id=tmp_path / "dcp")
+    assert imported(tmp_path / "dcp", tmp_path)[1].count("its optimizer is RAdam") == 2
+
+
+@pytest.mark.parametrize(
+    ("lacking", "doubt"), [("param_groups", "RAdam's"), ("decoupled_weight_decay", "saved AdamW")]
+)
+def test_adams_state_that_could_be_anothers_is_reported(lacking, doubt, tmp_path):
+    model, optimizer = trained(KINDS[zch.optim.Adam])
+    state = optimizer.state_dict()
+    for part in (state["param_groups"][0], state):
+        part.pop(lacking, None)
+    _, report = imported({"model": model.state_dict(), "o": state}, tmp_path)
+    assert report.count("Adam state from") == report.count(doubt) == 2

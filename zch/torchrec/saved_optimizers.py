@@ -10,10 +10,12 @@ from zch.torchrec.saved_parameters import Parameter, SavedParameters
 from zch.torchrec.sources import Source
 
 _FBGEMM_EPS = 1e-8
+_ADAM_STATE = ["exp_avg", "exp_avg_sq"]
+_DECOUPLED = "decoupled_weight_decay"
 # Settings of a param group that do not change a step, or that choose the kind of optimizer.
 _NO_LOSS = [
     "capturable",
-    "decoupled_weight_decay",
+    _DECOUPLED,
     "differentiable",
     "foreach",
     "fused",
@@ -63,6 +65,10 @@ def _translated(source: Source, saved: Parameter, weight: str, by_order: bool) -
         }
 
     optimizer: Optimizer
+    if whole and (other := _lookalike(whole, group)):
+        return SavedOptimizer(
+            note=f"its optimizer is {other}, which zch lacks; its state was left out"
+        )
     if not whole and by_row in (["momentum1"], ["sum"]):
         optimizer, names = optim.RowwiseAdagrad(**settings("eps", eps=_FBGEMM_EPS)), by_row
     elif not by_row and whole in (["momentum1"], ["sum"]):
@@ -70,11 +76,11 @@ def _translated(source: Source, saved: Parameter, weight: str, by_order: bool) -
     elif not by_row and whole == ["momentum_buffer"]:
         optimizer, names = optim.SGD(**settings("momentum", momentum=0.9)), whole
     elif not by_row and whole in (
-        ["exp_avg", "exp_avg_sq"],
+        _ADAM_STATE,
         ["exp_avg_sq", "momentum1"],
         ["momentum1", "momentum2"],
     ):
-        decoupled = "momentum1" in whole or group.get("decoupled_weight_decay")
+        decoupled = "momentum1" in whole or group.get(_DECOUPLED)
         kind = optim.AdamW if decoupled else optim.Adam
         optimizer = kind(**settings("eps", "betas", weight_decay=0.0))
         names = sorted(whole, key=lambda name: name in ("exp_avg_sq", "momentum2"))
@@ -92,9 +98,25 @@ def _translated(source: Source, saved: Parameter, weight: str, by_order: bool) -
     note = f"{type(optimizer).__name__} state from {keys[0]}" if keys else "its SGD kept no state"
     if by_order:
         note += " (paired by the model's order, which the optimizer's parameters must have had)"
+    if whole == _ADAM_STATE and not group:
+        note += " (no settings were saved; RAdam's state looks the same, and would train otherwise)"
+    elif (
+        isinstance(optimizer, optim.Adam) and group.get("weight_decay") and _DECOUPLED not in group
+    ):
+        note += " (an older torch saved AdamW just like this, and that would decay otherwise)"
     if lost := _lost_settings(group, optimizer):
         note += f"; zch has no {' or '.join(lost)}, so training may go on differently"
     return SavedOptimizer(optimizer, keys, step, note)
+
+
+def _lookalike(state: list[str], group: Mapping[str, Any]) -> str | None:
+    """The optimizer of torch's, if any, that only its settings tell from Adam or SGD."""
+    if state == _ADAM_STATE and "momentum_decay" in group:
+        return "NAdam"
+    # Adam always saves "amsgrad". SparseAdam, which is imported as Adam, saves neither key.
+    if state == _ADAM_STATE and "foreach" in group and "amsgrad" not in group:
+        return "RAdam"
+    return "Muon" if "ns_steps" in group else None
 
 
 def _lost_settings(group: Mapping[str, Any], optimizer: Optimizer) -> list[str]:
