@@ -1,5 +1,6 @@
 """`Store` and `connect`: the tensor face of a client."""
 
+import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -8,23 +9,25 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 import torch
 
 from zch import checks, limits, tensors
-from zch.checkpoint.extra import encode_extra
+from zch.checkpoint.extra import encode_extra, tensors_in
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import open_checkpoint
 from zch.client import reads, saving
 from zch.client.client import Client
+from zch.client.team import Team
 from zch.client.writer import StepOptions
 from zch.core import native
 from zch.core.batch import Batch
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
+from zch.core.ids import hash_text
 from zch.core.records import StoreState, check_seed
 from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.core.rows import Missing
 from zch.engine.placement import place
 from zch.engine.records import TableStats
 from zch.engine.tensor.streams import StreamFuture
-from zch.errors import InvalidInput
+from zch.errors import InvalidInput, warn
 from zch.shard.interface import TrainerRank
 from zch.tables import Table, by_name
 from zch.transport.grpc.array_codec import WIRE_DTYPES
@@ -63,6 +66,7 @@ class Store:
     ) -> None:
         state = StoreState(check_seed(seed), by_name(tables))
         self._embed(LocalTransport(world_size, place(device, backend)), state, trainers)
+        self._declared = frozenset(state.tables)
         self._client.check_may_write()
 
     @classmethod
@@ -85,9 +89,10 @@ class Store:
                 rate. A change that would drop records needs `allow_drop`.
             seed: If given, it must be the checkpoint's.
         """
+        declared = by_name(() if tables is None else tables)
         with open_checkpoint(path) as checkpoint:
             manifest = checkpoint.manifest
-            state = saving.state_to_load(checkpoint, tables)
+            state = saving.state_to_load(checkpoint, declared.values())
             if seed is not None and check_seed(seed) != state.seed:
                 raise InvalidInput(f"{path} has seed {state.seed}, not {seed}; leave seed out")
             size = manifest.world_size if world_size is None else world_size
@@ -98,6 +103,7 @@ class Store:
                 )
         store = cls.__new__(cls)
         store._embed(transport, state, trainers)
+        store._declared = frozenset(declared)
         return store
 
     def _embed(self, transport: LocalTransport, state: StoreState, trainers: int | None) -> None:
@@ -113,6 +119,7 @@ class Store:
 
     def _attach(self, client: Client) -> None:
         self._client = client
+        self._declared = frozenset[str]()  # The tables that this program has named.
         # `update` has no handle to its lookup, and is most often of the last one's IDs.
         self._last_batch: Batch | None = None
 
@@ -277,17 +284,28 @@ class Store:
         """Writes a checkpoint, in one atomic commit, on this machine (that of trainer 0).
 
         Args:
-            extra: Tensors and plain values to keep with it, for `zch.load_extra`.
+            extra: Tensors and plain values to keep with it, for `zch.load_extra`. DTensors are
+                saved whole, so every trainer must pass its parts of the same ones.
             delta: Adds only what has changed since the checkpoint at `path` was saved, and keeps
                 its `extra` unless one is given. With nothing to add to, it saves in full.
         """
-        self._client.save(path, lambda: None if extra is None else encode_extra(extra), delta)
+        whole = _gather_dtensors(extra, self._client.team)
+        self._client.save(
+            path, lambda: None if extra is None else encode_extra(extra, whole), delta
+        )
 
     def restore(
         self, path: PathLike, *, tables: Iterable[Table] | None = None, allow_drop: bool = False
     ) -> None:
         """Replaces all that the store holds with a checkpoint. See `load` for the options."""
         self._client.restore(path, tables, allow_drop)
+        removed = sorted(self._declared - self.tables.keys())
+        self._declared = self._declared.union(self._client.restored_rates).difference(removed)
+        if removed:
+            warn(
+                f"the restore removed the declared tables {checks.show(removed)}, which {path} "
+                "lacks. To have them start empty, pass them to restore in tables="
+            )
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""
@@ -303,7 +321,7 @@ class Store:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         client = self._client.copied()
         client.check_may_write = self._client.check_may_write
-        return store_over(client, type(self))
+        return store_over(client, type(self), self._declared)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(
@@ -319,10 +337,11 @@ class Store:
 S = TypeVar("S", bound=Store)
 
 
-def store_over(client: Client, kind: type[S]) -> S:
+def store_over(client: Client, kind: type[S], declared: Iterable[str] = ()) -> S:
     """The tensor face of a client that is open."""
     store = kind.__new__(kind)
     store._attach(client)
+    store._declared = frozenset(declared)
     return store
 
 
@@ -390,7 +409,31 @@ def connect_with(
     except BaseException:
         client.close()
         raise
-    return store_over(client, Store)
+    return store_over(client, Store, declared)
+
+
+def _gather_dtensors(extra: Any, team: Team) -> dict[int, torch.Tensor]:
+    """Collective, if there are any. Only trainer 0 keeps the whole tensors, by their parts' ids."""
+    found = tensors_in(extra)
+    parts: list[Any] = list(itertools.compress(found, tensors.sharded_among(found)))
+    # Both checks stand in for a wait without end in torch.distributed.
+    if split := [part for part in parts if not all(p.is_replicate() for p in part.placements)]:
+        if (ranks := max(part.device_mesh.size() for part in split)) > team.trainer.trainers:
+            raise InvalidInput(
+                f"extra holds a DTensor of {ranks} ranks, but not all of them are trainers of this "
+                "store; call full_tensor() on every rank, and pass its result"
+            )
+        shapes = hash_text(repr([(part.shape, part.dtype) for part in split]))
+        if len(set(team.exchange("save with DTensors in extra", shapes))) > 1:
+            raise InvalidInput(
+                "the trainers' extra hold different DTensors; pass the same state on every rank"
+            )
+    whole = {}
+    for part in parts:
+        full = part.detach().full_tensor()
+        if team.trainer.rank == 0:
+            whole[id(part)] = full.cpu()
+    return whole
 
 
 def _trainer_rank(rank: int | None, trainers: int | None) -> TrainerRank:

@@ -1,8 +1,10 @@
 """Between users' tensors and the client's arrays, on the host or on a GPU."""
 
 import contextlib
+import itertools
 import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -16,6 +18,7 @@ from zch.core.ids import as_ids, is_plain, ready_array
 from zch.core.native import Floats, Int32s, Int64s
 from zch.core.pooling import DeferredSums, Sums
 from zch.core.schema import TableSet
+from zch.core.tracing import refuse_tracing
 from zch.engine.tensor import pooling as device_pooling
 from zch.engine.tensor.copies import download, upload
 from zch.errors import InvalidInput
@@ -53,6 +56,12 @@ def are_one(devices: Sequence[torch.device]) -> bool:
     return not devices or devices.count(devices[0]) == len(devices)
 
 
+def sharded_among(values: Sequence[Any]) -> list[bool]:
+    """Which are DTensors. None is, unless someone has made that slow import."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return list(map(isinstance, values, itertools.repeat(kind)))
+
+
 def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidInput(f"{what} must be a dict such as {example}, not a {type(value).__name__}")
@@ -61,11 +70,11 @@ def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
 
 def on_host_together(values: Sequence[Any]) -> Sequence[Any]:
     """The integer tensors of a GPU come in one copy, as each would make the host wait."""
-    if not torch.cuda.is_initialized():
+    if all(map(is_host, {value.device for value in values if type(value) is torch.Tensor})):
         return values
     by_device: dict[torch.device, list[int]] = {}
     for at, value in enumerate(values):
-        on_gpu = type(value) is torch.Tensor and value.is_cuda and is_plain(value)
+        on_gpu = type(value) is torch.Tensor and not is_host(value.device) and is_plain(value)
         if (
             on_gpu
             and value.dtype in (torch.int64, torch.int32)
@@ -96,6 +105,7 @@ def bags_for(
     # The usual case, flat int64 tensors on one device, takes no Python call per table.
     with contextlib.suppress(RuntimeError, TypeError):
         if _all_are(values, torch.int64) and set(map(torch.Tensor.dim, values)) == {1}:
+            refuse_tracing()
             sizes = list(map(torch.Tensor.numel, values))
             if max(sizes) <= MAX_IDS_PER_CALL:
                 bounds = _checked_bounds(tables, sizes, returns_rows)

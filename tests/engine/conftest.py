@@ -1,18 +1,10 @@
 """One suite for every backend and device."""
 
-import os
-
 import pytest
-import torch
 
 from zch import tensors
 
 CUDA = pytest.mark.cuda
-
-
-def need_cuda():
-    if not torch.cuda.is_available():
-        (pytest.fail if os.environ.get("ZCH_REQUIRE_CUDA") else pytest.skip)("no GPU")
 
 
 @pytest.fixture(
@@ -28,8 +20,6 @@ def need_cuda():
 def where(request, monkeypatch):
     """Options for `zch.Store`."""
     backend, _, variant = request.param.partition(" ")
-    if variant == "cuda":
-        need_cuda()
     if backend == "fbgemm":
         pytest.importorskip("fbgemm_gpu")
     if variant == "unpooled":  # The mode that a GPU uses.
@@ -41,8 +31,6 @@ def where(request, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=CUDA)])
 def device(request):
-    if request.param != "cpu":
-        need_cuda()
     return request.param
 
 

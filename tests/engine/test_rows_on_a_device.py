@@ -79,6 +79,17 @@ def test_embedded_rows_stay_on_the_device(device, as_on_a_gpu, monkeypatch):
     assert store.stats()["t"].rows == 50
 
 
+def test_the_stand_in_for_a_gpu_reaches_all_device_code(as_on_a_gpu, monkeypatch):
+    """Or the tests above would compare the native kernels with themselves."""
+    copied, download = [], tensors.download
+    as_on_a_gpu()
+    monkeypatch.setattr(tensors, "download", lambda ids: copied.append(ids) or download(ids))
+    monkeypatch.setattr(tensors.pooling, "pool", None)
+    monkeypatch.setattr(tensors, "DeferredSums", None)
+    train(zch.Store([table()]), "cpu")
+    assert len(copied) == 6  # One for all IDs and offsets of each lookup.
+
+
 def test_a_non_finite_gradient_is_refused(device, as_on_a_gpu):
     as_on_a_gpu()
     store, gradients = zch.Store([table()], device=device), torch.ones(2, 8, device=device)

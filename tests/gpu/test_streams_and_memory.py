@@ -63,6 +63,17 @@ def test_a_grad_scaler_loses_no_step_while_the_gpu_is_busy(anchors_on, unscale_f
     assert torch.equal(store.export("t")[1], torch.full((8, 64), -4.0))
 
 
+def test_an_overflow_lowers_the_scale_with_anchors_on_the_host():
+    store = zch.Store([TABLE], device="cuda:0")
+    module, optimizer = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    scaler, ids = torch.amp.GradScaler("cuda", 1024.0), torch.arange(8, device="cuda")
+    scaler.scale(module(ids).sum() * torch.inf).backward()
+    stall()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (store.step, scaler.get_scale()) == (0, 512)
+
+
 def test_a_full_device_refuses_the_step_and_loses_nothing():
     store, ids = filled_store("cuda:0")
     digest, many = store.digest(), torch.arange(2**21)

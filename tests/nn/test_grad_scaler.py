@@ -7,6 +7,8 @@ import pytest
 import torch
 from twin_models import assert_agree, loss_of, twins
 
+from zch.nn import anchors
+
 
 def finish(scaler, optimizers):
     for optimizer in optimizers:
@@ -76,3 +78,50 @@ def test_a_look_at_the_optimizer_does_not_hide_gradients_from_unscale(look):
     finish(scaler, [ours.dense, ours.sparse])
     theirs.train([0])
     assert_agree(ours, theirs)
+
+
+class RacingScaler(torch.amp.GradScaler):
+    """As a CUDA scaler may treat anchors on the host, as it does not wait for its copies there.
+
+    It multiplies by whatever the memory held, and the overflow that it finds is overwritten.
+    """
+
+    def __init__(self, module, stale):
+        super().__init__("cpu", 1024.0)
+        self.anchors, self.stale = [module.item.anchor0, module.user.anchor0], stale
+
+    def _unscale_grads_(self, *arguments):
+        grads = [anchor.grad for anchor in self.anchors]
+        for anchor in self.anchors:
+            anchor.grad = None
+        found = super()._unscale_grads_(*arguments)
+        for anchor, grad in zip(self.anchors, grads, strict=True):
+            anchor.grad = grad.mul_(self.stale)
+        return found
+
+
+@pytest.mark.parametrize("stale", [0.0, -0.0, -1e-30, 7.0])
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_cuda_scalers_race_with_the_host_loses_nothing(stale, unscale, monkeypatch):
+    monkeypatch.setattr(anchors, "cuda_in_use", lambda: True)
+    ours, theirs = twins()
+    scaler = RacingScaler(ours.model, stale)
+    for number, factor in enumerate((0.0, math.inf, 0.0)):
+        scaler.scale(loss_of(ours.model, 9)).backward()
+        ours.model.zero_grad(set_to_none=number == 0)  # That still drops them.
+        scaler.scale(loss_of(ours.model, number) + ours.model.user([1]).sum() * factor).backward()
+        if unscale:
+            scaler.unscale_(ours.sparse)
+        finish(scaler, [ours.sparse] if factor else [ours.dense, ours.sparse])
+    theirs.train([0, 2])
+    assert (ours.store.step, scaler.get_scale()) == (2, 512)
+    assert_agree(ours, theirs)
+
+
+def test_the_probe_is_on_the_gpu_once_cuda_is_in_use(monkeypatch):
+    (ours, _), devices = twins(), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(ours.sparse, "_attach_probe", devices.append)
+    loss_of(ours.model, 0).backward()
+    assert devices == [torch.device("cuda:3")]

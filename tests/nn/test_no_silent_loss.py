@@ -1,5 +1,8 @@
 """Ordinary changes to a training loop leave a row with exactly its gradient."""
 
+import dataclasses
+import warnings
+
 import pytest
 import torch
 
@@ -70,3 +73,24 @@ def test_the_index_shrinks_after_a_burst_has_expired(store):
         store.update({"t": (torch.arange(5000) + 5000 * clock, torch.ones(5000, 1))}, clock=clock)
     per_bucket = 256  # What expiry keeps for each, once it has run.
     assert store.stats()["t"].bytes < peak - 500_000 * 5 + 768 * per_bucket
+
+
+def test_a_frozen_table_with_a_ttl_warns_before_it_empties(store, tmp_path):
+    rows, sparse = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    with warnings.catch_warnings(action="error"):
+        rows(ONE).sum().backward()
+        sparse.step()
+        sparse.step()  # A table that a step merely leaves out is no cause.
+    rows.requires_grad_(False)
+    with pytest.warns(RuntimeWarning, match="'t' is frozen, but has ttl=10") as caught:
+        for _ in range(3):
+            sparse.step()
+    assert len(caught) == 1
+
+    store.save(tmp_path)
+    store.restore(tmp_path, tables=[dataclasses.replace(table(), ttl=None)])
+    sparse = zch.StoreOptimizer(store)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(20):
+            sparse.step()
+    assert rows(ONE).item() == -1

@@ -8,15 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 from twin_models import assert_agree, batch, loss_of, twins
 
 
-@pytest.fixture
-def lone_rank():
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    yield
-    torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -8,6 +8,7 @@ import base64
 import collections
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,14 @@ _MAPPINGS: dict[str, type] = {
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, gathered: Mapping[int, torch.Tensor]) -> None:
+        self._gathered = gathered
         self.tensors: dict[str, torch.Tensor] = {}
         # Tied weights are stored once. Holding the original keeps its address from being reused.
         self._seen: dict[object, tuple[str, torch.Tensor]] = {}
 
     def encode(self, value: Any, where: str) -> Any:
+        value = self._gathered.get(id(value), value)
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, int) and value.bit_length() > 1024:
@@ -118,8 +121,23 @@ def _survives(dtype: torch.dtype) -> bool:
     return (back.dtype, back.shape) == (dtype, probe.shape)
 
 
-def encode_extra(extra: Any) -> bytes:
-    encoder = _Encoder()
+def tensors_in(extra: Any) -> list[torch.Tensor]:
+    """Each once, in an order that follows from the structure."""
+    found, seen, stack = [], set(), [extra]
+    while stack:
+        if id(value := stack.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, dict | list | tuple):
+            stack.extend(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+def encode_extra(extra: Any, gathered: Mapping[int, torch.Tensor] | None = None) -> bytes:
+    """`gathered` has the whole of each DTensor, by the DTensor's id."""
+    encoder = _Encoder(gathered or {})
     try:
         structure = json.dumps(encoder.encode(extra, "extra")).encode()
     except RecursionError:

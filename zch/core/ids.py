@@ -11,6 +11,7 @@ import xxhash
 from zch.checks import show
 from zch.core.native import Int64s
 from zch.core.routing import buckets_of
+from zch.core.tracing import refuse_tracing
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
 
@@ -23,7 +24,8 @@ _REMEDY = "Pass integers: a float loses the low bits of a large ID. For text, us
 def as_ids(values: Any, what: str = "IDs", limit: int = MAX_IDS_PER_CALL) -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(values, torch.Tensor):
+    if torch is not None and isinstance(values, (torch.Tensor, torch.fx.Proxy)):
+        refuse_tracing(values)
         ids: Int64s | None = ready_array(values, torch.int64)
         if ids is not None:
             _check_count(ids.size, what, limit)
@@ -69,6 +71,8 @@ def ready_array(values: Any, dtype: "torch.dtype") -> Any:
 
 
 def _from_tensor(tensor: "torch.Tensor", what: str, limit: int) -> Any:
+    if tensor.is_nested:
+        raise InvalidInput(f"{what} must be a dense tensor here; pass the nested one's values()")
     if not is_plain(tensor):
         raise InvalidInput(f"{what} must be a dense tensor that holds data")
     _check_count(tensor.numel(), what, limit)

@@ -6,33 +6,60 @@ call us, and shows us what the user does to gradients:
 - Its gradient is a tiny negative number while rows' gradients wait: too small for any norm, but
   not lost when zeros are added. In float16 it is -0.0. `model.zero_grad()` makes it None or +0.0,
   and then we drop them.
-- Its gradient is -inf if theirs are not finite. DDP spreads that, so the `GradScaler`s of all
-  ranks see an overflow together.
+- Its gradient is -inf if theirs are not finite. DDP and FSDP spread that, so the `GradScaler`s of
+  all ranks see an overflow together.
 
-Each function here takes a fixed number of tensor operations, however many anchors there are.
+In two cases the number cannot say that gradients wait. `fully_shard` leaves the one float on rank
+0, and nothing on the others. And a CUDA `GradScaler` multiplies a gradient on the host by a scale
+whose copy it has not waited for, which may be anything. There the gradient carries a *tag*: a
+`zero_` method of its own, which removes itself when it is called.
+
+Each function here takes a fixed number of tensor operations, however many anchors there are. Only
+sharded ones take a few each, as they do in FSDP itself.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
+from torch.cuda import is_initialized as cuda_in_use
 
-from zch.nn.torch_internals import fill_all
+from zch.nn.torch_internals import fill_all, local_parts
+from zch.tensors import sharded_among
 
 _WAITING = -(2.0**-70)
+_TAG = "zero_"
 _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
 
 def zeroed(anchors: Sequence[torch.Tensor]) -> list[bool]:
-    """For each, whether the user has dropped its gradient."""
+    """For each, whether the user has dropped its gradient. All ranks get the same answer."""
+    facts = zip(map(_GRAD, anchors), _values(anchors), sharded_among(anchors), strict=True)
     return [
-        value is None or (value == 0 and math.copysign(1, value) > 0) for value in _values(anchors)
+        grad is None
+        or (_TAG not in vars(grad) and (sharded or (value == 0 and math.copysign(1, value) > 0)))
+        for grad, value, sharded in facts
     ]
 
 
 def mark_waiting(anchors: Sequence[torch.Tensor]) -> None:
     """An overflow that is marked already stays."""
+    plain, tagged = anchors, []
+    if any(sharded := sharded_among(anchors)):
+        plain = [anchor for anchor, yes in zip(anchors, sharded, strict=True) if not yes]
+        tagged = [anchor for anchor, yes in zip(anchors, sharded, strict=True) if yes]
+    _mark_by_number(plain)
+    if cuda_in_use():
+        tagged += [anchor for anchor in plain if anchor.is_cpu]
+    for anchor in tagged:
+        if anchor.grad is None:
+            anchor.grad = torch.zeros_like(anchor)
+        vars(anchor.grad)[_TAG] = functools.partial(_zero_and_untag, anchor)
+
+
+def _mark_by_number(anchors: Sequence[torch.Tensor]) -> None:
     values = _values(anchors)
     if values.count(_WAITING) == len(values):
         return
@@ -45,6 +72,13 @@ def mark_waiting(anchors: Sequence[torch.Tensor]) -> None:
     _fill_gradients(stale, _WAITING)
 
 
+def _zero_and_untag(anchor: torch.Tensor) -> torch.Tensor | None:
+    if (grad := anchor.grad) is None:
+        return None
+    vars(grad).pop(_TAG, None)
+    return grad.zero_()
+
+
 def mark_overflow(anchors: Sequence[torch.Tensor]) -> None:
     _fill_gradients(anchors, -math.inf)
 
@@ -54,22 +88,28 @@ def forget_overflow(anchors: Sequence[torch.Tensor]) -> None:
     _fill_gradients([a for a, value in pairs if value is not None and not math.isfinite(value)], 0)
 
 
-def neutral_gradients(anchors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What autograd can add to the anchors' gradients without changing them."""
+def for_autograd(anchors: Sequence[torch.Tensor], overflows: Collection[int]) -> list[torch.Tensor]:
+    """What it can add to the anchors' gradients without changing their marks.
+
+    FSDP reduces these and not the marks, so those at the places in `overflows` are -inf too.
+    """
     zeros: dict[int, torch.Tensor] = {}
     for group in _alike(anchors):
         zeros |= dict.fromkeys(map(id, group), group[0].new_full((1,), -0.0))
-    return list(map(zeros.__getitem__, map(id, anchors)))
+    gradients = list(map(zeros.__getitem__, map(id, anchors)))
+    for at in overflows:
+        gradients[at] = gradients[at] - math.inf
+    return gradients
 
 
 def reset(anchors: Sequence[torch.Tensor]) -> None:
     """After a dense optimizer has moved them."""
-    for group in _alike(anchors):
-        fill_all(group, 0)
+    _fill(anchors, 0)
 
 
 def _values(anchors: Sequence[torch.Tensor]) -> list[float | None]:
-    grads = list(map(_GRAD, anchors))
+    """Of their gradients. None where there is none, or where another rank holds it."""
+    grads = local_parts(list(map(_GRAD, anchors)))
     values: dict[int, float] = {}
     for group in _alike([grad for grad in grads if grad is not None]):
         values.update(zip(map(id, group), torch.cat(group).tolist(), strict=True))
@@ -77,7 +117,11 @@ def _values(anchors: Sequence[torch.Tensor]) -> list[float | None]:
 
 
 def _fill_gradients(anchors: Sequence[torch.Tensor], value: float) -> None:
-    for group in _alike([grad for grad in map(_GRAD, anchors) if grad is not None]):
+    _fill(list(map(_GRAD, anchors)), value)
+
+
+def _fill(tensors: Sequence[torch.Tensor | None], value: float) -> None:
+    for group in _alike([part for part in local_parts(tensors) if part is not None]):
         fill_all(group, value)
 
 

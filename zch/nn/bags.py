@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from zch.core.batch import Bags, end_to_end
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
 from zch.errors import InvalidInput
+from zch.nn.nested import Nesting, is_nested, unnested
 from zch.tensors import Shape
 
 Pooling: TypeAlias = Literal["sum", "mean", "max"] | None
@@ -27,14 +28,18 @@ class Feature:
     Args:
         pooling: How a bag's rows become one: "sum", "mean" or "max". None gives a row per ID.
         padding_idx: An ID that reads zeros, counts for nothing in a bag, and never gets a row.
+        weighted: False ignores the weights of a `KeyedJaggedTensor` or `JaggedTensor`.
     """
 
     table: str
     pooling: Pooling = None
     padding_idx: int | None = None
+    _: KW_ONLY
+    weighted: bool = True
 
     def __post_init__(self) -> None:
         checks.one_of("pooling", self.pooling, (*POOLINGS, None))
+        checks.one_of("weighted", self.weighted, (True, False))
         if self.padding_idx is not None:
             padding = checks.integer("padding_idx", self.padding_idx, -(2**63), 2**64 - 1)
             object.__setattr__(self, "padding_idx", int(as_ids([padding])[0]))
@@ -58,6 +63,7 @@ class Features:
             for f in self.declared
         ]
         self.poolings: Int64s = np.array(lines, np.int64).reshape(-1, 3)
+        self.weighted = np.array([feature.weighted for feature in self.declared], bool)
 
 
 class Inputs(NamedTuple):
@@ -67,6 +73,7 @@ class Inputs(NamedTuple):
     devices: Sequence[torch.device]  # Of each feature's output.
     weights: torch.Tensor | None = None  # Float32, one per ID; ones for features that have none.
     learned: Mapping[int, torch.Tensor] = {}  # By feature, those weights that need gradients.
+    nested: Mapping[int, Nesting] = {}  # By feature, for those outputs that are nested tensors.
 
 
 class Given(NamedTuple):
@@ -83,6 +90,11 @@ _NO_OFFSETS: Int64s = np.empty(0, np.int64)
 
 def read_features(features: Features, given: Sequence[Given]) -> Inputs:
     """Of features that come one by one."""
+    given, nested = list(given), {}
+    for at in [at for at, one in enumerate(given) if is_nested(one.values)]:
+        given[at], nesting = _unnested(features.labels[at], features.declared[at], given[at])
+        if nesting is not None:
+            nested[at] = nesting
     on_host = tensors.on_host_together([part for one in given for part in one[:2]])
     ids, offsets, shapes, weights = [], [], [], []
     for at, (what, feature, one) in enumerate(
@@ -100,7 +112,7 @@ def read_features(features: Features, given: Sequence[Given]) -> Inputs:
     bags = Bags(*end_to_end(ids), features.poolings, *end_to_end(offsets))
     devices = tensors.devices_of([one.values for one in given])
     if all(own is None for own in weights):
-        return Inputs(features, bags, shapes, devices)
+        return Inputs(features, bags, shapes, devices, nested=nested)
     device = tensors.working_device(devices)
     parts = [
         torch.ones(array.size, dtype=torch.float32, device=device)
@@ -109,7 +121,21 @@ def read_features(features: Features, given: Sequence[Given]) -> Inputs:
         for own, array in zip(weights, ids, strict=True)
     ]
     learned = {feature: part for feature, part in enumerate(parts) if part.requires_grad}
-    return Inputs(features, bags, shapes, devices, torch.cat(parts).detach(), learned)
+    return Inputs(features, bags, shapes, devices, torch.cat(parts).detach(), learned, nested)
+
+
+def _unnested(what: str, feature: Feature, given: Given) -> tuple[Given, Nesting | None]:
+    """The same as dense tensors, and the nesting of the output, unless the lists are the bags."""
+    if given.offsets is not None:
+        raise InvalidInput(f"{what}: nested IDs have offsets of their own; pass None for offsets")
+    (ids, nesting), weights = unnested(what, given.values), given.weights
+    if weights is not None:
+        weights, theirs = unnested(what, weights) if is_nested(weights) else (None, None)
+        if theirs is None or not torch.equal(theirs.offsets, nesting.offsets):
+            raise InvalidInput(f"{what}: per-sample weights must be nested just as the IDs are")
+    if feature.pooling is None or ids.dim() > 1:
+        return Given(ids, None, weights), nesting
+    return Given(ids, nesting.offsets, weights, include_last_offset=True), None
 
 
 def _bags(
@@ -154,9 +180,12 @@ def _checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> 
 def checked_weights(
     what: str, feature: Feature, weights: Any, shape: tuple[int, ...]
 ) -> torch.Tensor:
+    if not feature.weighted:
+        raise InvalidInput(f"{what} has weighted=False, so pass it no per-sample weights")
     if feature.pooling != "sum":
         raise InvalidInput(
-            f'{what}: per-sample weights need "sum" pooling, not {feature.pooling!r}'
+            f'{what}: per-sample weights need "sum" pooling, not {feature.pooling!r}. To ignore '
+            "those of a KeyedJaggedTensor, declare the Feature with weighted=False"
         )
     if not isinstance(weights, torch.Tensor) or weights.is_complex() or weights.shape != shape:
         raise InvalidInput(

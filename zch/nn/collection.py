@@ -15,6 +15,7 @@ from zch.nn.bags import Feature, Features, Given, Inputs, read_features
 from zch.nn.keyed_jagged import is_keyed_jagged, read_keyed_jagged
 from zch.nn.lookup import Fetched, Request
 from zch.nn.module import StoreModule
+from zch.nn.torch_internals import eager, refuse_transforms
 from zch.store import Store
 
 _MOST_LAYOUTS_KEPT = 64
@@ -49,16 +50,17 @@ class EmbeddingCollection(StoreModule):
         # By the keys of an input: the features that it has, and which key each is.
         self._layouts: dict[tuple[str, ...], tuple[Features, Int64s]] = {}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def forward(self, inputs: Any) -> dict[str, torch.Tensor]:
         """`inputs` is a `KeyedJaggedTensor`, or a dict by feature.
 
         A dict's value is `ids`, `(ids, offsets)`, `(ids, offsets, per_sample_weights)` or a
         `JaggedTensor`. As for `torch.nn.EmbeddingBag`, offsets say where each bag starts, and are
-        None for 2-D IDs. A pooled feature gives a row per bag, and any other a row per ID.
+        None for 2-D or nested IDs. A pooled feature gives a row per bag, any other a row per ID.
 
         `inputs` may also be what `prefetch` returned.
         """
+        refuse_transforms(inputs)
         if not isinstance(inputs, Prefetched):
             return self._embed(self._read(inputs))
         if inputs.features != self._features or inputs.request.pending is not self._pending:
@@ -71,12 +73,13 @@ class EmbeddingCollection(StoreModule):
             raise InvalidInput("this prefetched batch has been used; prefetch or pass it again")
         return self._outputs(inputs.request, rows.result())
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def prefetch(self, inputs: Any) -> object:
         """Starts a batch's lookup on another thread. Pass the result to `forward` in its place.
 
         The rows are those of this moment, as with `Store.prefetch`.
         """
+        refuse_transforms(inputs)
         request = Request(self._pending, self._read(inputs))
         rows: StreamFuture[Fetched] = StreamFuture([request.device])
         self._pending.client.in_background(lambda: rows.run(request.fetch, Fetched.tensors), rows)
@@ -121,7 +124,8 @@ class EmbeddingCollection(StoreModule):
 
 def _given(what: str, feature: Feature, value: Any) -> Given:
     if hasattr(value, "weights_or_none"):  # A JaggedTensor. TorchRec stays optional.
-        weights = value.weights_or_none()
+        refuse_transforms(value)  # torch.fx's stand-ins have every attribute.
+        weights = value.weights_or_none() if feature.weighted else None
         # A KeyedJaggedTensor has weights for all its features or for none.
         if weights is not None and feature.pooling != "sum" and bool((weights == 1).all()):
             weights = None

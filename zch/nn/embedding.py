@@ -7,6 +7,7 @@ import torch
 from zch import checks
 from zch.nn.bags import POOLINGS, Feature, Features, Given, read_features
 from zch.nn.module import StoreModule
+from zch.nn.torch_internals import eager, refuse_transforms
 from zch.store import Store
 
 
@@ -18,8 +19,9 @@ class _OneFeature(StoreModule):
         self.embedding_dim = store.tables[feature.table].dim
 
     # A compiled graph would drop our backward, whose only result is a side effect.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def _read(self, *arguments: Any) -> torch.Tensor:
+        refuse_transforms(arguments[0])
         return self._embed(read_features(self._features, [Given(*arguments)]))[""]
 
     def extra_repr(self) -> str:
@@ -43,6 +45,8 @@ class Embedding(_OneFeature):
 
 class EmbeddingBag(_OneFeature):
     """A row per bag of IDs: 2-D input, or 1-D input with offsets. An empty bag gives zeros.
+
+    The input may also be a nested tensor of the jagged layout, with a bag in each of its lists.
 
     Args:
         include_last_offset: The offsets end with the number of IDs.

@@ -9,6 +9,7 @@ from zch import tensors
 from zch.core.batch import Bags, Pooling
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
+from zch.engine.tensor.copies import upload
 from zch.errors import InvalidInput
 from zch.limits import MAX_BATCH_IDS
 from zch.nn.bags import Feature, Features, Inputs, checked_weights
@@ -44,14 +45,19 @@ def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
     for feature in np.flatnonzero(unpooled) if given.ndim > 1 else ():
         shapes[feature] += given.shape[1:]
     inputs = Inputs(features, bags, shapes, [jagged.device()] * len(keys))
-    if (weights := jagged.weights_or_none()) is None:
+    if (weights := jagged.weights_or_none()) is None or not features.weighted.any():
         return inputs
     weights = checked_weights(_WHAT, Feature("", "sum"), weights, given.shape).to(jagged.device())
+    if not features.weighted.all():
+        ignored = np.zeros(bounds.size - 1, bool)
+        ignored[keys] = ~features.weighted
+        by_id = upload(ignored.repeat(np.diff(offsets[bounds])), weights.device)
+        weights = weights.masked_fill(by_id, 1)
     summed = features.poolings[:, 0] == Pooling.SUM
     _check_ones(features, bags, weights, np.flatnonzero(~summed).tolist())
     if weights.requires_grad:
         by_key = weights.split(np.diff(offsets[bounds]).tolist())
-        learned = {f: by_key[keys[f]] for f in np.flatnonzero(summed).tolist()}
+        learned = {f: by_key[keys[f]] for f in np.flatnonzero(summed & features.weighted).tolist()}
         inputs = inputs._replace(learned=learned)
     return inputs._replace(weights=weights.detach().clone())
 

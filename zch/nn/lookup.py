@@ -49,13 +49,22 @@ class Request:
             rows = [tensor_of(part, self.device) for part in found.rows()] if inputs.learned else []
         return Fetched(found.batch, outputs, pooled, rows)
 
-    def embed(self, fetched: Fetched, anchors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """`anchors` go by the batch's tables. An ID's gradients add up in the features' order."""
-        outputs = _Lookup.apply(self, fetched, *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+    def embed(
+        self, fetched: Fetched, anchors: Sequence[torch.Tensor], to_mark: Sequence[torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """An ID's gradients add up in the features' order.
+
+        `anchors` are for autograd, and `to_mark` are those that the user sees between passes. Both
+        go by the batch's tables, and they differ only under `fully_shard`.
+        """
+        outputs = _Lookup.apply(self, (fetched, to_mark), *anchors) if anchors else ()  # type: ignore[no-untyped-call]
         if self.inputs.learned:
             outputs = with_learned_weights(
                 outputs, self.inputs.learned, fetched.batch, fetched.rows
             )
+        outputs = list(outputs)
+        for feature, nesting in self.inputs.nested.items():
+            outputs[feature] = nesting.around(outputs[feature])
         return dict(zip(self.inputs.features.names, outputs, strict=True))
 
 
@@ -76,8 +85,12 @@ def _check_table_sizes(inputs: Inputs) -> None:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, request: Request, fetched: Fetched, *anchors: torch.Tensor
+        ctx: Any,
+        request: Request,
+        found: tuple[Fetched, Sequence[torch.Tensor]],
+        *anchors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
+        fetched, ctx.to_mark = found
         outputs, inputs = fetched.outputs, request.inputs
         ctx.pending, ctx.device, ctx.anchors = request.pending, request.device, anchors
         ctx.batch, ctx.pooled = fetched.batch, fetched.pooled
@@ -108,6 +121,7 @@ class _Lookup(torch.autograd.Function):
         }
         wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[2:])]
         trained = [t for t, yes in enumerate(accumulating_inputs(ctx, wanted)) if yes]
+        overflows = []
         if trained:
             grads = _float32_gradients(given, batch, device, ctx.converts)
             sums = ctx.pending.client.transport.ready(pooled.sums(grads)).lasting()
@@ -116,11 +130,13 @@ class _Lookup(torch.autograd.Function):
                 gradients = merged(
                     [gradients], [tables.tables[t] for t in trained], batch.world_size
                 )
-            ctx.pending.record(ctx.order, gradients, [anchors[t] for t in trained], device)
+            ctx.pending.record(ctx.order, gradients, [ctx.to_mark[t] for t in trained], device)
+            if not gradients.sums.finite:
+                overflows = [tables.names.index(name) for name in gradients.not_finite()]
         else:  # Or the gradients below would hide that the user has dropped the last ones.
             ctx.pending.drop_zeroed()
         # An unused table's anchor gets one too, as autograd calls its hooks either way.
-        return None, None, *marks.neutral_gradients(anchors)
+        return None, None, *marks.for_autograd(anchors, overflows)
 
 
 def _float32_gradients(

@@ -1,7 +1,7 @@
 """`ManagedCollisionHash`: collision-free slots for a table that the caller owns."""
 
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -11,8 +11,11 @@ from zch.core.ids import as_ids
 from zch.core.locks import ReadWriteLock
 from zch.core.native import Int64s
 from zch.core.routing import ALL_BUCKETS, BUCKETS
+from zch.core.tracing import untraceable
 from zch.errors import InvalidInput, warn
+from zch.nn.nested import is_nested, unnested
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
+from zch.nn.torch_internals import eager
 from zch.tables import EVICTIONS, Eviction
 
 _STATE = ("ids", "counts", "last_steps", "to_reset")
@@ -45,9 +48,18 @@ class ManagedCollisionHash(torch.nn.Module):
         self._evicted = EvictedSlots()
         self._lock = ReadWriteLock()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def forward(self, ids: Any) -> torch.Tensor:
         """Int64 slots, in the shape and on the device of `ids`."""
+        if is_nested(ids):
+            values, nesting = unnested("IDs", ids)
+            return nesting.around(self._slots(values))
+        return self._slots(ids)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise untraceable("torch.jit.script")
+
+    def _slots(self, ids: Any) -> torch.Tensor:
         array = as_ids(ids)
         slots = np.empty(array.shape, np.int64)
         if self.training:

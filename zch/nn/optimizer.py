@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,9 +12,11 @@ from zch.client.client import Client
 from zch.client.writer import StepOptions
 from zch.core.declarations import momentum_of
 from zch.errors import InvalidInput, OutOfMemory, warn
-from zch.nn.pending import SETTINGS_KEY, PendingGradients
+from zch.nn.dense_optimizers import SETTINGS_KEY
+from zch.nn.pending import Listener, PendingGradients
 from zch.shard.interface import Version
 from zch.store import Store
+from zch.tensors import sharded_among
 
 # Too small to show in a norm, and a power of two, so that scaling it is exact.
 _PROBE_VALUE = 2.0**-40
@@ -48,12 +50,14 @@ class StoreOptimizer(torch.optim.Optimizer):
         super().__init__(groups, {"lr": groups[0]["lr"], "momentum": 0.0})
         # While gradients wait, this stands among our parameters with a known gradient. Whatever
         # `GradScaler.unscale_` does to it, we do to the rows' gradients. An anchor would not
-        # serve: the dense optimizer may hold it too, and unscale it a second time.
+        # serve: the dense optimizer may hold it too, and unscale it a second time. Its second
+        # float is infinite if the rows' gradients have overflowed.
         self._probe: torch.Tensor | None = None
         # A step that may have applied the gradients that are still pending.
         self._in_doubt: Version | None = None
         self._unscaled = False  # So that a step that is tried again does not unscale twice.
         self._declared_rates = {name: t.optimizer.lr for name, t in store.tables.items()}
+        self._warned_frozen: set[str] = set()
         self._listen()
         self._attach_anchors()
 
@@ -89,6 +93,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         for group in groups if client.restored_rates else ():
             self._follow_restored_rate(group)
         lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
+        self._warn_of_frozen_ttls()
         sent_before = client.last_sent
         try:
             with client.checking_input():
@@ -100,6 +105,18 @@ class StoreOptimizer(torch.optim.Optimizer):
             if client.last_sent != sent_before:
                 self._in_doubt = client.last_sent
             raise
+
+    def _warn_of_frozen_ttls(self) -> None:
+        """Only an update keeps a record alive, so such a table would empty without a word."""
+        tables = self._pending.client.tables
+        for name in self._pending.frozen_tables():
+            if name in tables and tables[name].ttl and name not in self._warned_frozen:
+                self._warned_frozen.add(name)
+                warn(
+                    f"table {name!r} is frozen, but has ttl={tables[name].ttl}. Lookups do not "
+                    "refresh a row, so all its rows will expire within that time. To keep them, "
+                    "save the store, and restore it with tables= that give this one ttl=None"
+                )
 
     def _follow_restored_rate(self, group: dict[str, Any]) -> None:
         """`restore(tables=...)` may change a learning rate after we have copied it."""
@@ -141,7 +158,9 @@ class StoreOptimizer(torch.optim.Optimizer):
         grads = [p.grad for p in dense_parameters if p.grad is not None]
         with self._without_probe():
             client, gradients = self._pending.client, self._pending.gradients()
-        own = float(torch.nn.utils.get_total_norm(grads)) if gradients.sums.finite else math.inf
+        own = _dense_norm(grads)
+        if not gradients.sums.finite:
+            own = math.inf
         dense_norms, max_norm = _exchange_norms(client, own, max_norm)
         if not all(map(math.isfinite, dense_norms)):
             return torch.tensor(sum(dense_norms))
@@ -193,6 +212,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             "_in_doubt": None,
             "_unscaled": False,
             "_declared_rates": self._declared_rates,
+            "_warned_frozen": self._warned_frozen,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -200,10 +220,14 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._listen()
 
     def _listen(self) -> None:
-        self._pending.listen(self, type(self)._attach_anchors, type(self)._begin_pass)
+        kind = type(self)
+        listener = Listener(kind._attach_anchors, kind._begin_pass, kind._show_overflow)
+        self._pending.listeners[self] = listener
 
     def _attach_anchors(self) -> None:
-        anchors = self._pending.anchors
+        # Sharded ones or plain ones, as a GradScaler cannot take both from one optimizer.
+        sharded = {table: anchors[-1] for table, anchors in self._pending.sharded.items()}
+        anchors = sharded or self._pending.anchors
         # torch.distributed.checkpoint would take a dummy step to fill an empty state, and refuses
         # empty groups. So a table that no module reads borrows another's anchor.
         self.state.clear()
@@ -226,9 +250,18 @@ class StoreOptimizer(torch.optim.Optimizer):
 
     def _attach_probe(self, device: torch.device) -> None:
         self._read_probe()
-        self._probe = torch.zeros(1, dtype=torch.float32, device=device)
+        # A GradScaler takes each dtype apart, which keeps the probe away from DTensors.
+        dtype = torch.float64 if self._pending.sharded else torch.float32
+        self._probe = torch.zeros(2, dtype=dtype, device=device)
         self._probe.grad = torch.full_like(self._probe, _PROBE_VALUE)
         self.param_groups[-1]["params"].append(self._probe)
+        if not self._pending.finite:
+            self._show_overflow()
+
+    def _show_overflow(self) -> None:
+        """The anchors show it too, but a CUDA scaler can miss it in those that are on the host."""
+        if self._probe is not None and self._probe.grad is not None:
+            self._probe.grad[1] = math.inf
 
     def _read_probe(self) -> None:
         """Takes the probe out, if it is in, and does to the rows' gradients what was done to it."""
@@ -236,7 +269,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             return
         self._probe = None
         self.param_groups[-1]["params"].pop()
-        if probe.grad is None or (value := probe.grad.item()) == 0:
+        if probe.grad is None or (value := probe.grad.tolist()[0]) == 0:
             self._pending.clear()
         else:
             self._pending.divide(_PROBE_VALUE / value)
@@ -264,6 +297,16 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._in_doubt, self._unscaled = None, False
         self._pending.clear()
         self._read_probe()
+
+
+def _dense_norm(grads: list[torch.Tensor]) -> float:
+    """With DTensors among them it is collective, as each rank has only a part of those."""
+    by_mesh: dict[object, list[Any]] = {}
+    for grad, sharded in zip(grads, sharded_among(grads), strict=True):
+        by_mesh.setdefault(cast(Any, grad).device_mesh if sharded else None, []).append(grad)
+    norms: list[Any] = [torch.nn.utils.get_total_norm(part) for part in by_mesh.values()]
+    whole = [n if mesh is None else n.full_tensor() for mesh, n in zip(by_mesh, norms, strict=True)]
+    return math.hypot(*map(float, whole))
 
 
 def _exchange_norms(client: Client, own: float, max_norm: Any) -> tuple[list[float], float]:

@@ -16,23 +16,20 @@ from zch.core.gradients import Gradients, merged, tables_in
 from zch.core.pooling import DeferredSums
 from zch.errors import warn
 from zch.nn import anchors as marks
-from zch.nn import torch_internals
+from zch.nn import dense_optimizers, torch_internals
 from zch.store import Store, client_of
 
 _PASSES_BEFORE_WARNING = 100
 _MOST_UNMERGED = 16
 _MERGED = -1  # Its order: before any lookup's.
-# The key of all tables' settings in a StoreOptimizer's state_dict.
-SETTINGS_KEY = "zch_tables"
-
-_all_pending: "weakref.WeakSet[PendingGradients]" = weakref.WeakSet()
 
 
-class _Listener(NamedTuple):
+class Listener(NamedTuple):
     """Each is called with the optimizer first, so that it need not be kept alive."""
 
     anchors_changed: Callable[[Any], None]
     pass_began: Callable[[Any, torch.device], None]
+    overflowed: Callable[[Any], None]
 
 
 class _Entry(NamedTuple):
@@ -46,15 +43,17 @@ class PendingGradients:
     def __init__(self, store: Store) -> None:
         self.store, self.client = store, client_of(store)
         self.anchors: dict[str, torch.Tensor] = {}
-        self.listeners = weakref.WeakKeyDictionary[torch.optim.Optimizer, _Listener]()
+        self.sharded: dict[str, list[torch.Tensor]] = {}  # What `fully_shard` has made of them.
+        self.listeners = weakref.WeakKeyDictionary[torch.optim.Optimizer, Listener]()
         self._orders = itertools.count()
         self._recording = threading.RLock()  # Autograd has a thread per device.
         self._entries: list[_Entry] = []
         self._total: Gradients | None = None  # Of all entries, until they change.
         self._waiting: collections.Counter[str] = collections.Counter()  # Each table's entries.
+        # By id, the anchors through which the entries came, each with its table.
+        self._marked: dict[int, tuple[str, torch.Tensor]] = {}
         self._last_pass = self._passes = 0
-        _all_pending.add(self)
-        torch_internals.watch_optimizers(_before_step, _after_step)
+        dense_optimizers.watch_for(self)
 
     @staticmethod
     def of(store: Store) -> "PendingGradients":
@@ -67,30 +66,50 @@ class PendingGradients:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PendingGradients":
         pending = PendingGradients.of(copy.deepcopy(self.store, memo))
-        pending.anchors = copy.deepcopy(self.anchors, memo)
+        pending.anchors, pending.sharded = copy.deepcopy((self.anchors, self.sharded), memo)
         return pending
 
     def __reduce__(self) -> Any:
         return self.store.__reduce__()
 
-    def listen(
-        self,
-        optimizer: torch.optim.Optimizer,
-        anchors_changed: Callable[[Any], None],
-        pass_began: Callable[[Any, torch.device], None],
-    ) -> None:
-        self.listeners[optimizer] = _Listener(anchors_changed, pass_began)
-
     def anchor(self, table: str) -> Any:
+        """For a new module."""
         self.client.session.table(table)
         if table not in self.anchors:
-            self._adopt({table: torch.nn.Parameter(torch.zeros(1))})
+            self.adopt({table: torch.nn.Parameter(torch.zeros(1))})
         return self.anchors[table]
 
-    def _adopt(self, anchors: dict[str, torch.Tensor]) -> None:
+    def all_anchors(self) -> list[torch.Tensor]:
+        return [*self.anchors.values(), *itertools.chain.from_iterable(self.sharded.values())]
+
+    def frozen_tables(self) -> list[str]:
+        """Those that modules read, and of which no gradients can come."""
+        frozen = [name for name, anchor in self.anchors.items() if not anchor.requires_grad]
+        frozen = [name for name in frozen if name not in self.sharded]
+        frozen += [n for n, own in self.sharded.items() if not any(a.requires_grad for a in own)]
+        return [name for name in frozen if name not in self._waiting]
+
+    def adopt(self, anchors: dict[str, torch.Tensor]) -> None:
         """`load_state_dict(assign=True)` and `to_empty` replace a module's parameters."""
+        if any(map(operator.is_not, map(self.anchors.get, anchors), anchors.values())):
+            self.anchors.update(anchors)
+            self._announce(anchors)
+
+    def adopt_sharded(
+        self, table: str, anchor: torch.Tensor, replaced: torch.Tensor | None
+    ) -> None:
+        """`fully_shard` gives each part of a model an anchor of its own."""
+        others = [other for other in self.sharded.get(table, ()) if other is not replaced]
+        self.sharded[table] = [*others, anchor]
+        if not any(other is anchor for other in others):
+            torch_internals.allow_sharding_again(self.anchors[table])
+            self._announce({table: anchor})
+
+    def _announce(self, anchors: dict[str, torch.Tensor]) -> None:
         self.drop_zeroed()
-        self.anchors.update(anchors)
+        self._marked.update(
+            {id(a): (name, a) for name, a in anchors.items() if name in self._waiting}
+        )
         self.mark_waiting()
         for optimizer, listener in list(self.listeners.items()):
             listener.anchors_changed(optimizer)
@@ -109,14 +128,15 @@ class PendingGradients:
         """Called within `backward`. `anchors` go by the gradients' tables."""
         names = gradients.batch.tables.names
         with self._recording:
-            if any(map(operator.is_not, map(self.anchors.get, names), anchors)):
-                self._adopt(dict(zip(names, anchors, strict=True)))
+            pairs = list(zip(names, anchors, strict=True))
+            self.adopt({name: anchor for name, anchor in pairs if name not in self.sharded})
             if (this_pass := torch_internals.current_pass()) != self._last_pass:
                 self._last_pass = this_pass
                 self._begin_pass(device)
             self._entries.append(_Entry(order, gradients))
             self._total = None
             self._waiting.update(names)
+            self._marked.update(zip(map(id, anchors), pairs, strict=True))
             marks.mark_waiting(anchors)
             self._mark_overflow(gradients)
 
@@ -125,7 +145,7 @@ class PendingGradients:
         for optimizer, listener in list(self.listeners.items()):
             listener.pass_began(optimizer, device)
         # A step used up the gradients, so their overflow must not outlive them.
-        marks.forget_overflow([a for name, a in self.anchors.items() if name not in self._waiting])
+        marks.forget_overflow([a for a in self.all_anchors() if id(a) not in self._marked])
         if crowded := {name for name, count in self._waiting.items() if count > _MOST_UNMERGED}:
             self._merge(crowded)
         self._passes = self._passes + 1 if self._entries else 1
@@ -138,7 +158,11 @@ class PendingGradients:
         torch_internals.after_this_pass(self.mark_waiting)
 
     def _waiting_anchors(self) -> list[torch.Tensor]:
-        return list(map(self.anchors.__getitem__, self._waiting))
+        return [anchor for _, anchor in self._marked.values()]
+
+    @property
+    def finite(self) -> bool:
+        return all(gradients.sums.finite for _, gradients in self._entries)
 
     def mark_waiting(self) -> None:
         marks.mark_waiting(self._waiting_anchors())
@@ -147,11 +171,16 @@ class PendingGradients:
 
     def _mark_overflow(self, gradients: Gradients) -> None:
         if not gradients.sums.finite:
-            marks.mark_overflow([self.anchors[name] for name in gradients.not_finite()])
+            names = gradients.not_finite()
+            marks.mark_overflow([anchor for name, anchor in self._marked.values() if name in names])
+            for optimizer, listener in list(self.listeners.items()):
+                listener.overflowed(optimizer)
 
     def drop_zeroed(self) -> None:
         if self._waiting and any(zeroed := marks.zeroed(self._waiting_anchors())):
-            self._keep_only(self._waiting.keys() - itertools.compress(self._waiting, zeroed))
+            dropped = {name for name, _ in itertools.compress(self._marked.values(), zeroed)}
+            self._keep_only(self._waiting.keys() - dropped)
+            self._marked = {at: pair for at, pair in self._marked.items() if pair[0] not in dropped}
 
     def _keep_only(self, names: Collection[str]) -> None:
         entries = []
@@ -198,40 +227,4 @@ class PendingGradients:
 
     def clear(self) -> None:
         self._entries, self._total, self._waiting = [], None, collections.Counter()
-
-
-def _before_step(optimizer: Any) -> None:
-    """An optimizer over `model.parameters()` holds the anchors, but does not own the rows.
-
-    Its `zero_grad` would look like the model's, and drop gradients that `StoreOptimizer` has yet
-    to apply. Nothing else tells the two apart, so we surround it.
-    """
-    if "_zch_holds_anchors" not in vars(optimizer):
-        anchors = {id(anchor) for pending in _all_pending for anchor in pending.anchors.values()}
-        optimizer._zch_holds_anchors = any(
-            id(p) in anchors for group in optimizer.param_groups for p in group["params"]
-        ) and not any(optimizer in pending.listeners for pending in _all_pending)
-        if optimizer._zch_holds_anchors:
-            torch_internals.surround_zero_grad(optimizer, _drop_all_zeroed, _mark_all_waiting)
-    if optimizer._zch_holds_anchors:
-        _drop_all_zeroed()
-        for group in optimizer.param_groups:  # torch.distributed.checkpoint leaves a copy here.
-            group.pop(SETTINGS_KEY, None)
-
-
-def _after_step(optimizer: Any) -> None:
-    """Some optimizers work in their gradients, as Nesterov's does, and all move the anchors."""
-    if vars(optimizer).get("_zch_holds_anchors"):
-        for pending in _all_pending:
-            marks.reset(list(pending.anchors.values()))
-        _mark_all_waiting()
-
-
-def _drop_all_zeroed() -> None:
-    for pending in _all_pending:
-        pending.drop_zeroed()
-
-
-def _mark_all_waiting() -> None:
-    for pending in _all_pending:
-        pending.mark_waiting()
+        self._marked = {}
