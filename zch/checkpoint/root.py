@@ -1,12 +1,17 @@
 """The one directory under which a worker writes and reads its own shard's files."""
 
 import contextlib
+import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from zch.checkpoint.files import naming
 from zch.checkpoint.listing import LOCK, is_announced
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import MANIFEST
 from zch.checkpoint.reader import Checkpoint
+from zch.checkpoint.storage import Mode
 from zch.checks import show
 from zch.errors import CheckpointError, InvalidInput, NotShared
 
@@ -30,6 +35,10 @@ class CheckpointRoot:
         file = self._inside(directory) / name
         if os.path.islink(file.parent / LOCK) or not is_announced(file):
             raise NotShared(f"no save to {show(path)} is under way, as this worker sees it")
+        # Only a try tells, and the caller can stream instead only if it hears before the records.
+        with naming(file, "write"), _needing_permission(f"write into {show(directory)}"):
+            LOCAL.open(file, Mode.CREATE).close()
+            LOCAL.delete(file)
         return file
 
     def checkpoint(self, path: str, checksum: str) -> Checkpoint:
@@ -43,7 +52,9 @@ class CheckpointRoot:
         if checkpoint.manifest.checksum != checksum:
             raise NotShared(f"{show(path)} holds another checkpoint, as this worker sees it")
         for entry in checkpoint.manifest.files:
-            self._inside(str(directory / entry.name))
+            file = self._inside(str(directory / entry.name))
+            with naming(file, "read"), _needing_permission(f"read {show(str(file))}"):
+                LOCAL.open(file, Mode.READ).close()
         return checkpoint
 
     def _inside(self, path: str) -> Path:
@@ -54,3 +65,14 @@ class CheckpointRoot:
                 if (real := Path(os.path.realpath(path, strict=True))).is_relative_to(self._root):
                     return real
         raise NotShared(f"{show(path)} is not found under this worker's --checkpoint-root")
+
+
+@contextlib.contextmanager
+def _needing_permission(action: str) -> Iterator[None]:
+    """The caller may run as another user, or have the directory mounted otherwise."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise NotShared(f"it may not {action} ({error.strerror})") from None
+        raise
