@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import zch
+from zch.engine import fbgemm_versions
 from zch.engine.placement import place
 from zch.tools import demo
 from zch.tools.bench import chart
@@ -48,3 +49,12 @@ def test_a_failed_import_shows_its_own_cause(package, use, code, cause, monkeypa
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(zch.InvalidInput, match=f"installed but fails to import .*{cause}"):
         use()
+
+
+def test_torchrec_beside_a_wrong_fbgemm_names_the_cause_and_the_repair(monkeypatch, tmp_path):
+    (tmp_path / "torchrec.py").write_text("raise OSError('no load') from OSError('no symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchrec", raising=False)
+    monkeypatch.setattr(fbgemm_versions, "installed_builds", lambda: {"fbgemm-gpu": "1.5.0"})
+    with pytest.raises(ImportError, match=r"no symbol.*1\.5\.0 was not built for.*pip install"):
+        _ = zch.torchrec.ZchManagedCollisionModule

@@ -3,23 +3,38 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from zch import optional
+from zch.engine import fbgemm_versions
+
 if TYPE_CHECKING:
     from zch.torchrec.mixing import mix_ids
     from zch.torchrec.module import ZchManagedCollisionModule, zch_size_for
 
 __all__ = ["ZchManagedCollisionModule", "mix_ids", "zch_size_for"]
 
+
+def _import_torchrec() -> None:
+    try:
+        importlib.import_module("torchrec")
+    except (ImportError, OSError) as error:  # The second is from FBGEMM's libraries.
+        import torch
+
+        builds, cuda = fbgemm_versions.installed_builds(), torch.cuda.is_available()
+        remedy = "Install zch[torchrec]; docs/installing.md has the commands for a CPU"
+        if isinstance(error, OSError):
+            reason = fbgemm_versions.mismatch(torch.__version__, builds, cuda)
+            command = fbgemm_versions.repair_command(torch.__version__, builds, cuda)
+            remedy = f"{reason or 'FBGEMM does not load'}. Run `{command}`"
+        raise ImportError(
+            f"zch.torchrec cannot import TorchRec ({optional.causes(error)}). {remedy}"
+        ) from error
+
+
 if not TYPE_CHECKING:
     # On first use, as the importer of checkpoints must work without TorchRec.
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'zch.torchrec' has no attribute {name!r}")
-        try:
-            importlib.import_module("torchrec")
-        except ImportError as error:
-            raise ImportError(
-                f"zch.torchrec needs TorchRec 1.8 and its FBGEMM ({error}). Install zch[torchrec]; "
-                "or for a CPU, fbgemm-gpu-cpu and then torchrec with --no-deps"
-            ) from error
+        _import_torchrec()
         home = "mixing" if name == "mix_ids" else "module"
         return getattr(importlib.import_module(f"zch.torchrec.{home}"), name)
