@@ -94,3 +94,18 @@ def test_a_frozen_table_with_a_ttl_warns_before_it_empties(store, tmp_path):
         for _ in range(20):
             sparse.step()
     assert rows(ONE).item() == -1
+
+
+@pytest.mark.parametrize(("clocks", "warned_at"), [([None] * 9, 5), (range(94, 106, 2), 3)])
+def test_a_table_that_is_read_without_gradients_warns_after_half_its_ttl(clocks, warned_at, store):
+    rows, sparse = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in range(24):  # An evaluation between steps, and a gradient now and then.
+            rows(ONE).sum().backward() if step % 4 == 3 else rows(ONE).detach()
+            sparse.step(clock=None if clocks[0] is None else 70 + step)
+        for step, clock in enumerate(clocks):
+            assert len(caught) == (step > warned_at)
+            with torch.no_grad():
+                assert rows(ONE).item() == -6 or step > warned_at
+            sparse.step(clock=clock)
+    assert "'t' has had no gradient for" in str(caught[0].message)

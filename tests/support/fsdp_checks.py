@@ -152,6 +152,21 @@ def a_frozen_table_stays(store, folder):
     assert not torch.equal(after["item"], before["item"])
 
 
+def a_collection_from_the_meta_device(store, folder):
+    """As large models are made: sharded before they have memory. It also prefetches."""
+    with torch.device("meta"):
+        model = zch.EmbeddingCollection(store, {"a": "item", "b": zch.Feature("user", "sum")})
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    model.to_empty(device="cpu")
+    sparse, before = zch.StoreOptimizer(store), store.lookup({"item": IDS, "user": IDS})
+    for scale in (100, 1):
+        model.zero_grad(set_to_none=False)
+        rows = model(model.prefetch({"a": IDS, "b": IDS[None]}))
+        (scale * sum(part.sum() for part in rows.values())).backward()
+    sparse.step()
+    assert_close(store.lookup({"item": IDS, "user": IDS}), {n: r - LR for n, r in before.items()})
+
+
 def new_run(store, parts):
     model = sharded_model(store, parts) if parts else TwoTowers(partial(zch.Embedding, store))
     return model, [zch.StoreOptimizer(store), torch.optim.Adam(model.parameters(), 0.01)]
@@ -251,6 +266,7 @@ CHECKS = {
     "mixed precision": partial(follows_torch, mp_policy=BFLOAT16, tolerance=1e-2),
     "overflow": partial(follows_torch, overflow=1),
     "overflow, clipping": partial(follows_torch, parts="each table", overflow=1, max_norm=0.05),
+    "meta device": a_collection_from_the_meta_device,
     "freezing": a_frozen_table_stays,
     **{
         f"{parts}, resumed {save.__name__}": partial(resumes, parts=parts, save=save)

@@ -93,6 +93,8 @@ def _only_pairing(
     states: Sequence[_Saved], parameters: Sequence[torch.Tensor], is_anchor: list[bool], group: int
 ) -> Pairing | None:
     places = [at for at, anchor in enumerate(is_anchor) if not anchor]
+    if len(states) >= len(places) and all(state.absent for state in states):  # As in plain SGD.
+        return (None,) * len(places)
     large = [parameters[at].numel() > 1 for at in places]
     # How many anchors now stand before each dense parameter, and after the last.
     runs = [b - a - 1 for a, b in itertools.pairwise([-1, *places, len(parameters)])]

@@ -55,6 +55,7 @@ class StoreModule(torch.nn.Module):
 
     def _outputs(self, request: Request, fetched: Fetched) -> dict[str, torch.Tensor]:
         tables = fetched.batch.tables.names
+        self._pending.read_tables.update(tables)
         anchors = parameters_of(self, map(self._anchor_names.__getitem__, tables))
         return request.embed(fetched, anchors, list(map(self._sharded.get, tables, anchors)))
 

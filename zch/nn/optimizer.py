@@ -9,10 +9,12 @@ import torch
 
 from zch import checks
 from zch.client.client import Client
+from zch.client.clock import checked_clock
 from zch.client.writer import StepOptions
 from zch.core.declarations import momentum_of
 from zch.errors import InvalidInput, OutOfMemory, warn
 from zch.nn.dense_optimizers import SETTINGS_KEY
+from zch.nn.expiry import ExpiryWatch
 from zch.nn.pending import Listener, PendingGradients
 from zch.shard.interface import Version
 from zch.store import Store
@@ -57,7 +59,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._in_doubt: Version | None = None
         self._unscaled = False  # So that a step that is tried again does not unscale twice.
         self._declared_rates = {name: t.optimizer.lr for name, t in store.tables.items()}
-        self._warned_frozen: set[str] = set()
+        self._expiry = ExpiryWatch()
         self._listen()
         self._attach_anchors()
 
@@ -93,11 +95,12 @@ class StoreOptimizer(torch.optim.Optimizer):
         for group in groups if client.restored_rates else ():
             self._follow_restored_rate(group)
         lr, momentum = ({g["table"]: g[key] for g in groups} for key in ("lr", "momentum"))
-        self._warn_of_frozen_ttls()
         sent_before = client.last_sent
         try:
             with client.checking_input():
-                gradients = self._pending.gradients()
+                gradients, tick = self._pending.gradients(), checked_clock(clock)
+            frozen, read = self._pending.frozen_tables(), self._pending.take_read_tables()
+            self._expiry.before_step(tables, tick, frozen, read, gradients.batch.tables.names)
             client.update(gradients, StepOptions(lr, momentum, clock, allow_clock_leap))
         except (InvalidInput, OutOfMemory):
             raise
@@ -105,18 +108,6 @@ class StoreOptimizer(torch.optim.Optimizer):
             if client.last_sent != sent_before:
                 self._in_doubt = client.last_sent
             raise
-
-    def _warn_of_frozen_ttls(self) -> None:
-        """Only an update keeps a record alive, so such a table would empty without a word."""
-        tables = self._pending.client.tables
-        for name in self._pending.frozen_tables():
-            if name in tables and tables[name].ttl and name not in self._warned_frozen:
-                self._warned_frozen.add(name)
-                warn(
-                    f"table {name!r} is frozen, but has ttl={tables[name].ttl}. Lookups do not "
-                    "refresh a row, so all its rows will expire within that time. To keep them, "
-                    "save the store, and restore it with tables= that give this one ttl=None"
-                )
 
     def _follow_restored_rate(self, group: dict[str, Any]) -> None:
         """`restore(tables=...)` may change a learning rate after we have copied it."""
@@ -212,7 +203,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             "_in_doubt": None,
             "_unscaled": False,
             "_declared_rates": self._declared_rates,
-            "_warned_frozen": self._warned_frozen,
+            "_expiry": self._expiry,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

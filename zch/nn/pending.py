@@ -44,6 +44,7 @@ class PendingGradients:
         self.store, self.client = store, client_of(store)
         self.anchors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, list[torch.Tensor]] = {}  # What `fully_shard` has made of them.
+        self.read_tables: set[str] = set()
         self.listeners = weakref.WeakKeyDictionary[torch.optim.Optimizer, Listener]()
         self._orders = itertools.count()
         self._recording = threading.RLock()  # Autograd has a thread per device.
@@ -82,12 +83,15 @@ class PendingGradients:
     def all_anchors(self) -> list[torch.Tensor]:
         return [*self.anchors.values(), *itertools.chain.from_iterable(self.sharded.values())]
 
-    def frozen_tables(self) -> list[str]:
-        """Those that modules read, and of which no gradients can come."""
-        frozen = [name for name, anchor in self.anchors.items() if not anchor.requires_grad]
-        frozen = [name for name in frozen if name not in self.sharded]
-        frozen += [n for n, own in self.sharded.items() if not any(a.requires_grad for a in own)]
-        return [name for name in frozen if name not in self._waiting]
+    def frozen_tables(self) -> set[str]:
+        frozen = {name for name, anchor in self.anchors.items() if not anchor.requires_grad}
+        sharded = {n for n, own in self.sharded.items() if not any(a.requires_grad for a in own)}
+        return frozen.difference(self.sharded) | sharded
+
+    def take_read_tables(self) -> set[str]:
+        """Those that modules have read since the last call."""
+        read, self.read_tables = self.read_tables, set()
+        return read
 
     def adopt(self, anchors: dict[str, torch.Tensor]) -> None:
         """`load_state_dict(assign=True)` and `to_empty` replace a module's parameters."""
