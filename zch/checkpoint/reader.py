@@ -26,10 +26,13 @@ from zch.errors import CheckpointError
 class Checkpoint:
     """Opens only the files that hold the buckets asked for, one per layer at a time."""
 
-    def __init__(self, directory: Path, files: Files = LOCAL) -> None:
+    def __init__(
+        self, directory: Path, files: Files = LOCAL, draft: Manifest | None = None
+    ) -> None:
+        """With `draft`, it reads that manifest's files in place of the published ones."""
         self.directory, self.files = directory, files
         with naming(directory, "read"):
-            self.manifest: Manifest = read_manifest(directory, files)
+            self.manifest: Manifest = draft or read_manifest(directory, files)
         self.state = self.manifest.state
         # Of the file last read in each layer, by parent: the next shard often needs the same one.
         self._layouts: dict[str | None, tuple[FileEntry, Layout]] = {}

@@ -64,10 +64,16 @@ def reshard(
         target = source.directory if out is None else as_path(out)
     # The reader closes first, so that the draft can retire its files.
     with drafting(target, out_files or files) as draft, open_checkpoint(path, files) as source:
-        meter = _Meter(source, progress)
-        extra = _carry_extra(source, draft)
-        manifest = Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
-        draft.publish(manifest)
+        return publish_resharded(source, draft, world_size, progress)
+
+
+def publish_resharded(
+    source: Checkpoint, draft: Draft, world_size: int, progress: Progress | None
+) -> Manifest:
+    meter = _Meter(source, progress)
+    extra = _carry_extra(source, draft)
+    manifest = Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
+    draft.publish(manifest)
     return manifest
 
 
