@@ -1,19 +1,24 @@
 """Workers that can be killed and started again, and journalled shards in this process."""
 
 import contextlib
+import os
+import shutil
 import subprocess
 import sys
 
-from processes import free_ports, served_address
+from processes import PATIENCE, free_ports, served_address
 from zch_server.journal.folder import Folder
 from zch_server.journal.frames import read_entries
 from zch_server.journal.journal import Journal
 from zch_server.startup import fill
 
 from zch.checkpoint.files import File
+from zch.checkpoint.local import LOCAL
 from zch.engine.placement import place
+from zch.errors import Unavailable
 from zch.shard.machine import StepMachine
 from zch.shard.shard import Shard
+from zch.transport.retry import attempts
 
 
 class Worker:
@@ -41,14 +46,73 @@ class Worker:
         self.launch()
 
 
+class _PatientShard(Shard):
+    """Sends a step again while it has to wait, as the client of a worker does."""
+
+    patience = PATIENCE
+
+    def prepare(self, header, step):
+        return self._patiently(super().prepare, header, step)
+
+    def prepare_load(self, *arguments):
+        return self._patiently(super().prepare_load, *arguments)
+
+    def _patiently(self, call, *arguments):
+        for _ in attempts(self.patience):
+            try:
+                return call(*arguments)
+            except Unavailable as error:
+                refusal = error
+        raise refusal
+
+
 @contextlib.contextmanager
-def journalled(directory, rank=0, world_size=1, compact_at=None, max_memory=None):
+def journalled(
+    directory, rank=0, world_size=1, compact_at=None, max_memory=None, checkpoint=None, files=LOCAL
+):
     """What a worker holds when it begins to serve. Leaving adds nothing to the log."""
-    shard = Shard(StepMachine(rank, world_size, place("cpu", None), max_memory))
-    journal = Journal(Folder(directory, rank, world_size, False), False, compact_at)
+    shard = _PatientShard(StepMachine(rank, world_size, place("cpu", None), max_memory))
+    journal = Journal(Folder(directory, rank, world_size, False, files), False, compact_at)
     with contextlib.closing(journal):
-        fill(shard, None, journal, lambda: False)
+        fill(shard, checkpoint, journal, lambda: False)
         yield shard
+
+
+@contextlib.contextmanager
+def fleet(directory, world_size=2, **options):
+    """The shards of all ranks."""
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(journalled(directory, rank, world_size, **options))
+            for rank in range(world_size)
+        ]
+
+
+def folder_of(directory, rank=0):
+    (folder,) = directory.glob(f"rank-{rank:03}-of-*")
+    return folder
+
+
+def put_back(source, directory, rank):
+    """Replaces one rank's folder with that of another journal."""
+    shutil.rmtree(target := folder_of(directory, rank))
+    shutil.copytree(folder_of(source, rank), target)
+
+
+def move_away(directory):
+    directory.rename(directory.with_name(f"{directory.name}-moved"))
+
+
+def cut(directory, rank, step):
+    """What a power loss may do: the newest log ends with the commit of that step."""
+    log = max(folder_of(directory, rank).glob("log-*"))
+    with File.open(log) as file:
+        end = max(
+            end
+            for (head, _), end in read_entries(file, False)
+            if head["kind"] == "log" or (head["kind"] == "committed" and head["version"][2] == step)
+        )
+    os.truncate(log, end)
 
 
 def files_of(directory):
