@@ -1,5 +1,6 @@
 """The step machine: which version a shard holds, which it has staged, and who may change that."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -208,7 +209,10 @@ class StepMachine:
         """Nothing is staged, and nothing that is still arriving can be."""
         journal, tables = self.journal, self.tables
         if journal is not None and tables and journal.wants_compaction(tables.engine.memory):
-            journal.compact(self.ownership, self.streams.open(tables, self.version, Selection()))
+            # A step that has committed must not look refused. The next one tries again.
+            with contextlib.suppress(MemoryError):
+                stream = self.streams.open(tables, self.version, Selection())
+                journal.compact(self.ownership, stream)
 
     def _record_attempt(self, event: Prepared | Completed) -> None:
         """A journal that refuses may need a snapshot first, and no commit will come to begin it."""
