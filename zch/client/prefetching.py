@@ -59,7 +59,8 @@ class Prefetches:
 
     def wait(self) -> None:
         for prefetch in self._running:
-            self._wait_for(prefetch)
+            if not prefetch.has_read.is_set():
+                self._wait_for(prefetch)
 
     def finish(self, cancel: bool) -> None:
         """Each ends by its own deadline, if not at once."""

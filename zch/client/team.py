@@ -87,7 +87,8 @@ class Team:
                 yield
             finally:
                 done.set()
-        shown[0].result()
+        if error := shown[0].error:
+            raise error
 
 
 def brief(error: BaseException) -> str:

@@ -15,17 +15,26 @@ class Turns:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._lock = threading.RLock()
+        self._thread: int | None = None
         self._holder: Deadline | None = None
 
     def take(self, call: Callable[[], T]) -> T:
         """Runs it once no other thread's call is under way."""
-        deadline = deadlines.current(self._transport.timeout)
-        deadline.wait(self._acquire, lambda: self._holder, self._cause)
+        deadline, thread = deadlines.current(self._transport.timeout), threading.get_ident()
+        if self._thread == thread:  # A signal handler, which may save.
+            return deadline.run(call)
+        # Written so that the lock is free again wherever Ctrl-C strikes.
         try:
-            self._holder = deadline
+            deadline.wait(self._acquire, lambda: self._holder, self._cause)
+            self._thread, self._holder = thread, deadline
             return deadline.run(call)
         finally:
-            self._lock.release()
+            if self._thread == thread:
+                self._thread = None
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # This thread never got it.
+                pass
 
     def _acquire(self, seconds: float) -> bool:
         return self._lock.acquire(timeout=seconds)

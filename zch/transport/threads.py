@@ -4,20 +4,34 @@ A `ThreadPoolExecutor` will not do. In its queue, calls to healthy workers wait 
 frozen one, and Python joins its threads at exit, so Ctrl-C would wait out their timeout.
 """
 
-import concurrent.futures
 import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from zch.transport.deadlines import Deadline
 
 T = TypeVar("T")
-_Inbox: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Deadline, Callable[[], Any]] | None]"
+_Inbox: TypeAlias = "queue.SimpleQueue[Task[Any] | None]"
 
 _IDLE_SECONDS = 10.0
+
+
+class Task(Generic[T]):
+    """Not a `Future`, whose lock stays held for good if Ctrl-C strikes as it is taken."""
+
+    result: T
+    error: BaseException | None = None
+
+    def __init__(self, call: Callable[[], T], deadline: Deadline) -> None:
+        self.call, self.deadline = call, deadline
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+
+    def wait(self) -> None:
+        with self.unfinished:
+            pass
 
 
 class Threads:
@@ -29,18 +43,20 @@ class Threads:
     @contextlib.contextmanager
     def running(
         self, calls: Iterable[Callable[[], T]], deadline: Deadline
-    ) -> Iterator[list[Future[T]]]:
+    ) -> Iterator[list[Task[T]]]:
         """All have ended when the block has. Ctrl-C cancels them, so that this is soon."""
-        futures: list[Future[T]] = []
+        tasks: list[Task[T]] = []
         try:
             for call in calls:
-                futures.append(self._start(call, deadline))
-            yield futures
-            for future in futures:
-                future.exception()
+                self._idle_inbox().put(task := Task(call, deadline))
+                tasks.append(task)
+            yield tasks
+            for task in tasks:
+                task.wait()
         except BaseException:
             deadline.cancel()
-            concurrent.futures.wait(futures)
+            for task in tasks:
+                task.wait()
             raise
 
     def close(self) -> None:
@@ -48,39 +64,28 @@ class Threads:
             while True:
                 self._idle.pop().put(None)
 
-    def _start(self, call: Callable[[], T], deadline: Deadline) -> Future[T]:
-        future: Future[T] = Future()
-        try:
-            inbox = self._idle.pop()
-        except IndexError:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=[inbox], name="zch-call", daemon=True).start()
-        inbox.put((future, deadline, call))
-        return future
+    def _idle_inbox(self) -> _Inbox:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        inbox: _Inbox = queue.SimpleQueue()
+        threading.Thread(target=self._serve, args=[inbox], name="zch-call", daemon=True).start()
+        return inbox
 
     def _serve(self, inbox: _Inbox) -> None:
-        while self._serve_one(inbox):
-            pass
+        while (task := self._next(inbox)) is not None:
+            try:
+                task.result = task.deadline.run(task.call)
+            except BaseException as error:
+                task.error = error
+            self._idle.append(inbox)
+            unfinished = task.unfinished
+            del task  # An idle thread must keep no rows alive.
+            unfinished.release()
 
-    def _serve_one(self, inbox: _Inbox) -> bool:
-        """A method of its own, so that an idle thread keeps no rows alive."""
-        try:
-            task = inbox.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            with contextlib.suppress(ValueError):  # Else a caller has just taken this thread.
-                self._idle.remove(inbox)
-                return False
-            return True
-        if task is None:
-            return False
-        future, deadline, call = task
-        try:
-            result = deadline.run(call)
-        except BaseException as error:
-            self._idle.append(inbox)
-            future.set_exception(error)
-            del future, task  # The error's traceback holds this frame.
-        else:
-            self._idle.append(inbox)
-            future.set_result(result)
-        return True
+    def _next(self, inbox: _Inbox) -> Task[Any] | None:
+        with contextlib.suppress(queue.Empty):
+            return inbox.get(timeout=_IDLE_SECONDS)
+        with contextlib.suppress(ValueError):
+            self._idle.remove(inbox)
+            return None
+        return inbox.get()  # A caller has just taken this thread.

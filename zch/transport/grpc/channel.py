@@ -77,12 +77,18 @@ class Channel:
 
     def redial(self) -> None:
         """Takes a new connection. Calls on the old one end as CANCELLED, and so are sent again."""
+        self._replace().close()
+
+    def abandon(self) -> None:
+        """`redial` after Ctrl-C. If that struck within gRPC, the old one may never close."""
+        threading.Thread(target=self._replace().close, name="zch-close", daemon=True).start()
+
+    def _replace(self) -> grpc.Channel:
         with self._lock:
-            if self.is_closed:
-                return
             old = self._grpc
-            self._dial()
-        old.close()
+            if not self.is_closed:
+                self._dial()
+            return old
 
     @property
     def is_closed(self) -> bool:

@@ -53,13 +53,13 @@ class GrpcTransport(Transport):
             return super().each(call, items)
         self.check_open()
         calls = [functools.partial(call, item) for item in items]
-        with self._threads.running(calls, deadlines.current(self.timeout)) as futures:
-            errors = [error for future in futures if (error := future.exception())]
-        if errors:
+        with self._threads.running(calls, deadlines.current(self.timeout)) as tasks:
+            pass
+        if errors := [task.error for task in tasks if task.error]:
             raise min(
                 errors, key=lambda e: (not isinstance(e, Moved), not isinstance(e, Unavailable))
             )
-        return [future.result() for future in futures]
+        return [task.result for task in tasks]
 
     def measure(self, header: Header, parts: Sequence[Step]) -> list[list[float]]:
         pairs = list(zip(self.workers, parts, strict=True))
@@ -87,6 +87,10 @@ class GrpcTransport(Transport):
             cause = self.held_up("another thread, which follows the store to its new workers")
             deadline.note_wait(cause, deadline.elapsed())
             raise deadline.missed() from None
+        except (KeyboardInterrupt, SystemExit):
+            for worker in self.workers if os.getpid() == self._process else ():
+                worker.channel.abandon()
+            raise
 
     def staying(self) -> contextlib.AbstractContextManager[None]:
         """Within this, `following` raises `Moved` and does not follow."""
