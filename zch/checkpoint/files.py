@@ -69,13 +69,13 @@ def _failure(path: Path, action: str, error: OSError) -> CheckpointError:
 class File:
     """The calls that a small read takes do without `naming`, which would double their cost."""
 
-    def __init__(self, path: Path, handle: Handle) -> None:
-        self.path, self._handle = path, handle
+    def __init__(self, path: Path, handle: Handle, mode: Mode = Mode.UPDATE) -> None:
+        self.path, self._handle, self._mode = path, handle, mode
 
     @classmethod
     def open(cls, path: Path, mode: Mode = Mode.READ, files: Files = LOCAL) -> Self:
         try:
-            return cls(path, files.open(path, mode))
+            return cls(path, files.open(path, mode), mode)
         except OSError as error:
             raise _failure(path, "open", error) from error
 
@@ -112,7 +112,8 @@ class File:
         try:
             self._handle.close()
         except OSError as error:
-            raise _failure(self.path, "close", error) from error
+            if self._mode is not Mode.READ:  # Only a write can have been lost.
+                raise _failure(self.path, "close", error) from error
 
     def size(self) -> int:
         with naming(self.path, "read"):

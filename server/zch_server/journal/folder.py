@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zch.checkpoint.files import File, naming
+from zch.checkpoint.files import File, naming, sync_parents
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.storage import Files, Mode
 from zch.errors import CheckpointError
@@ -53,8 +53,8 @@ class Folder:
         files, directory = self._files, self.path.parent
         with naming(directory, "keep a journal in"):
             files.make_directory(self.path)
-            for parent in (directory, directory.parent) if self._fsync else ():
-                files.sync_directory(parent)
+            if self._fsync:
+                sync_parents(self.path, files)
         if (lock := File.lock(self.path / "lock", files)) is None:
             raise CheckpointError(
                 f"another worker is using the journal {self.path}; stop it, or give this one "
@@ -125,17 +125,20 @@ class Folder:
         return File.open(self.file(LOG, number), Mode.UPDATE, self._files)
 
     def discard_log(self, number: int) -> None:
-        """It may not exist, and a failure is ignored."""
-        with contextlib.suppress(OSError):
+        """It may not exist."""
+        with naming(self.path, "delete from"):
             self._files.delete(self.file(LOG, number))
+            if self._fsync:
+                self._files.sync_directory(self.path)
 
     def read(
         self, kind: str, number: int, may_be_torn: bool = False
     ) -> Iterator[tuple[Event | Met | None, int]]:
         """Each event and where it ends; None stands for the file's own first and last entries."""
         path, last = self.file(kind, number), None
-        if not self._files.exists(path):
-            raise damaged(path, "it is missing")
+        with naming(path, "read"):
+            if not self._files.exists(path):
+                raise damaged(path, "it is missing")
         with File.open(path, Mode.READ, self._files) as file:
             for entry, end in read_entries(file, may_be_torn):
                 if last is None:

@@ -53,6 +53,7 @@ class Journal:
         self._most_backlog = compact_at or math.inf  # By default it follows the tables' size.
         self._log: Log | None = None
         self._start: _Start | None = None
+        self._unused_log: int | None = None  # One that could not be begun, and may yet be on disk.
         # The stamps of the snapshot and the earlier logs, which a restart needs besides that log.
         self._needed: dict[Path, object] = {}
         self._lost: Path | None = None  # One of those that is gone, or is no longer ours.
@@ -119,6 +120,7 @@ class Journal:
                 raise self._waiting("its log is full")
             compacting = self._compacting
             try:
+                self._discard_unused_log()
                 self.backlog += max(log.append(entry), _LEAST_ENTRY_BYTES)
             except CheckpointError as error:
                 logs.refusal(logging.ERROR, "journal", "DATA_LOSS", str(error), "")
@@ -180,10 +182,12 @@ class Journal:
         if is_ours and start and (start.version, start.state) == (now.version, now.state):
             return log.number, start
         if is_ours:
+            self._discard_unused_log()
             log.finish()
             stamps = folder.stamps([log.path])
         else:
             with contextlib.suppress(CheckpointError):
+                self._discard_unused_log()
                 log.finish()
             self._lost, stamps = self._lost or log.path, {}
         number = 1 + max([log.number, *folder.numbers(LOG), *folder.numbers(SNAPSHOT)])
@@ -196,11 +200,18 @@ class Journal:
             end = self._folder.create(LOG, number, [self.last_met] if self.last_met else [])
             log = Log(self._folder, number, end, self._fsync)
         except CheckpointError:
-            # Or a restart would take the present log for an earlier one, which is never torn.
-            self._folder.discard_log(number)
+            self._unused_log = number
+            with contextlib.suppress(CheckpointError):
+                self._discard_unused_log()
             raise
         self._close_log()
-        self._log = log
+        self._log, self._unused_log = log, None
+
+    def _discard_unused_log(self) -> None:
+        """Or a restart would take the present log for an earlier one, which is never torn."""
+        if self._unused_log is not None:
+            self._folder.discard_log(self._unused_log)
+            self._unused_log = None
 
     def _write_snapshot(
         self, number: int, ownership: Ownership, stream: Stream[Chunk], replaced_bytes: int
