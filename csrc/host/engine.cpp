@@ -11,10 +11,11 @@ alignas(64) const float kZeros[kMaxDim] = {};
 // tables each may have fewer rows than it takes to hide a cache miss.
 class Scout {
  public:
-  Scout(const Share& share, const Slot* slots, Rows* const* rows, std::size_t table, std::size_t at)
+  Scout(const Share& share, const Slot* slots, OpenTable* const* tables, std::size_t table,
+        std::size_t at)
       : starts_(share.layout.starts.data()),
         slots_(slots),
-        rows_(rows),
+        tables_(tables),
         table_(table),
         at_(at),
         end_(share.ids.size()) {}
@@ -23,7 +24,7 @@ class Scout {
     if (at_ >= end_) return;
     while (at_ >= starts_[table_ + 1]) ++table_;
     if (const Slot slot = slots_[at_++]; slot != kNoSlot) {
-      const Rows& rows = *rows_[table_];
+      const Rows& rows = tables_[table_]->rows;
       prefetch_bytes(rows.weights(slot), 4 * dim);
       prefetch_bytes(rows.state(slot), 4 * rows.state_dim());
     }
@@ -32,7 +33,7 @@ class Scout {
  private:
   const std::size_t* starts_;
   const Slot* slots_;
-  Rows* const* rows_;
+  OpenTable* const* tables_;
   std::size_t table_, at_, end_;
 };
 
@@ -121,10 +122,12 @@ void HostEngine::commit(StepPlan& plan, const StepValues& values,
 
 void HostEngine::assign(const StepPlan& plan, const StepValues& values) {
   const Layout& layout = plan.share->layout;
+  const float* state = values.state;
   for (const StepPlan::Part& part : plan.parts) {
-    const std::size_t t = part.segment;
+    const std::size_t t = part.segment, width = state ? values.state_dims[t] : 0;
     part.table->rows.copy_in(plan.slots.span(layout.starts[t], layout.starts[t + 1]),
-                             values.rows + layout.float_starts[t], values.state[t]);
+                             values.rows + layout.float_starts[t], width > 0 ? state : nullptr);
+    state += layout.rows(t) * width;
   }
 }
 
@@ -132,22 +135,18 @@ template <class GradientOf>
 void HostEngine::apply(const StepPlan& plan, const StepValues& values, std::size_t terms,
                        const GradientOf& gradient_of) {
   const Share& share = *plan.share;
-  std::vector<Rows*> stored(share.tables.size());
-  std::vector<const TableSpec*> specs(stored.size());
-  for (const StepPlan::Part& part : plan.parts) {
-    stored[part.segment] = &part.table->rows;
-    specs[part.segment] = &part.table->spec;
-  }
+  OpenTable* const* tables = plan.tables.data();
   const Slot* slots = plan.slots.data();
   const std::uint8_t* outcomes = plan.outcomes.data();
   share.layout.run(terms, [&, slots, outcomes, gradient_of](std::size_t t, std::size_t begin,
                                                             std::size_t end, std::size_t dim) {
-    const TableSpec& spec = *specs[t];
+    const TableSpec& spec = tables[t]->spec;
+    const Rows& stored = tables[t]->rows;
     const RowUpdate update(spec.rule, {values.lr[t], spec.weight_decay, spec.eps,
                                        values.momentum[t], spec.beta2, std::uint64_t(plan.step)});
-    float *const all_weights = stored[t]->weights(0), *const all_state = stored[t]->state(0);
-    const std::size_t state_dim = stored[t]->state_dim();
-    Scout scout(share, slots, stored.data(), t, begin + kRowsAhead);
+    float *const all_weights = stored.weights(0), *const all_state = stored.state(0);
+    const std::size_t state_dim = stored.state_dim();
+    Scout scout(share, slots, tables, t, begin + kRowsAhead);
     alignas(64) float scratch[kMaxDim], room[kMaxDim];
     std::size_t offset = share.layout.offset(t, begin);
     for (std::size_t i = begin; i < end; ++i, offset += dim) {

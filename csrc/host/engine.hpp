@@ -28,8 +28,10 @@ struct StepValues {
   const float* rows = nullptr;            // Summed gradients, or weights to assign.
   std::optional<Terms> sums;              // Gradients that are yet to be summed, in their place.
   const double *lr = nullptr, *momentum = nullptr;  // Of an update, per table.
-  // Of an assignment, per table: its optimizer state, or null for zeros.
-  std::vector<const float*> state;
+  // Of an assignment: the tables' optimizer state end to end, and each one's width. That is the
+  // full width, or 0 for zeros. Null stands for zeros throughout.
+  const float* state = nullptr;
+  const std::int32_t* state_dims = nullptr;
 };
 
 class HostEngine {
@@ -41,7 +43,7 @@ class HostEngine {
 
   // An ID without a row reads its initial vector, or zeros. The share outlasts the result.
   FoundRows read(Share& share, bool zero_missing) const;
-  // For a plan of `index()`. After this, its commit allocates nothing that follows the tables.
+  // For a plan of `index()`. After this, its commit cannot fail.
   void reserve(StepPlan& plan);
   // Calls `before_rows` once the index has changed, while the slots still hold their old rows.
   void commit(StepPlan& plan, const StepValues& values, std::optional<std::int64_t> watched,

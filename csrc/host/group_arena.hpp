@@ -52,6 +52,20 @@ class GroupArena {
     extents_[bucket] = fresh;
   }
 
+  // Gives each bucket an empty map of count_of(bucket) groups, which is no more than it has, and
+  // frees the rest.
+  template <class CountOf>
+  void reset(const CountOf& count_of) noexcept {
+    end_ = 1, retired_ = 0;
+    for (std::uint32_t b = 0; b < buckets_; ++b) {
+      const std::uint32_t count = count_of(b);
+      extents_[b] = {count > 0 ? end_ : 0, count};
+      end_ += count;
+    }
+    groups_.shrink(end_);
+    std::fill_n(groups_.data(), end_, Group{});
+  }
+
   std::size_t group_bytes() const { return end_ * sizeof(Group); }
 
  private:

@@ -86,6 +86,27 @@ void Pages::grow(std::size_t bytes) {
   size_ = bytes;
 }
 
+void Pages::shrink(std::size_t bytes) noexcept {
+  bytes = round_up(bytes, kArrayUnit);
+  if (bytes >= kOwnPagesFrom) bytes = round_up(bytes, kHugePage);
+  if (bytes >= size_) return;
+  if (bytes >= kOwnPagesFrom) {
+    if (munmap(data_ + bytes, size_ - bytes) == 0) size_ = bytes;
+    return;
+  }
+  char* smaller = nullptr;
+  try {
+    if (bytes > 0) smaller = allocate(bytes);
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+  std::copy_n(data_, bytes, smaller);
+  if (is_pooled(size_)) discard_pages(data_, size_);
+  release(data_, size_);
+  data_ = smaller;
+  size_ = bytes;
+}
+
 std::unique_ptr<Pages> take_buffer(std::size_t bytes) {
   {
     std::lock_guard lock(cache->mutex);
@@ -103,11 +124,15 @@ std::unique_ptr<Pages> take_buffer(std::size_t bytes) {
   return buffer;
 }
 
-void return_buffer(std::unique_ptr<Pages> buffer) {
+void return_buffer(std::unique_ptr<Pages> buffer) noexcept {
   if (buffer->size() > kCachedBytes / 2) return;
   std::lock_guard lock(cache->mutex);
-  cache->bytes += buffer->size();
-  cache->buffers.push_back(std::move(buffer));
+  try {
+    cache->buffers.push_back(std::move(buffer));
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+  cache->bytes += cache->buffers.back()->size();
   while (cache->bytes > kCachedBytes) {
     cache->bytes -= cache->buffers.front()->size();
     cache->buffers.erase(cache->buffers.begin());

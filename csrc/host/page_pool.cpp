@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -131,8 +132,13 @@ char* pool_allocate(std::size_t bytes) {
   Address start = pool->runs.take(bytes);
   if (start == 0) {
     const auto region = reinterpret_cast<Address>(map_huge_pages(kRegion));
+    try {
+      pool->runs.add({region, region + kRegion});
+    } catch (const std::bad_alloc&) {
+      munmap(reinterpret_cast<void*>(region), kRegion);
+      throw;
+    }
     ASAN_POISON_MEMORY_REGION(reinterpret_cast<char*>(region), kRegion);
-    pool->runs.add({region, region + kRegion});
     start = pool->runs.take(bytes);
   }
   ASAN_UNPOISON_MEMORY_REGION(reinterpret_cast<char*>(start), bytes);
@@ -152,7 +158,15 @@ void pool_free(char* start, std::size_t bytes) noexcept {
     if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
   } catch (const std::bad_alloc&) {
     // With no memory to list the run, it stays out of use.
+    discard_pages(start, bytes);
   }
+}
+
+void discard_pages(char* start, std::size_t bytes) noexcept {
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<Address>(start);
+  const Address first = round_up(address, page), last = (address + bytes) / page * page;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
 }
 
 }  // namespace zch

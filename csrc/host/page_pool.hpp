@@ -28,5 +28,8 @@ char* map_huge_pages(std::size_t bytes);
 char* pool_allocate(std::size_t bytes);
 // Each huge page that is then wholly free goes back to the system.
 void pool_free(char* start, std::size_t bytes) noexcept;
+// Gives the system the small pages that lie wholly within an array that is about to be freed. That
+// splits their huge pages, so it is not for a hole that the next growing array will fill.
+void discard_pages(char* start, std::size_t bytes) noexcept;
 
 }  // namespace zch

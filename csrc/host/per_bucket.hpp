@@ -13,9 +13,16 @@ class PerBucket {
  public:
   explicit PerBucket(std::uint32_t buckets) : buckets_(buckets) {}
 
+  std::uint32_t buckets() const { return buckets_; }
   std::span<const T> values() const { return values_; }
   // Without what the values themselves own.
   std::size_t bytes() const { return places_.size() * sizeof(Place) + values_.size() * sizeof(T); }
+  std::size_t bytes_for(std::size_t values) const {
+    return values == 0 ? 0 : buckets_ * sizeof(Place) + values * sizeof(T);
+  }
+
+  std::span<T> values() { return values_; }
+  void clear() { *this = PerBucket(buckets_); }
 
   // Null if the bucket has none.
   const T* find(std::uint32_t bucket) const {

@@ -35,9 +35,14 @@ struct Plan {
   std::vector<Newcomer> newcomers;
   std::size_t slot_end = 0;  // Rows needed after the step, at most.
   std::size_t pending_slot_end = 0;
-  std::size_t clock_bytes = 0;  // What the records of today need, as the clock leaves the step.
-  std::optional<Id> overflow;   // If forced: an ID that does not fit.
+  std::size_t clock_bytes = 0;     // What the records of today need, as the clock leaves the step.
+  std::size_t eviction_bytes = 0;  // What they need, as a bucket is crowded for the first time.
+  std::optional<Id> overflow;      // If forced: an ID that does not fit.
   std::uint64_t generation;
+
+  // Room for the commit to work in, which `reserve` takes.
+  std::vector<std::uint32_t> totals;  // For LFU: each ID's count after the step.
+  std::vector<Record> waiting;        // One bucket's newcomers that get no row.
 
  private:
   void sort_by_bucket(std::span<const Id> ids, const RecordSet& records);

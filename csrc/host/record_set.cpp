@@ -25,6 +25,11 @@ std::uint32_t groups_for(std::size_t records, std::uint32_t bucket) {
   return static_cast<std::uint32_t>(groups);
 }
 
+std::size_t slot_bytes(std::size_t slots, bool with_clocks) {
+  return resident_bytes(slots * sizeof(Id)) + resident_bytes(slots * sizeof(Usage)) +
+         (with_clocks ? resident_bytes(slots * sizeof(std::int64_t)) : 0);
+}
+
 }  // namespace
 
 RecordSet::RecordSet(std::uint32_t first_bucket, std::uint32_t buckets,
@@ -58,8 +63,7 @@ void RecordSet::open() {
 }
 
 std::size_t RecordSet::bytes() const {
-  const std::size_t clock = has_clocks_ ? sizeof(std::int64_t) : 0;
-  return slot_end_ * (sizeof(Id) + sizeof(Usage) + clock) + arena_.group_bytes() +
+  return slot_bytes(slot_end_, has_clocks_) + resident_bytes(arena_.group_bytes()) +
          (arena_.is_open() ? opening_bytes() : 0) + lowest_free_.size() * sizeof(Slot);
 }
 
@@ -75,9 +79,11 @@ std::size_t RecordSet::growth_bound(std::size_t records) const {
   // Until the buckets have a few records each, a record may bring its bucket's first group.
   const std::size_t first_groups =
       size_ < 4 * buckets_ ? std::min<std::size_t>(records, buckets_) : 0;
-  const std::size_t slots = records * (sizeof(Id) + sizeof(Usage) + sizeof(std::int64_t));
-  return slots + steady + jumps + first_groups * sizeof(Group) +
-         (arena_.is_open() ? 0 : opening_bytes() + sizeof(Group));
+  const bool is_open = arena_.is_open();
+  const std::size_t groups = steady + jumps + (first_groups + !is_open) * sizeof(Group);
+  return slot_bytes(slot_end_ + records, true) - slot_bytes(slot_end_, true) +
+         resident_bytes(arena_.group_bytes() + groups) - resident_bytes(arena_.group_bytes()) +
+         (is_open ? 0 : opening_bytes());
 }
 
 void RecordSet::keep_clocks() {
@@ -155,7 +161,7 @@ void RecordSet::find_blocks(std::span<const Id> ids, const Finish& finish) const
       vectorized([&] { finish(at, size, slots, buckets); });
     }
   };
-  parallel_for(ids.size(), kIdsPerTask, std::cref(task));  // A copy would go to the heap.
+  parallel_for(ids.size(), kIdsPerTask, task);
 }
 
 void RecordSet::find(std::span<const Id> ids, Slot* out) const {
@@ -253,20 +259,78 @@ void RecordSet::erase(std::uint32_t bucket, Slot slot) {
   }
 }
 
+bool RecordSet::compact() noexcept {
+  if (free_slots() == 0) return false;
+  given_back_ += free_slots();
+  const bool shrinks_maps = 3 * given_back_ > size_;
+  for_moves([&](Slot from, Slot to) {
+    const Id id = ids_[to] = ids_[from];
+    // A slot past the end must be zeros, as an insert adds to its count.
+    usage_[to] = usage_[from], usage_[from] = {};
+    if (has_clocks_) clock_leads_[to] = std::exchange(clock_leads_[from], 0);
+    if (shrinks_maps) return;
+    IdMap map = arena_.map(local_bucket(id));
+    map.erase(hash_of(id), from), map.insert(hash_of(id), to);
+  });
+  slot_end_ = size_, free_list_ = kNoSlot;
+  ids_.shrink(size_), usage_.shrink(size_), clock_leads_.shrink(size_);
+  if (shrinks_maps) shrink_maps();
+  return shrinks_maps;
+}
+
+// In place, from the records, which fill the first slots.
+void RecordSet::shrink_maps() noexcept {
+  constexpr std::size_t kAhead = 16;
+  given_back_ = 0;
+  arena_.reset(
+      [&](std::uint32_t b) { return size(b) > 0 ? groups_for(size(b), first_bucket_ + b) : 0; });
+  for (std::size_t slot = 0; slot < size_; ++slot) {
+    if (slot + kAhead < size_)
+      prefetch_home(local_bucket(ids_[slot + kAhead]), ids_[slot + kAhead]);
+    arena_.map(local_bucket(ids_[slot])).insert(hash_of(ids_[slot]), slot);
+  }
+}
+
 void RecordSet::check_range(std::uint32_t first, std::uint32_t last) const {
   if (first > last || last > buckets_) throw std::invalid_argument("not this shard's buckets");
 }
 
-// One pass along the slots, which is many times faster than to visit them by bucket.
-std::vector<Slot> RecordSet::touched_after(std::span<const std::int64_t> steps) const {
+// Calls visit(bucket, slot), in no fixed order.
+template <class Visit>
+void RecordSet::for_touched_after(std::span<const std::int64_t> steps, const Visit& visit) const {
   if (steps.size() != buckets_) throw std::invalid_argument("there must be a step per bucket");
+  // A pass along all slots is about so many times faster, per record, than a visit by bucket.
+  constexpr std::size_t kPassSpeedup = 8;
+  std::size_t candidates = 0;
+  for (std::uint32_t b = 0; b < buckets_; ++b) candidates += steps[b] == kNoStep ? 0 : size(b);
+  if (candidates * kPassSpeedup < slot_end_) {
+    for (std::uint32_t b = 0; b < buckets_; ++b) {
+      if (steps[b] == kNoStep) continue;
+      scan(b, [&](Slot slot, const Record& record) {
+        if (record.last_step > steps[b]) visit(b, slot);
+      });
+    }
+    return;
+  }
   const std::int64_t earliest = std::ranges::min(steps);
-  std::vector<std::vector<std::pair<Id, Slot>>> by_bucket(buckets_);
   for (std::size_t slot = 0; slot < slot_end_; ++slot) {
     if (usage_[slot].last_step <= earliest || usage_[slot].count == 0) continue;
     const std::uint32_t bucket = local_bucket(ids_[slot]);
-    if (usage_[slot].last_step > steps[bucket]) by_bucket[bucket].emplace_back(ids_[slot], slot);
+    if (usage_[slot].last_step > steps[bucket]) visit(bucket, slot);
   }
+}
+
+void RecordSet::count_touched_after(std::span<const std::int64_t> steps,
+                                    std::int64_t* counts) const {
+  std::fill_n(counts, buckets_, 0);
+  for_touched_after(steps, [&](std::uint32_t bucket, Slot) { ++counts[bucket]; });
+}
+
+std::vector<Slot> RecordSet::touched_after(std::span<const std::int64_t> steps) const {
+  std::vector<std::vector<std::pair<Id, Slot>>> by_bucket(buckets_);
+  for_touched_after(steps, [&](std::uint32_t bucket, Slot slot) {
+    by_bucket[bucket].emplace_back(ids_[slot], slot);
+  });
   std::vector<Slot> slots;
   for (auto& entries : by_bucket) {
     std::ranges::sort(entries);

@@ -32,6 +32,9 @@ struct Usage {
 
 class RecordSet {
  public:
+  // As a bucket's entry in `steps` below, it asks for none of its records.
+  static constexpr std::int64_t kNoStep = INT64_MAX;
+
   // With `slots_per_bucket`, each bucket has that many consecutive slots and fills the lowest
   // free one. With 0, all buckets share one dense array that grows.
   RecordSet(std::uint32_t first_bucket, std::uint32_t buckets, std::size_t slots_per_bucket);
@@ -52,6 +55,8 @@ class RecordSet {
   std::size_t slot_end() const { return slot_end_; }
   // The same, at most, after `inserts` more records.
   std::size_t slot_end_after(std::size_t inserts) const;
+  // Those below slot_end() that `compact` would give back.
+  std::size_t free_slots() const { return slots_per_bucket_ > 0 ? 0 : slot_end_ - size_; }
   // Apart from the object itself, which is all that a set has until its first reservation.
   std::size_t bytes() const;
   // An upper estimate of what so many more records add to bytes().
@@ -65,7 +70,9 @@ class RecordSet {
   // Until this call, every record's last clock is its last step, and takes no memory.
   void keep_clocks();
   // What that call would add to bytes().
-  std::size_t clock_bytes() const { return has_clocks_ ? 0 : slot_end_ * sizeof(std::int64_t); }
+  std::size_t clock_bytes() const {
+    return has_clocks_ ? 0 : resident_bytes(slot_end_ * sizeof(std::int64_t));
+  }
 
   // Returns the new count. A clock other than the step needs keep_clocks().
   std::uint32_t touch(Slot slot, std::int64_t step, std::int64_t clock, std::uint32_t count) {
@@ -94,7 +101,23 @@ class RecordSet {
     if (size_ > 0) prefetch_line(&arena_.map(bucket).home(hash_of(id)));
   }
 
-  // Calls visit(slot, record) for a bucket's records, in no fixed order.
+  // Calls move(from, to) for each record that `compact` will move. Each `to` is a free slot, so
+  // rows can be copied first, and nothing is lost if that stops halfway.
+  template <class Move>
+  void for_moves(const Move& move) const {
+    Slot from = size_;
+    for (Slot to = free_list_, next; to != kNoSlot; to = next) {
+      next = ids_[to];
+      if (std::size_t(to) >= size_) continue;
+      while (usage_[from].count == 0) ++from;
+      move(from++, to);
+    }
+  }
+  // Moves the last records into the free slots, and gives back the memory past them. Once enough
+  // have left to pay for it, the maps shrink too. Returns whether they did.
+  bool compact() noexcept;
+
+  // Calls visit(slot, record) for a bucket's records, in no fixed order. It may erase that record.
   template <class Visit>
   void scan(std::uint32_t bucket, const Visit& visit) const {
     if (size_ == 0) return;
@@ -127,6 +150,8 @@ class RecordSet {
   std::vector<Slot> sorted_slots(std::uint32_t first, std::uint32_t last) const;
   // The same order, of the records last touched after their bucket's entry in `steps`.
   std::vector<Slot> touched_after(std::span<const std::int64_t> steps) const;
+  // Writes how many of those each bucket has.
+  void count_touched_after(std::span<const std::int64_t> steps, std::int64_t* counts) const;
   void check_range(std::uint32_t first, std::uint32_t last) const;
 
  private:
@@ -137,7 +162,10 @@ class RecordSet {
   std::size_t opening_bytes() const;
   void open();
   void rebuild(std::uint32_t bucket, std::size_t records);
+  void shrink_maps() noexcept;
   Slot take_slot(std::uint32_t bucket);
+  template <class Visit>
+  void for_touched_after(std::span<const std::int64_t> steps, const Visit& visit) const;
   template <bool kVector>
   void find_block(const Id* ids, std::size_t size, Slot* slots, std::uint32_t* buckets) const;
   // Calls finish(offset, size, slots, buckets) for each block of IDs.
@@ -155,6 +183,7 @@ class RecordSet {
   PageArray<std::int64_t> clock_leads_;  // Last clock less last step, so untouched zeros are right.
   PageArray<std::uint32_t> sizes_;       // Per bucket.
   std::size_t slots_per_bucket_;
+  std::size_t given_back_ = 0;     // Slots, since the maps last shrank.
   Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.
   std::vector<Slot> lowest_free_;  // Per-bucket layout: no slot below is free.
 };

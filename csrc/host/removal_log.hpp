@@ -31,8 +31,14 @@ class RemovalLog {
       entries.push_back({id, step});
       capacity_ += entries.capacity() - capacity;
     } catch (const std::bad_alloc&) {
-      all_forgotten_ = step;  // A commit must not fail.
+      forget(step);  // A commit must not fail.
     }
+  }
+
+  // Frees the log. `step` is at least that of its last entry.
+  void forget(std::int64_t step) noexcept {
+    buckets_.clear();
+    capacity_ = 0, all_forgotten_ = step;
   }
 
   // Whether `since` would list all that left the bucket after `step`.

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "common/rounding.hpp"
+#include "host/page_pool.hpp"
 #include "host/reduce.hpp"
 #include "host/threads.hpp"
 
@@ -21,17 +22,37 @@ std::size_t words_for(std::size_t dim, RowFormat format) {
 
 }  // namespace
 
-Rows::Rows(std::size_t dim, std::size_t state_dim, RowFormat format)
+Rows::Rows(std::size_t dim, std::size_t state_dim, RowFormat format, std::size_t page_rows)
     : dim_(dim),
       words_(words_for(dim, format)),
       state_dim_(format == RowFormat::kTraining ? state_dim : 0),
+      page_rows_(page_rows),
       format_(format) {}
+
+std::size_t Rows::bytes_for(std::size_t slots) const {
+  if (page_rows_ > 0) return round_up(slots, page_rows_) * bytes_per_slot();
+  return resident_bytes(4 * slots * words_) + resident_bytes(4 * slots * state_dim_);
+}
 
 void Rows::reserve(std::size_t slots) {
   if (slots <= slots_) return;
   weights_.reserve(slots * words_);
   state_.reserve(slots * state_dim_);
   slots_ = slots;
+}
+
+void Rows::shrink(std::size_t slots) noexcept {
+  slots_ = std::min(slots_, slots);
+  weights_.shrink(slots_ * words_);
+  state_.shrink(slots_ * state_dim_);
+}
+
+void Rows::move(std::span<const Slot> from, std::span<const Slot> to) {
+  check_slots(from), check_slots(to);
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    std::memcpy(weights(to[i]), weights(from[i]), 4 * words_);  // They may be packed.
+    std::copy_n(state(from[i]), state_dim_, state(to[i]));
+  }
 }
 
 void Rows::check_slots(std::span<const Slot> slots) const {

@@ -14,14 +14,19 @@ enum class RowFormat { kTraining, kFloat32, kFloat16, kBfloat16, kInt8 };
 
 class Rows {
  public:
-  Rows(std::size_t dim, std::size_t state_dim, RowFormat format);
+  // With `page_rows`, the engine keeps the rows elsewhere, in pages of so many, and these count
+  // them.
+  Rows(std::size_t dim, std::size_t state_dim, RowFormat format, std::size_t page_rows = 0);
 
   std::size_t dim() const { return dim_; }
   std::size_t state_dim() const { return state_dim_; }
   // Weights fill whole 32-bit words, and those in int8 end on their scale.
   std::size_t bytes_per_slot() const { return 4 * (words_ + state_dim_); }
+  // What so many slots take.
+  std::size_t bytes_for(std::size_t slots) const;
 
   void reserve(std::size_t slots);
+  void shrink(std::size_t slots) noexcept;
 
   // The slot is reserved. Unless they are packed, the weights are plain floats.
   float* weights(Slot slot) const { return weights_.data() + slot * words_; }
@@ -29,15 +34,17 @@ class Rows {
   void unpack(Slot slot, float* out) const;
 
   // A null `state` is left out by `copy_out`, and stands for zeros in `copy_in`.
-  // Both throw std::invalid_argument on a slot that is not reserved.
+  // All three throw std::invalid_argument on a slot that is not reserved.
   void copy_out(std::span<const Slot> slots, float* weights, float* state) const;
   void copy_in(std::span<const Slot> slots, const float* weights, const float* state);
+  // No slot is in both.
+  void move(std::span<const Slot> from, std::span<const Slot> to);
 
  private:
   void pack(Slot slot, const float* row);
   void check_slots(std::span<const Slot> slots) const;
 
-  std::size_t dim_, words_, state_dim_;
+  std::size_t dim_, words_, state_dim_, page_rows_;
   RowFormat format_;
   PageArray<float> weights_, state_;
   std::size_t slots_ = 0;

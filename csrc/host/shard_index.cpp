@@ -12,10 +12,18 @@ namespace {
 constexpr std::size_t kIdsPerTask = 4096;
 // What a table takes beside its OpenTable: its entries in the shard's containers.
 constexpr std::size_t kTableEntryBytes = 96;
+// Below this, a table's free slots are not worth a call from Python.
+constexpr std::size_t kLeastFreeBytes = 64 << 10;
 
 std::uint64_t new_stamp() {
   static std::atomic<std::uint64_t> last{0};
   return ++last;
+}
+
+void check_positions(const Share& share, std::span<const std::int32_t> positions) {
+  if (!std::ranges::is_sorted(positions) || !all_within(positions, 0, share.ids.size())) {
+    throw std::invalid_argument("the positions are out of order or out of range");
+  }
 }
 
 // Threads take whole tables. If one has most of the IDs, it is better left to share its own work.
@@ -34,24 +42,41 @@ void for_parts(StepPlan& plan, const Work& work) {
 }  // namespace
 
 OpenTable::OpenTable(const TableSpec& declared, std::uint32_t first_bucket, std::uint32_t buckets,
-                     RowFormat format)
+                     RowFormat format, std::size_t page_rows)
     : spec(declared),
-      rows(spec.dim, spec.state_dim(), format),
+      rows(spec.dim, spec.state_dim(), format, page_rows),
       index(first_bucket, buckets, spec.policy) {}
 
 Footprint OpenTable::footprint() const {
   const std::size_t own = sizeof(OpenTable) - sizeof(TableIndex) + kTableEntryBytes;
-  return {own + index.bytes(), index.live().slot_end() * rows.bytes_per_slot()};
+  return {own + index.bytes(), rows.bytes_for(index.live().slot_end())};
 }
 
 Footprint OpenTable::growth(std::size_t live, std::size_t pending) const {
-  return {index.growth_bound(live, pending), live * rows.bytes_per_slot()};
+  if (live + pending == 0) return {};
+  const std::size_t end = index.live().slot_end();
+  return {index.growth_bound(live, pending), rows.bytes_for(end + live) - rows.bytes_for(end)};
 }
 
-ShardIndex::ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format)
+bool OpenTable::has_free_slots() const {
+  return index.live().free_slots() + index.pending().free_slots() > 0;
+}
+
+// A compaction takes time in proportion to the table, so it waits until a quarter has left.
+bool OpenTable::is_sparse() const {
+  const auto is_sparse = [](const RecordSet& records, std::size_t row_bytes) {
+    const std::size_t free = records.free_slots();
+    return 4 * free > records.slot_end() && free * (sizeof(Record) + row_bytes) >= kLeastFreeBytes;
+  };
+  return is_sparse(index.live(), rows.bytes_per_slot()) || is_sparse(index.pending(), 0);
+}
+
+ShardIndex::ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
+                       std::size_t page_rows)
     : first_bucket_(first_bucket),
       buckets_(buckets),
       format_(format),
+      page_rows_(page_rows),
       schema_(std::make_shared<Schema>(std::span<const TableSpec>())),
       stamp_(new_stamp()) {}
 
@@ -91,9 +116,7 @@ std::vector<OpenTable*> ShardIndex::find(Share& share) const {
 
 Buffer<float> ShardIndex::initial_vectors(const Share& share,
                                           std::span<const std::int32_t> positions) const {
-  if (!std::ranges::is_sorted(positions) || !all_within(positions, 0, share.ids.size())) {
-    throw std::invalid_argument("the positions are out of order or out of range");
-  }
+  check_positions(share, positions);
   Layout layout;
   std::vector<const Initializer*> initializers;
   for (std::size_t t = 0; t < share.tables.size(); ++t) {
@@ -112,14 +135,31 @@ Buffer<float> ShardIndex::initial_vectors(const Share& share,
   return vectors;
 }
 
+void ShardIndex::fill_initial(const Share& share, std::span<const std::int32_t> positions,
+                              std::span<float> out) const {
+  check_positions(share, positions);
+  if (positions.empty()) return;
+  const std::size_t dim = out.size() / positions.size();
+  for_rows(positions.size(), 2 * dim, [&](std::size_t i, std::size_t last) {
+    const std::size_t from = positions[i], to = positions[last - 1] + 1;
+    for_segments(share.layout.starts, from, to, [&](std::size_t t, std::size_t, std::size_t end) {
+      const TableSpec& spec = spec_of(share.tables[t]);
+      if (std::size_t(spec.dim) != dim) throw std::invalid_argument("a table has another dim");
+      for (; i < last && std::size_t(positions[i]) < end; ++i) {
+        spec.initializer.fill(share.ids[positions[i]], &out[i * dim], dim);
+      }
+    });
+  });
+}
+
 StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step,
                           std::int64_t clock) const {
   StepPlan plan;
   plan.share = &share, plan.kind = kind, plan.step = step, plan.clock = clock, plan.stamp = stamp_;
-  const std::vector<OpenTable*> tables = resolve(share);
-  plan.parts.reserve(tables.size());
-  for (std::size_t t = 0; t < tables.size(); ++t) {
-    OpenTable* table = tables[t];
+  plan.tables = resolve(share);
+  plan.parts.reserve(plan.tables.size());
+  for (std::size_t t = 0; t < plan.tables.size(); ++t) {
+    OpenTable*& table = plan.tables[t];
     if (share.layout.rows(t) == 0 || (!table && kind == StepKind::kRemove)) continue;
     if (!table) {
       table = plan.opened.emplace_back(new_table(share.tables[t])).get();
@@ -138,7 +178,7 @@ StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step,
   for (const auto& [table, t, planned, _] : plan.parts) {
     plan.growth += table->growth(planned.slot_end - table->index.live().slot_end(),
                                  planned.pending_slot_end - table->index.pending().slot_end());
-    plan.growth.index += planned.clock_bytes;
+    plan.growth.index += planned.clock_bytes + planned.eviction_bytes;
     if (planned.slot_end > INT32_MAX) plan.too_large = t;
     if (planned.overflow) {
       const auto ids = share.ids_of(t);
@@ -153,7 +193,11 @@ void ShardIndex::reserve(StepPlan& plan) {
   for (; !plan.opened.empty(); plan.opened.pop_back()) adopt(std::move(plan.opened.back()));
   plan.slots = Buffer<Slot>(plan.share->ids.size());
   plan.outcomes = Buffer<std::uint8_t>(plan.share->ids.size());
+  // Any table may expire records.
+  plan.changed.reserve(next_expiry_ <= plan.clock ? plan.parts.size() + tables_.size()
+                                                  : plan.parts.size());
   if (plan.kind == StepKind::kRemove) return;
+  if (plan.kind == StepKind::kAssign) plan.ones.assign(plan.share->ids.size(), 1);
   for_parts(plan, [](StepPlan::Part& part) { part.table->index.reserve(part.plan); });
 }
 
@@ -163,9 +207,11 @@ void ShardIndex::commit(StepPlan& plan, const std::uint32_t* counts,
   if (plan.stamp != stamp_ || !plan.opened.empty() || plan.slots.size() != share.ids.size()) {
     throw std::logic_error("the plan is out of date, or was not reserved");
   }
+  if (plan.kind == StepKind::kAssign) counts = plan.ones.data();
+  if (plan.kind == StepKind::kUpdate && !counts && !plan.parts.empty()) {
+    throw std::invalid_argument("the counts are missing");
+  }
   stamp_ = new_stamp();
-  const bool needs_ones = !counts && plan.kind != StepKind::kRemove;
-  const std::vector<std::uint32_t> ones(needs_ones ? share.ids.size() : 0, 1);
   for_parts(plan, [&](StepPlan::Part& part) {
     TableIndex& index = part.table->index;
     index.watch(watched);
@@ -175,8 +221,7 @@ void ShardIndex::commit(StepPlan& plan, const std::uint32_t* counts,
     }
     const std::size_t first = share.layout.starts[part.segment];
     const std::int64_t rejected = index.rejected();
-    index.commit(part.plan, (counts ? counts : ones.data()) + first, &plan.slots[first],
-                 &plan.outcomes[first]);
+    index.commit(part.plan, counts + first, &plan.slots[first], &plan.outcomes[first]);
     part.rejected = index.rejected() - rejected;
   });
   for (const StepPlan::Part& part : plan.parts) {
@@ -212,8 +257,21 @@ void ShardIndex::recount(OpenTable& table) {
   count(table);
 }
 
+std::vector<std::int32_t> ShardIndex::compactable(bool all) {
+  std::vector<std::int32_t> ordinals;
+  for (const auto& table : tables_) {
+    if (all ? table->has_free_slots() : table->is_sparse()) ordinals.push_back(table->ordinal);
+  }
+  wants_compaction_ = false;
+  return ordinals;
+}
+
+void ShardIndex::shed(std::int64_t step) {
+  for (const auto& table : tables_) table->index.shed(step), count(*table);
+}
+
 std::unique_ptr<OpenTable> ShardIndex::new_table(TableNumber number) const {
-  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_);
+  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_, page_rows_);
 }
 
 void ShardIndex::adopt(std::unique_ptr<OpenTable> table) {
@@ -229,6 +287,7 @@ void ShardIndex::adopt(std::unique_ptr<OpenTable> table) {
 void ShardIndex::count(OpenTable& table) {
   const Footprint before = std::exchange(table.counted, table.footprint());
   footprint_ += {table.counted.index - before.index, table.counted.rows - before.rows};
+  wants_compaction_ |= table.is_sparse();
   next_expiry_ = std::min(next_expiry_, expiries_[table.ordinal] = table.index.next_expiry());
 }
 

@@ -24,12 +24,15 @@ struct Footprint {
 // A table that has been written to.
 struct OpenTable {
   OpenTable(const TableSpec& spec, std::uint32_t first_bucket, std::uint32_t buckets,
-            RowFormat format);
+            RowFormat format, std::size_t page_rows);
 
-  // Freed slots count, as they are kept for new IDs.
+  // Freed slots count, as they are kept for new IDs until the index is compacted.
   Footprint footprint() const;
   // What so many more records add to that, at most.
   Footprint growth(std::size_t live, std::size_t pending) const;
+  bool has_free_slots() const;
+  // Whether so many slots are free that a compaction is worth its time.
+  bool is_sparse() const;
 
   const TableSpec spec;
   std::int32_t ordinal = -1;     // Its place among the shard's open tables.
@@ -55,11 +58,14 @@ struct StepPlan {
   StepKind kind;
   std::int64_t step, clock;
   std::uint64_t stamp;
+  std::vector<OpenTable*> tables;                  // By segment. One without IDs may be null.
   std::vector<Part> parts;                         // Of the tables that have IDs.
   std::vector<std::unique_ptr<OpenTable>> opened;  // They join the shard in `reserve`.
   Footprint growth;
   std::optional<std::size_t> overflow;   // The position of an ID that an assignment cannot fit.
   std::optional<std::size_t> too_large;  // A table that would have more slots than there can be.
+
+  std::vector<std::uint32_t> ones;  // The counts of an assignment.
 
   // What the commit gives: per ID, its slot or kNoSlot, and its Outcome.
   Buffer<Slot> slots;
@@ -69,7 +75,9 @@ struct StepPlan {
 
 class ShardIndex {
  public:
-  ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format);
+  // `page_rows` is as for Rows.
+  ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
+             std::size_t page_rows = 0);
   ShardIndex(const ShardIndex&) = delete;
 
   // A later schema has all tables of the earlier one.
@@ -88,16 +96,27 @@ class ShardIndex {
   std::vector<OpenTable*> find(Share& share) const;
   // Writes the initial vectors of the share's IDs at `positions`, which ascend, end to end.
   Buffer<float> initial_vectors(const Share& share, std::span<const std::int32_t> positions) const;
+  // The same, for positions in tables of one dim. It needs no memory.
+  void fill_initial(const Share& share, std::span<const std::int32_t> positions,
+                    std::span<float> out) const;
 
   // The share's IDs are distinct, and it outlasts the plan. Neither call changes a record.
   StepPlan plan(const Share& share, StepKind kind, std::int64_t step, std::int64_t clock) const;
   void reserve(StepPlan& plan);
-  // Null `counts` stand for ones. Records last touched by step `watched` are listed as they change.
+  // It cannot fail. Only an update has `counts`. Records last touched by step `watched` are listed
+  // as they change.
   void commit(StepPlan& plan, const std::uint32_t* counts, std::optional<std::int64_t> watched);
 
   // For loading. `recount` must follow each change that is made to the table's index directly.
   OpenTable& open(TableNumber number);
   void recount(OpenTable& table);
+
+  // Whether a table may have become sparse since `compactable` last ran.
+  bool wants_compaction() const { return wants_compaction_; }
+  // The ordinals of the sparse tables, or with `all` of those that have any free slot.
+  std::vector<std::int32_t> compactable(bool all);
+  // TableIndex::shed, for all tables.
+  void shed(std::int64_t step);
 
  private:
   std::unique_ptr<OpenTable> new_table(TableNumber number) const;
@@ -107,6 +126,8 @@ class ShardIndex {
 
   std::uint32_t first_bucket_, buckets_;
   RowFormat format_;
+  std::size_t page_rows_;
+  bool wants_compaction_ = false;
   std::shared_ptr<const Schema> schema_;
   std::vector<std::unique_ptr<OpenTable>> tables_;  // By ordinal.
   std::unordered_map<TableNumber, OpenTable*> by_number_;

@@ -1,6 +1,7 @@
 #include "host/table_index.hpp"
 
 #include <algorithm>
+#include <new>
 #include <stdexcept>
 #include <utility>
 
@@ -16,27 +17,38 @@ constexpr std::size_t kIdsPerTask = 8192;
 }  // namespace
 
 std::size_t TableIndex::Aging::bytes() const {
-  return records.bytes() + clocks.bytes() + by_age.bytes() +
-         displaced.capacity() * sizeof(Displaced);
+  return records.bytes() + clocks.bytes() + displaced.capacity() * sizeof(Displaced);
+}
+
+// Before the set's first insert, as any later step may expire records without naming the table.
+void TableIndex::reserve_expiry(Aging& set) {
+  if (!policy_.ttl) return;
+  set.clocks.reserve(set.records.buckets());
+  counters();
 }
 
 // Every insert needs this, or its record may never expire. A touch does not, as it raises a clock.
 void TableIndex::note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock) {
   if (!policy_.ttl) return;
-  set.clocks.reserve(set.records.buckets());
   if (set.records.size() == 0) set.clocks.clear();  // Removals leave the bounds as they were.
   set.clocks.lower(bucket, clock);
 }
 
 void TableIndex::displace(Aging& set, Slot slot) {
-  if (watched_ < 0) return;
-  if (const Record record = set.records[slot]; record.last_step <= watched_) {
-    set.displaced.push_back({record, slot});
+  if (watched_ < 0 || set.lost_displaced) return;
+  const Record record = set.records[slot];
+  try {
+    if (record.last_step <= watched_) set.displaced.push_back({record, slot});
+  } catch (const std::bad_alloc&) {
+    set.lost_displaced = true;
   }
 }
 
 std::vector<Displaced> TableIndex::take_displaced(bool pending) {
-  return std::exchange((pending ? pending_ : live_).displaced, {});
+  Aging& set = pending ? pending_ : live_;
+  std::vector<Displaced> displaced = std::exchange(set.displaced, {});
+  if (std::exchange(set.lost_displaced, false)) throw std::bad_alloc();
+  return displaced;
 }
 
 void TableIndex::note_removal(std::uint32_t bucket, Id id, std::int64_t step) {
@@ -56,9 +68,13 @@ std::vector<Id> TableIndex::removed_since(std::uint32_t first, std::uint32_t las
   live().check_range(first, last);
   std::vector<Id> ids;
   for (std::uint32_t bucket = first; bucket < last; ++bucket) {
+    if (!removals_.reaches(bucket, step)) continue;
+    const std::size_t start = ids.size();
     removals_.since(bucket, step, [&](Id id) {
       if (live().find(id) == kNoSlot && pending().find(id) == kNoSlot) ids.push_back(id);
     });
+    std::sort(ids.begin() + start, ids.end());
+    ids.erase(std::unique(ids.begin() + start, ids.end()), ids.end());
   }
   return ids;
 }
@@ -67,14 +83,22 @@ std::vector<Id> TableIndex::removed_since(std::uint32_t first, std::uint32_t las
 // is also the oldest by clock.
 std::int64_t TableIndex::expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
                                        std::int64_t cutoff) {
-  for (Slot slot; set.records.size(bucket) > 0 && (slot = set.oldest(bucket, step)) != kNoSlot;) {
-    if (set.records[slot].last_clock >= cutoff) return set.records[slot].last_clock;
-    if (&set == &live_) ++counters()[bucket][kExpired];
+  const auto drop_expired = [&](Slot slot) {
+    if (&set == &live_) ++counters_[bucket][kExpired];
     drop(set, bucket, slot, step);
+  };
+  while (set.records.size(bucket) > 0) {
+    const Slot slot = set.by_age.first_listed(set.records, bucket, step);
+    if (slot == kNoSlot) break;
+    if (set.records[slot].last_clock >= cutoff) return set.records[slot].last_clock;
+    drop_expired(slot);
   }
-  std::int64_t oldest = OldestClocks::kNever;  // Only records of this step can be left.
-  set.records.scan(
-      bucket, [&](Slot, const Record& record) { oldest = std::min(oldest, record.last_clock); });
+  // Only records of this step are left, unless there was no memory for the queue.
+  std::int64_t oldest = OldestClocks::kNever;
+  set.records.scan(bucket, [&](Slot slot, const Record& record) {
+    if (record.last_clock < cutoff) return drop_expired(slot);
+    oldest = std::min(oldest, record.last_clock);
+  });
   return oldest;
 }
 
@@ -90,9 +114,23 @@ std::span<TableIndex::Counters> TableIndex::counters() {
   return counters_;
 }
 
+TableIndex::QueueBytes TableIndex::queue_bytes(std::size_t live_slots, std::size_t pending_slots,
+                                               bool crowded) const {
+  const bool by_age = policy_.ttl || (crowded && policy_.eviction == Eviction::kLru);
+  return {by_age ? live_.by_age.bytes_for(live_slots) : 0,
+          policy_.ttl ? pending_.by_age.bytes_for(pending_slots) : 0,
+          crowded && evicts_by_count() ? by_count_.bytes_for(live_slots) : 0};
+}
+
+std::size_t TableIndex::lacking_counter_bytes() const {
+  return (live().buckets() - counters_.size()) * sizeof(Counters);
+}
+
 std::size_t TableIndex::bytes() const {
-  return sizeof(*this) + live_.bytes() + pending_.bytes() + by_count_.bytes() +
-         counters_.size() * sizeof(Counters) + removals_.bytes();
+  const std::size_t queues = live_.by_age.bytes() + pending_.by_age.bytes() + by_count_.bytes();
+  return sizeof(*this) + live_.bytes() + pending_.bytes() +
+         std::max(queues, queue_bytes().total()) + counters_.size() * sizeof(Counters) +
+         removals_.bytes();
 }
 
 std::size_t TableIndex::growth_bound(std::size_t rows, std::size_t pending) const {
@@ -101,7 +139,11 @@ std::size_t TableIndex::growth_bound(std::size_t rows, std::size_t pending) cons
     return set.records.growth_bound(records) +
            (needs_clocks ? OldestClocks::bytes_for(live().buckets()) : 0);
   };
-  return of_set(live_, rows) + of_set(pending_, pending);
+  if (rows + pending == 0) return 0;
+  const QueueBytes queues =
+      queue_bytes(live().slot_end() + rows, pending_.records.slot_end() + pending, crowded_);
+  return of_set(live_, rows) + of_set(pending_, pending) + queues.total() - queue_bytes().total() +
+         (policy_.ttl ? lacking_counter_bytes() : 0);
 }
 
 std::size_t TableIndex::pending_limit(std::uint32_t bucket) const {
@@ -144,6 +186,10 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
   plan.slot_end = live().slot_end_after(inserts);
   const bool waits = policy_.min_count > 1 && !forced;
   plan.pending_slot_end = pending().slot_end_after(waits ? plan.newcomers.size() : 0);
+  if (plan.crowded && !crowded_) {
+    plan.eviction_bytes = queue_bytes(plan.slot_end, 0, true).total() -
+                          queue_bytes(plan.slot_end, 0, false).total() + lacking_counter_bytes();
+  }
   if (forced && plan.crowded) plan.overflow = find_overflow(plan);
   return plan;
 }
@@ -160,15 +206,20 @@ std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
   return std::nullopt;
 }
 
-void TableIndex::reserve(const Plan& plan) {
+void TableIndex::reserve(Plan& plan) {
   if (plan.clock != plan.step) live_.records.keep_clocks(), pending_.records.keep_clocks();
+  // A newcomer's total stays 0, which is a safe lower bound.
+  if (evicts_by_count() && (plan.crowded || by_count_.bound_count() > 0)) {
+    plan.totals.resize(plan.slots.size());
+  }
   if (plan.newcomers.empty()) return;
   live_.records.reserve_slots(plan.slot_end);
   pending_.records.reserve_slots(plan.pending_slot_end);
   const bool waits = policy_.min_count > 1 && !plan.forced;
-  if (plan.crowded) counters();
-  if (policy_.ttl) live_.clocks.reserve(live().buckets());
-  if (policy_.ttl && waits) pending_.clocks.reserve(live().buckets());
+  if (plan.crowded) counters(), crowded_ = true;
+  reserve_expiry(live_);
+  if (waits) reserve_expiry(pending_);
+  std::size_t most_arrivals = 0;
   for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
        arrivals = plan.arrivals_after(arrivals)) {
     const std::uint32_t b = arrivals[0].bucket;
@@ -177,12 +228,16 @@ void TableIndex::reserve(const Plan& plan) {
     if (waits) {
       const std::size_t records = pending().size(b) + arrivals.size();
       pending_.records.trim_bucket(b, records);
-      pending_.records.reserve_bucket(b, std::min(records, pending_limit(b)));
+      // With no quota, the limit rises with each newcomer that is admitted.
+      const std::size_t limit = pending_limit(b) + (policy_.quota ? 0 : 4 * arrivals.size());
+      pending_.records.reserve_bucket(b, std::min(records, limit));
     }
+    most_arrivals = std::max(most_arrivals, arrivals.size());
   }
+  if (waits) plan.waiting.reserve(most_arrivals);
 }
 
-void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
+void TableIndex::commit(Plan& plan, const std::uint32_t* counts, Slot* slots,
                         std::uint8_t* outcomes) {
   if (plan.generation != generation_) throw std::logic_error("the plan is out of date");
   const bool may_repeat = policy_.quota && policy_.min_count == 1 && !plan.forced;
@@ -200,12 +255,10 @@ void TableIndex::commit(const Plan& plan, const std::uint32_t* counts, Slot* slo
     }
     if (slots[i] != kNoSlot) displace(live_, slots[i]);
   }
-  // For LFU: each ID's count after the step. A newcomer's stays 0, which is a safe lower bound.
-  const bool notes_counts = evicts_by_count() && (plan.crowded || by_count_.bound_count() > 0);
-  std::vector<std::uint32_t> totals(notes_counts ? size : 0);
-  touch_known(plan, counts, notes_counts ? totals.data() : nullptr);
+  const bool notes_counts = !plan.totals.empty();
+  touch_known(plan, counts, notes_counts ? plan.totals.data() : nullptr);
   admit(plan, counts, slots, outcomes);
-  if (notes_counts) note_counts({slots, size}, totals);
+  if (notes_counts) note_counts({slots, size}, plan.totals);
 }
 
 void TableIndex::touch_known(const Plan& plan, const std::uint32_t* counts, std::uint32_t* totals) {
@@ -225,15 +278,16 @@ void TableIndex::touch_known(const Plan& plan, const std::uint32_t* counts, std:
   };
   // Without counts the IDs may repeat, and two threads must not count one.
   const std::size_t size = plan.slots.size();
-  parallel_for(size, counts ? kIdsPerTask : size + 1, std::cref(task));
+  parallel_for(size, counts ? kIdsPerTask : size + 1, task);
 }
 
-void TableIndex::note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals) {
+void TableIndex::note_counts(std::span<const Slot> slots, std::span<std::uint32_t> totals) {
   const std::uint32_t highest = by_count_.bound_count();
-  std::vector<Slot> low;
+  std::size_t kept = 0;  // The slots with a low count take the place of the totals.
   for (std::size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i] != kNoSlot && totals[i] < highest) low.push_back(slots[i]);
+    if (slots[i] != kNoSlot && totals[i] < highest) totals[kept++] = slots[i];
   }
+  const auto low = totals.first(kept);
   for (std::size_t i = 0; i < low.size(); ++i) {
     if (i + kLookAhead < low.size()) live().prefetch(low[i + kLookAhead]);
     const std::uint32_t bucket = live().local_bucket(live()[low[i]].id);
@@ -241,7 +295,7 @@ void TableIndex::note_counts(std::span<const Slot> slots, std::span<const std::u
   }
 }
 
-void TableIndex::admit(const Plan& plan, const std::uint32_t* counts, Slot* slots,
+void TableIndex::admit(Plan& plan, const std::uint32_t* counts, Slot* slots,
                        std::uint8_t* outcomes) {
   // A bucket may have a single newcomer, so prefetching runs ahead by newcomers, not by buckets.
   constexpr std::ptrdiff_t kNewcomersAhead = 8;
@@ -269,9 +323,10 @@ void TableIndex::prefetch_bucket(Plan::Arrivals arrivals) const {
   }
 }
 
-void TableIndex::admit_bucket(const Plan& plan, Plan::Arrivals arrivals,
-                              const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes) {
-  std::vector<Record> waiting;
+void TableIndex::admit_bucket(Plan& plan, Plan::Arrivals arrivals, const std::uint32_t* counts,
+                              Slot* slots, std::uint8_t* outcomes) {
+  std::vector<Record>& waiting = plan.waiting;
+  waiting.clear();
   bool victims_left = policy_.eviction != Eviction::kNone;
   const std::uint32_t bucket = arrivals[0].bucket;
   for (std::size_t i = 0; i < arrivals.size(); ++i) {
@@ -360,20 +415,41 @@ std::size_t TableIndex::expire(std::int64_t step, std::int64_t clock) {
 
 void TableIndex::remove(std::span<const Id> ids, std::optional<std::int64_t> step) {
   ++generation_;
-  std::vector<Slot> slots(ids.size());
+  constexpr std::size_t kBlock = 2048;
+  Slot slots[kBlock];
   for (Aging* set : {&live_, &pending_}) {
-    set->records.find(ids, slots.data());
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (slots[i] == kNoSlot || set->records[slots[i]].count == 0) continue;
-      drop(*set, set->records.local_bucket(ids[i]), slots[i], step);
+    for (std::size_t at = 0; at < ids.size() && set->records.size() > 0; at += kBlock) {
+      const auto block = ids.subspan(at, std::min(kBlock, ids.size() - at));
+      set->records.find(block, slots);
+      for (std::size_t i = 0; i < block.size(); ++i) {
+        if (slots[i] == kNoSlot || set->records[slots[i]].count == 0) continue;
+        drop(*set, set->records.local_bucket(block[i]), slots[i], step);
+      }
     }
   }
+}
+
+void TableIndex::compact() noexcept {
+  ++generation_;
+  if (live_.records.compact()) live_.by_age.forget_all(), by_count_.forget_all();
+  if (pending_.records.compact()) pending_.by_age.forget_all();
+  live_.by_age.follow_moves(live()), by_count_.follow_moves(live());
+  pending_.by_age.follow_moves(pending());
+}
+
+void TableIndex::shed(std::int64_t step) noexcept {
+  if (removals_.bytes() > 0) removals_.forget(step);
+  const QueueBytes allowed = queue_bytes();
+  if (live_.by_age.bytes() > allowed.live_by_age) live_.by_age.forget_all();
+  if (pending_.by_age.bytes() > allowed.pending_by_age) pending_.by_age.forget_all();
+  if (by_count_.bytes() > allowed.by_count) by_count_.forget_all();
 }
 
 void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* slots) {
   ++generation_;
   Aging& set = to_pending ? pending_ : live_;
   RecordSet& target = set.records;
+  reserve_expiry(set);
   target.reserve_slots(target.slot_end_after(records.size()));
   std::vector<std::size_t> arrivals(target.buckets());
   for (const Record& record : records) ++arrivals[live().own_bucket(record.id)];
@@ -412,6 +488,7 @@ void TableIndex::load_aligned(std::span<const Record> records) {
   if (records.size() != live().slot_end() || live().size() != 0) {
     throw std::invalid_argument("the number of slots differs");
   }
+  reserve_expiry(live_);
   for (std::size_t slot = 0; slot < records.size(); ++slot) {
     const Record& record = records[slot];
     if (record.count == 0) continue;

@@ -1,5 +1,7 @@
 // One table's IDs on one shard: who has a slot, who gets one, and who loses one.
 // Every decision looks at one bucket only, so none depends on the world size.
+// A reserved commit, `expire` and `remove` cannot fail. They ask for memory only for victim queues,
+// the removal log and a watcher's list, and each of those does without.
 // Const calls may overlap each other; the others need the index to themselves.
 #pragma once
 
@@ -51,7 +53,8 @@ class TableIndex {
   // The same, to read. It is empty if none has been needed, and then all are zero.
   std::span<const Counters> counters_if_any() const { return counters_; }
   std::int64_t rejected() const { return rejected_; }
-  // All that the index holds, in O(1). Freed slots count, and room for further slots does not.
+  // All that the index holds, in O(1). Freed slots count until `compact`. So do the victim queues
+  // that it is going to need, as a step on known IDs is never refused for their sake.
   std::size_t bytes() const;
   // An upper estimate of what so many more records add to bytes().
   std::size_t growth_bound(std::size_t rows, std::size_t pending) const;
@@ -63,11 +66,11 @@ class TableIndex {
   // Neither call changes a record.
   Plan plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
             const Slot* found = nullptr) const;
-  void reserve(const Plan& plan);
+  void reserve(Plan& plan);
   // Expires, protects the step's IDs, then admits. They are distinct, and `counts` are their
   // occurrences, at least 1. With a quota and no `min_count`, `counts` may be null, and the IDs
   // then may repeat.
-  void commit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
+  void commit(Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
 
   // Before this clock, `expire` does nothing. It is INT64_MAX with no TTL or no records.
   std::int64_t next_expiry() const;
@@ -76,12 +79,20 @@ class TableIndex {
   // Without a step, the removals go untracked.
   void remove(std::span<const Id> ids, std::optional<std::int64_t> step);
 
+  // Gives freed slots back. The rows must have moved already, as live().for_moves says.
+  void compact() noexcept;
+  // Frees what has grown without a plan and only saves time: the removal log, and queues that have
+  // outgrown what bytes() allows them. `step` is the last one.
+  void shed(std::int64_t step) noexcept;
+
   const RemovalLog& removals() const { return removals_; }
-  // The IDs of buckets [first, last) that left after `step` and are still gone. They may repeat.
+  // The IDs of buckets [first, last) that left after `step` and are still gone, by bucket and
+  // then by ID. It leaves out the buckets whose log does not reach back so far.
   std::vector<Id> removed_since(std::uint32_t first, std::uint32_t last, std::int64_t step) const;
 
   // From now on, lists each record last touched at or before `step` as it changes or leaves.
   void watch(std::optional<std::int64_t> step) { watched_ = step.value_or(-1); }
+  // Empties that list. Throws std::bad_alloc if some found no room in it.
   std::vector<Displaced> take_displaced(bool pending);
 
   // Adds saved records, ignoring the policy; `trim` then applies it and says how many it dropped.
@@ -109,8 +120,22 @@ class TableIndex {
     OldestClocks clocks;  // Only with a TTL.
     VictimQueues<Order::kByAge> by_age;
     std::vector<Displaced> displaced;
+    bool lost_displaced = false;
   };
 
+  // What the victim queues count as, at least, for so many slots.
+  struct QueueBytes {
+    std::size_t live_by_age, pending_by_age, by_count;
+
+    std::size_t total() const { return live_by_age + pending_by_age + by_count; }
+  };
+  QueueBytes queue_bytes(std::size_t live_slots, std::size_t pending_slots, bool crowded) const;
+  QueueBytes queue_bytes() const {
+    return queue_bytes(live().slot_end(), pending().slot_end(), crowded_);
+  }
+  std::size_t lacking_counter_bytes() const;
+
+  void reserve_expiry(Aging& set);
   void note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock);
   void displace(Aging& set, Slot slot);
   void note_removal(std::uint32_t bucket, Id id, std::int64_t step);
@@ -126,11 +151,11 @@ class TableIndex {
   std::size_t pending_limit(std::uint32_t bucket) const;
   std::optional<Id> find_overflow(const Plan& plan) const;
   void touch_known(const Plan& plan, const std::uint32_t* counts, std::uint32_t* totals);
-  void note_counts(std::span<const Slot> slots, std::span<const std::uint32_t> totals);
-  void admit(const Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
+  void note_counts(std::span<const Slot> slots, std::span<std::uint32_t> totals);
+  void admit(Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
   void prefetch_bucket(Plan::Arrivals arrivals) const;
-  void admit_bucket(const Plan& plan, Plan::Arrivals arrivals, const std::uint32_t* counts,
-                    Slot* slots, std::uint8_t* outcomes);
+  void admit_bucket(Plan& plan, Plan::Arrivals arrivals, const std::uint32_t* counts, Slot* slots,
+                    std::uint8_t* outcomes);
   Slot victim(std::uint32_t bucket, std::int64_t step);
   void keep_pending(std::uint32_t bucket, std::span<const Record> waiting, std::int64_t step);
 
@@ -138,6 +163,7 @@ class TableIndex {
   std::uint64_t generation_ = 0;
   std::int64_t watched_ = -1;
   std::int64_t rejected_ = 0;  // Since this object was made.
+  bool crowded_ = false;       // Whether any reserved plan was.
   Policy policy_;
   Aging live_, pending_;
   VictimQueues<Order::kByCount> by_count_;

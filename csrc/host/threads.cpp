@@ -7,7 +7,6 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 namespace zch {
@@ -67,8 +66,8 @@ class Pool {
   void start_threads(int wanted) {
     try {
       for (; threads_ < wanted; ++threads_) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {
-      // At the process's thread limit, fewer helpers give the same result.
+    } catch (const std::exception&) {
+      // At the process's limit on threads or memory, fewer helpers give the same result.
     }
   }
 
@@ -108,7 +107,7 @@ int thread_count() { return configured_threads.load(std::memory_order_relaxed); 
 
 void set_thread_count(int count) { configured_threads = std::max(1, count); }
 
-void parallel_for(std::size_t size, std::size_t grain, const Task& task) {
+void run_in_pool(std::size_t size, std::size_t grain, const Task& task) {
   const auto threads = std::min<std::size_t>(thread_count(), size / grain);
   Job job{task, size, grain};
   if (threads < 2 || !pool->try_run(job, static_cast<int>(threads) - 1)) task(0, size);

@@ -7,11 +7,15 @@
 //
 // Invariant: every unprotected record with a key up to `bound_` has a current entry. A touch
 // raises a key past any bound by age, but not by count: there `note` must follow each touch.
+//
+// A commit must not fail, so a queue that gets no memory is left empty, which is always right.
+// Each victim then costs a scan.
 #pragma once
 
 #include <algorithm>
 #include <compare>
 #include <functional>
+#include <new>
 #include <vector>
 
 #include "host/per_bucket.hpp"
@@ -61,6 +65,26 @@ class VictimQueue {
     bound_ = listed_.front();
   }
 
+  // What `refill` and then `first` would give, without a list.
+  static Slot lowest(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
+    Entry least{0, 0, 0, kNoSlot};
+    records.scan(bucket, [&](Slot slot, const Record& record) {
+      const Entry entry = entry_of(slot, record);
+      if (record.last_step < step && (least.slot == kNoSlot || entry < least)) least = entry;
+    });
+    return least.slot;
+  }
+
+  // After a compaction that left some records. Slot 0 makes an entry stale, as another ID has it.
+  void follow_moves(const RecordSet& records) {
+    for (auto* entries : {&listed_, &noted_}) {
+      for (Entry& entry : *entries) {
+        if (std::size_t(entry.slot) < records.slot_end()) continue;
+        entry.slot = std::max(records.find(entry.id), Slot{0});
+      }
+    }
+  }
+
   // Fetches what evicting `count` victims is likely to touch.
   void prefetch(const RecordSet& records, std::uint32_t bucket, std::size_t count) const {
     for (const Entry& entry : std::span(listed_).last(std::min(count, listed_.size()))) {
@@ -86,6 +110,10 @@ class VictimQueue {
   }
 
   std::size_t bytes() const { return (listed_.capacity() + noted_.capacity()) * sizeof(Entry); }
+  // What the refills of so many queues list, at most.
+  static std::size_t bytes_for(std::size_t records, std::size_t queues) {
+    return std::min(records, records / 4 + queues * kLeast) * sizeof(Entry);
+  }
 
  private:
   static constexpr std::size_t kLeast = 16;
@@ -119,9 +147,19 @@ class VictimQueues {
   explicit VictimQueues(std::uint32_t buckets) : queues_(buckets) {}
 
   // The lowest record last touched before `step`, or kNoSlot. It stays first until it changes.
-  Slot first(const RecordSet& records, std::uint32_t bucket, std::int64_t step) {
-    if (const Slot slot = queues_[bucket].first(records); slot != kNoSlot) return slot;
-    change(bucket, [&](Queue& queue) { queue.refill(records, bucket, step); });
+  Slot first(const RecordSet& records, std::uint32_t bucket, std::int64_t step) noexcept {
+    const Slot slot = first_listed(records, bucket, step);
+    return slot != kNoSlot ? slot : Queue::lowest(records, bucket, step);
+  }
+
+  // The same, but also kNoSlot if there is no memory for the queue.
+  Slot first_listed(const RecordSet& records, std::uint32_t bucket, std::int64_t step) noexcept {
+    try {
+      if (const Slot slot = queues_[bucket].first(records); slot != kNoSlot) return slot;
+      change(bucket, [&](Queue& queue) { queue.refill(records, bucket, step); });
+    } catch (const std::bad_alloc&) {
+      return kNoSlot;
+    }
     if constexpr (kOrder == Order::kByCount) update_bound_count(bucket);
     return queues_[bucket].first(records);
   }
@@ -133,8 +171,12 @@ class VictimQueues {
   // At least the bound_count() of every queue.
   std::uint32_t bound_count() const { return bound_count_; }
 
-  void note(const RecordSet& records, std::uint32_t bucket, Slot slot) {
-    change(bucket, [&](Queue& queue) { queue.note(records, bucket, slot); });
+  void note(const RecordSet& records, std::uint32_t bucket, Slot slot) noexcept {
+    try {
+      change(bucket, [&](Queue& queue) { queue.note(records, bucket, slot); });
+    } catch (const std::bad_alloc&) {
+      forget(bucket);
+    }
   }
 
   // For a bucket that gained a record which may be below its bound.
@@ -142,7 +184,18 @@ class VictimQueues {
     change(bucket, [](Queue& queue) { queue = {}; });
   }
 
+  void forget_all() { *this = VictimQueues(queues_.buckets()); }
+
+  void follow_moves(const RecordSet& records) {
+    for (Queue& queue : queues_.values()) queue.follow_moves(records);
+  }
+
   std::size_t bytes() const { return queues_.bytes() + entry_bytes_; }
+  // What bytes() comes to for so many records, apart from what `note` adds.
+  std::size_t bytes_for(std::size_t records) const {
+    const std::size_t queues = std::min<std::size_t>(records, queues_.buckets());
+    return queues_.bytes_for(queues) + Queue::bytes_for(records, queues);
+  }
 
  private:
   using Queue = VictimQueue<kOrder>;

@@ -179,8 +179,9 @@ BagGradients gradients_in(const Strided& array, int64_t offset, size_t bags, siz
 }
 
 // `where` has a line of (array, first float) per feature. Without it, each has its own array.
-void make_sums(BoundSums* self, const Batch& batch, std::vector<Strided> arrays, MaybeLongs where,
+void make_sums(BoundSums* self, const Batch& batch, nb::handle given, MaybeLongs where,
                Weights weights, const Array<const int32_t>& winners, bool copy) {
+  std::vector<Strided> arrays = vector_of<Strided>(given);
   const Layout& layout = batch.bags.layout;
   const int64_t* lines = sized(where, 2 * layout.segments());
   std::vector<BagGradients> gradients(layout.segments());

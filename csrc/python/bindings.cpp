@@ -9,9 +9,25 @@ using namespace zch::python;
 
 namespace {
 
+// So that a failed allocation is one of zch's errors, wherever the core was called from.
+void set_memory_error(nb::type_object type) {
+  const auto translate = [](const std::exception_ptr& error, void* raised) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const std::bad_alloc&) {
+      PyErr_SetString(static_cast<PyObject*>(raised),
+                      "this process is out of memory; use smaller batches, give the tables a "
+                      "capacity, or spread them over more workers");
+    }
+  };
+  nb::register_exception_translator(translate, type.release().ptr());
+}
+
 void bind_runtime(nb::module_& m) {
+  m.def("set_memory_error", set_memory_error);
   m.def("simd_name", simd_name).def("simd_names", simd_names).def("set_simd", set_simd);
   m.def("thread_count", thread_count).def("set_thread_count", set_thread_count);
+  m.def("resident_bytes", resident_bytes);
   m.def("keep_freed_memory", keep_freed_memory);
   m.def("recycled_floats", [](size_t rows, size_t dim) {
     Pages* pages = take_buffer(rows * dim * sizeof(float)).release();

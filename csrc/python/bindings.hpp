@@ -6,6 +6,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <span>
@@ -46,6 +47,16 @@ nb::ndarray<nb::numpy, T> owned(std::vector<T> values) {
   auto* kept = new std::vector<T>(std::move(values));
   const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
   return {kept->data(), {kept->size()}, owner};
+}
+
+// Take a list through this, and text as a string_view. For a parameter that is a vector or a
+// string, nanobind allocates where it cannot throw, so a failure would abort the process.
+template <class T>
+std::vector<T> vector_of(nb::handle items) {
+  std::vector<T> values;
+  values.reserve(nb::len(items));
+  for (const nb::handle item : items) values.push_back(nb::cast<T>(item));
+  return values;
 }
 
 template <class Work>

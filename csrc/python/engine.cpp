@@ -29,7 +29,8 @@ void bind_schema(nb::module_& m) {
   nb::class_<TableSpec>(m, "TableSpec")
       .def(nb::init<TableNumber, int32_t, Policy, Initializer, Rule, double, double, double>());
   nb::class_<Schema>(m, "Schema")
-      .def(nb::init<const std::vector<TableSpec>&>())
+      .def("__init__",
+           [](Schema* self, nb::handle specs) { new (self) Schema(vector_of<TableSpec>(specs)); })
       .def("find_unknown", &Schema::find_unknown);
 }
 
@@ -46,6 +47,13 @@ void bind_tables(nb::module_& m) {
       .def_ro("rows", &Footprint::rows);
   nb::class_<Rows>(m, "Rows")
       .def("reserve", &Rows::reserve, kNoGil)
+      .def("shrink", &Rows::shrink, kNoGil)
+      .def(
+          "move",
+          [](Rows& rows, Indices from, Indices to) {
+            rows.move(view(from), {sized(to, from.size()), from.size()});
+          },
+          kNoGil)
       .def(
           "copy_out",
           [](const Rows& rows, Indices slots, Floats weights,
@@ -71,6 +79,7 @@ void bind_tables(nb::module_& m) {
           "index", [](OpenTable& self) { return &self.index; }, kViewsSelf)
       .def_prop_ro(
           "rows", [](OpenTable& self) { return &self.rows; }, kViewsSelf)
+      .def("is_sparse", &OpenTable::is_sparse)
       .def("footprint", &OpenTable::footprint)
       .def("growth", &OpenTable::growth);
 }
@@ -92,9 +101,9 @@ void bind_plan(nb::module_& m) {
              return owned(std::move(ends));
            })
       .def("rejected", [](const StepPlan& self) {
-        std::vector<std::pair<TableNumber, int64_t>> counts;
+        nb::list counts;
         for (const auto& part : self.parts) {
-          if (part.rejected) counts.emplace_back(part.table->spec.number, part.rejected);
+          if (part.rejected) counts.append(nb::make_tuple(part.table->spec.number, part.rejected));
         }
         return counts;
       });
@@ -107,7 +116,7 @@ StepKind kind_of(int kind) {
 
 void bind_shard_index(nb::module_& m) {
   nb::class_<ShardIndex>(m, "ShardIndex")
-      .def(nb::init<uint32_t, uint32_t, RowFormat>())
+      .def(nb::init<uint32_t, uint32_t, RowFormat, size_t>())
       .def("declare", &ShardIndex::declare)
       .def_prop_ro("footprint", &ShardIndex::footprint)
       .def_prop_ro("open_count", [](const ShardIndex& self) { return self.open_tables().size(); })
@@ -120,6 +129,15 @@ void bind_shard_index(nb::module_& m) {
           kViewsSelf)
       .def("open", &ShardIndex::open, kViewsSelf)
       .def("recount", &ShardIndex::recount)
+      .def_prop_ro("wants_compaction", &ShardIndex::wants_compaction)
+      .def("compactable", &ShardIndex::compactable)
+      .def("shed", &ShardIndex::shed)
+      .def(
+          "fill_initial",
+          [](const ShardIndex& self, const Share& share, Indices positions, Floats out) {
+            self.fill_initial(share, view(positions), view(out));
+          },
+          kNoGil)
       .def("ordinals",
            [](const ShardIndex& self, const Share& share) {
              std::vector<int64_t> ordinals;
@@ -151,21 +169,18 @@ void bind_shard_index(nb::module_& m) {
 }
 
 // A table's state has its full width, or none for zeros.
-std::vector<const float*> state_by_table(const StepPlan& plan, const Array<const float>& state,
-                                         Indices widths) {
+void check_state(const StepPlan& plan, const Array<const float>& state, Indices widths) {
   const Layout& layout = plan.share->layout;
   const int32_t* width = sized(widths, layout.segments());
-  std::vector<const float*> starts(layout.segments());
   size_t end = 0;
   for (const auto& part : plan.parts) {
     const size_t t = part.segment;
     if (width[t] == 0) continue;
-    starts[t] = state.data() + std::exchange(end, end + layout.rows(t) * width[t]);
+    end += layout.rows(t) * width[t];
     if (size_t(width[t]) != part.table->spec.state_dim() || end > state.size()) {
       throw std::invalid_argument("the state has the wrong shape");
     }
   }
-  return starts;
 }
 
 void commit(HostEngine& engine, StepPlan& plan, std::optional<nb::object> rows, Counts counts,
@@ -187,16 +202,17 @@ void commit(HostEngine& engine, StepPlan& plan, std::optional<nb::object> rows, 
   } else if (rows) {
     values.rows = (flat = flat_of(*rows, share.layout.floats())).data();
   }
-  if (plan.kind == StepKind::kAssign) {
-    values.state = state ? state_by_table(plan, *state, state_dims.value())
-                         : std::vector<const float*>(share.tables.size());
+  if (plan.kind == StepKind::kAssign && state) {
+    check_state(plan, *state, state_dims.value());
+    values.state = state->data(), values.state_dims = state_dims->data();
   }
-  const nb::gil_scoped_release released;
-  engine.commit(plan, values, watched, [&] {
+  const auto hand_over = [&] {
     if (!watched) return;
     const nb::gil_scoped_acquire held;
     before_rows(nb::cast(&plan, nb::rv_policy::reference));
-  });
+  };
+  const nb::gil_scoped_release released;
+  engine.commit(plan, values, watched, std::cref(hand_over));  // A copy would go to the heap.
 }
 
 void bind_host_engine(nb::module_& m) {

@@ -148,16 +148,16 @@ void bind_chunks(nb::module_& m) {
     const chunks::Limits limits{{start, stop}, most[0], most[1], most[2], most[3], removals};
     without_gil_if_large(usage.nbytes() + pending.nbytes(), [&] { chunks::check(chunk, limits); });
   });
-  m.def("last_versions",
-        [](const std::vector<std::pair<Array<const int64_t>, Array<const int64_t>>>& arrays,
-           int64_t first_bucket, Int64s first_layers, bool keep_removals) {
-          std::vector<chunks::Layer> layers;
-          for (const auto& [ids, pending] : arrays) layers.push_back({view(ids), view(pending)});
-          auto [rows, pending] = without_gil([&] {
-            return chunks::last_versions(layers, first_bucket, view(first_layers), keep_removals);
-          });
-          return std::pair(owned(std::move(rows)), owned(std::move(pending)));
-        });
+  m.def("last_versions", [](nb::handle given, int64_t first_bucket, Int64s first_layers,
+                            bool keep_removals) {
+    const auto arrays = vector_of<std::pair<Array<const int64_t>, Array<const int64_t>>>(given);
+    std::vector<chunks::Layer> layers;
+    for (const auto& [ids, pending] : arrays) layers.push_back({view(ids), view(pending)});
+    auto [rows, pending] = without_gil([&] {
+      return chunks::last_versions(layers, first_bucket, view(first_layers), keep_removals);
+    });
+    return std::pair(owned(std::move(rows)), owned(std::move(pending)));
+  });
   m.def("gather_lines", [](const nb::list& arrays, Int64s positions, nb::handle out) {
     if (positions.size() == 0) return;
     std::deque<Buffer> buffers;

@@ -82,12 +82,12 @@ class TensorWriter {
   std::vector<std::byte> waiting_;
 };
 
-using TableLine = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t>;
+using TableLine = std::tuple<std::string_view, int64_t, int64_t, int64_t, int64_t>;
 
-nb::tuple lay_out(const std::string& metadata, const std::vector<TableLine>& lines, int64_t buckets,
+nb::tuple lay_out(std::string_view metadata, nb::handle lines, int64_t buckets,
                   int64_t summary_width) {
   std::vector<file_layout::Table> tables;
-  for (const auto& [key, rows, pending, dim, state_dim] : lines) {
+  for (const auto& [key, rows, pending, dim, state_dim] : vector_of<TableLine>(lines)) {
     tables.push_back({key, rows, pending, dim, state_dim});
   }
   file_layout::Layout made = file_layout::lay_out(metadata, tables, buckets, summary_width);

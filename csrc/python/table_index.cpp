@@ -52,7 +52,7 @@ void bind_steps(nb::class_<TableIndex>& index) {
       .def("reserve", &TableIndex::reserve, kNoGil)
       .def(
           "commit",
-          [](TableIndex& self, const Plan& plan, const std::optional<Array<const uint32_t>>& counts,
+          [](TableIndex& self, Plan& plan, const std::optional<Array<const uint32_t>>& counts,
              const Array<Slot>& slots, const Array<uint8_t>& outcomes) {
             const size_t n = plan.slots.size();
             self.commit(plan, sized(counts, n), sized(slots, n), sized(outcomes, n));
@@ -75,6 +75,14 @@ void bind_changes(nb::class_<TableIndex>& index) {
              const RecordSet& records = set_of(self, pending);
              return owned(without_gil([&] { return records.touched_after(view(steps)); }));
            })
+      .def(
+          "count_touched_after",
+          [](const TableIndex& self, bool pending, const Array<const int64_t>& steps,
+             const Array<int64_t>& out) {
+            const RecordSet& records = set_of(self, pending);
+            records.count_touched_after(view(steps), sized(out, records.buckets()));
+          },
+          kNoGil)
       .def("removed_since",
            [](const TableIndex& self, uint32_t first, uint32_t last, int64_t step) {
              return owned(without_gil([&] { return self.removed_since(first, last, step); }));
@@ -87,8 +95,10 @@ void bind_changes(nb::class_<TableIndex>& index) {
            })
       .def("watch", &TableIndex::watch)
       .def("take_displaced", [](TableIndex& self, bool pending) {
+        const std::vector<Displaced> displaced = self.take_displaced(pending);
         std::vector<int64_t> lines;
-        for (const auto& [record, slot] : self.take_displaced(pending)) {
+        lines.reserve(5 * displaced.size());
+        for (const auto& [record, slot] : displaced) {
           lines.insert(lines.end(),
                        {record.id, record.count, record.last_step, record.last_clock, slot});
         }
@@ -166,6 +176,19 @@ void bind_records(nb::class_<TableIndex>& index) {
       .def("trim", &TableIndex::trim, kNoGil);
 }
 
+void bind_compaction(nb::class_<TableIndex>& index) {
+  index.def("compact", &TableIndex::compact, kNoGil);
+  index.def("for_moves", [](const TableIndex& self, size_t most, const nb::callable& move) {
+    std::vector<Slot> from, to;
+    const auto flush = [&] { move(owned(std::exchange(from, {})), owned(std::exchange(to, {}))); };
+    self.live().for_moves([&](Slot source, Slot target) {
+      from.push_back(source), to.push_back(target);
+      if (from.size() == most) flush();
+    });
+    if (!from.empty()) flush();
+  });
+}
+
 }  // namespace
 
 void bind_table_index(nb::module_& m) {
@@ -185,6 +208,7 @@ void bind_table_index(nb::module_& m) {
   bind_steps(index);
   bind_records(index);
   bind_changes(index);
+  bind_compaction(index);
 }
 
 }  // namespace zch::python

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.reader import open_checkpoint
@@ -51,7 +51,10 @@ def fill(
             if saved is not None:
                 _go_on_beside(machine, saved)
             return
-        steps = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
+        steps: dict[str, Any] = {
+            "journal_step": machine.version.step,
+            "checkpoint_step": saved.step,
+        }
         logs.event(logging.WARNING, "the journal is behind --checkpoint, and is replaced", **steps)
         # A new incarnation, so that it joins no worker that has kept its journal.
         machine.reset()
@@ -104,7 +107,7 @@ def _go_on_beside(machine: StepMachine, saved: StoreState) -> None:
         and passes_through(saved.history, Stretch(staged.step.author, staged.version.step))
     ):
         machine.commit_staged()  # It was saved, so only the entry of its commit is missing.
-    steps = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
+    steps: dict[str, Any] = {"journal_step": machine.version.step, "checkpoint_step": saved.step}
     if (
         machine.tables is None
         or machine.ownership.moved

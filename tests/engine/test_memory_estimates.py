@@ -35,9 +35,7 @@ def counted(table, count, buckets):
     ("count", "buckets"), [(0, 768), (1, 768), (1, 8), (500, 768), (500, 8), (50_000, 768)]
 )
 @pytest.mark.parametrize("min_count", [1, 2])
-def test_small_and_large_tables(count, buckets, min_count, monkeypatch):
-    # The estimate is of resident memory, and an engine does not count the holes in shared pages.
-    monkeypatch.setattr("zch.engine.memory._POOL_SLACK", 0)
+def test_small_and_large_tables(count, buckets, min_count):
     table = zch.Table("t", 6, min_count=min_count)
     size = Size(count, 0) if min_count == 1 else Size(0, count)
     assert sum(estimate(table, size, buckets)) == pytest.approx(
@@ -49,7 +47,9 @@ def test_small_and_large_tables(count, buckets, min_count, monkeypatch):
     ("serve_dtype", "row_bytes"), [(None, 28), ("float32", 24), ("bfloat16", 12), ("int8", 12)]
 )
 def test_a_replica_keeps_weights_alone(serve_dtype, row_bytes):
-    assert estimate(TABLE, Size(100, 0), serve_dtype=serve_dtype).rows == 100 * row_bytes
+    assert (
+        estimate(TABLE, Size(100, 0), serve_dtype=serve_dtype).rows == 125 * row_bytes
+    )  # With the quarter that a small array has beside its rows.
 
 
 def test_a_tensor_engine_takes_whole_pages_and_room_to_grow():

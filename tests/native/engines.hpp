@@ -37,14 +37,27 @@ inline StepPlan take_step(HostEngine& engine, const Share& share, StepKind kind,
 inline StepPlan update(HostEngine& engine, const Share& share, std::int64_t step) {
   const std::vector<float> gradients = Random(step).floats(share.layout.floats());
   const double lr = 0.25, momentum = 0.9;
+  const std::vector<std::uint32_t> counts(share.ids.size(), 1);
   return take_step(engine, share, StepKind::kUpdate, step,
-                   {nullptr, gradients.data(), std::nullopt, &lr, &momentum, {}});
+                   {counts.data(), gradients.data(), std::nullopt, &lr, &momentum});
 }
 
 inline StepPlan assign(HostEngine& engine, const Share& share, std::int64_t step,
                        const float* weights, const float* state) {
+  const std::int32_t width = engine.index().spec_of(share.tables[0]).state_dim();
   return take_step(engine, share, StepKind::kAssign, step,
-                   {nullptr, weights, std::nullopt, nullptr, nullptr, {state}});
+                   {nullptr, weights, std::nullopt, nullptr, nullptr, state, &width});
+}
+
+// As zch/engine/records.py does it, but with no allocation of its own.
+inline void compact_all(HostEngine& engine) {
+  for (const auto& table : engine.index().open_tables()) {
+    table->index.live().for_moves(
+        [&](Slot from, Slot to) { table->rows.move({&from, 1}, {&to, 1}); });
+    table->index.compact();
+    engine.index().recount(*table);
+    table->rows.shrink(table->index.live().slot_end());
+  }
 }
 
 inline std::vector<float> read(const HostEngine& engine, Share& share, bool zero_missing) {

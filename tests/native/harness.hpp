@@ -83,6 +83,7 @@ class Random {
 void test_batch();
 void test_changes();
 void test_engine();
+void test_failed_allocations();
 void test_index();
 void test_index_bytes();
 void test_memory();

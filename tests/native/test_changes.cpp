@@ -54,7 +54,7 @@ class Run {
       index_.expire(step, step);
       return index_.remove(ids, step);
     }
-    const Plan plan = index_.plan(ids, step, step, false);
+    Plan plan = index_.plan(ids, step, step, false);
     index_.reserve(plan);
     std::vector<Slot> slots(ids.size());
     std::vector<std::uint8_t> outcomes(ids.size());
@@ -76,11 +76,16 @@ class Run {
   void check_touched(const RecordSet& records, std::int64_t step) {
     std::vector<std::int64_t> floors;
     while (floors.size() < kCount) floors.push_back(std::int64_t(random_.below(step + 2)) - 1);
+    for (std::int64_t& floor : floors) floor = random_.below(3) ? floor : RecordSet::kNoStep;
     std::vector<Slot> expected = records.sorted_slots(0, kCount);
     std::erase_if(expected, [&](Slot slot) {
       return records[slot].last_step <= floors[records.local_bucket(records[slot].id)];
     });
     CHECK(records.touched_after(floors) == expected);
+    std::vector<std::int64_t> counts(kCount, -1);
+    records.count_touched_after(floors, counts.data());
+    for (Slot slot : expected) --counts[records.local_bucket(records[slot].id)];
+    CHECK(counts == std::vector<std::int64_t>(kCount));
   }
 
   void check_removed(std::int64_t since) {
@@ -89,6 +94,8 @@ class Run {
     };
     const std::vector<Id> listed = index_.removed_since(0, kCount, since);
     const std::set<Id> gone(listed.begin(), listed.end());
+    CHECK(gone.size() == listed.size());
+    CHECK(std::ranges::is_sorted(listed, {}, [](Id id) { return std::pair(bucket_of(id), id); }));
     for (Id id : gone) CHECK(!held(id));
     for (const Copy& then : copies_[since]) {
       for (const auto& [id, _] : then) {

@@ -198,7 +198,7 @@ void old_rows_last_until_they_are_handed_over() {
   StepPlan plan = engine->index().plan(share, StepKind::kAssign, 2, 2);
   engine->reserve(plan);
   Floats seen;
-  engine->commit(plan, {nullptr, &after, std::nullopt, nullptr, nullptr, {nullptr}}, 1,
+  engine->commit(plan, {nullptr, &after, std::nullopt}, 1,
                  [&] { seen = read(*engine, share, false); });
   CHECK(seen == Floats{before} && read(*engine, share, false) == Floats{after});
   CHECK(throws<std::logic_error>([&] { found.checked(); }));

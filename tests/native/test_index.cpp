@@ -37,6 +37,8 @@ class Fuzzer {
         expire();
       } else if (choice == 6 && !s_.policy.aligned_slots) {
         take_out_and_load();
+      } else if (choice == 7 || choice == 8) {
+        compact();
       } else {
         step(choice <= 4);
       }
@@ -93,7 +95,7 @@ class Fuzzer {
 
     std::vector<Slot> found(ids.size());
     index_->live().find(ids, found.data());
-    const Plan plan =
+    Plan plan =
         index_->plan(ids, step_ + 1, clock, forced, random_.below(2) ? found.data() : nullptr);
     CHECK(plan.overflow.has_value() == overflows);
     if (overflows) return;
@@ -156,6 +158,18 @@ class Fuzzer {
     CHECK(index_->expire(step_, clock_) == gone);
     CHECK(index_->next_expiry() > clock_);
     CHECK(clock_ >= bound || index_->generation() == generation);
+  }
+
+  void compact() {
+    const RecordSet& live = index_->live();
+    live.for_moves([&](Slot from, Slot to) {
+      CHECK(live[to].count == 0 && slot_of_.at(live[from].id) == from);
+      slot_of_[live[from].id] = to;
+    });
+    const std::size_t before = index_->bytes();
+    index_->compact();
+    CHECK(live.free_slots() + index_->pending().free_slots() == 0 && index_->bytes() <= before);
+    if (random_.below(4) == 0) index_->shed(step_);
   }
 
   // As a resize does: records arrive that are older than all that the index knows of.
@@ -278,7 +292,7 @@ void refuses_misuse() {
   CHECK(throws([&] { index.plan({&foreign, 1}, 1, 1, false); }));
 
   Slot slots[2];
-  const Plan plan = index.plan({&own, 1}, 1, 1, false);
+  Plan plan = index.plan({&own, 1}, 1, 1, false);
   const Record twice[] = {{own, 0, 0, 1}, {own, 0, 0, 1}};
   CHECK(throws([&] { index.load(twice, false, slots); }));
   const std::uint32_t count = 1;

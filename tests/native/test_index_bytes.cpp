@@ -11,7 +11,7 @@ void step_on_new_ids(TableIndex& index, Random& random, std::size_t count, std::
   while (ids.size() < count) {
     if (const Id id = random.next(); bucket_of(id) < index.live().buckets()) ids.push_back(id);
   }
-  const Plan plan = index.plan(ids, step, clock, false);
+  Plan plan = index.plan(ids, step, clock, false);
   index.reserve(plan);
   std::vector<Slot> slots(count);
   std::vector<std::uint8_t> outcomes(count);
@@ -24,12 +24,26 @@ void parts_come_on_first_need() {
   CHECK(index.bytes() == sizeof(TableIndex) && index.bytes() < 1024);
   CHECK(index.growth_bound(0, 0) == 0);
   step_on_new_ids(index, random, 1, 1, 1);
-  CHECK(index.pending().bytes() == 0 && index.counters_if_any().empty());
-  CHECK(index.bytes() > 28 * kBuckets && index.bytes() < 32 * kBuckets);
+  CHECK(index.pending().bytes() == 0);
+  // Per bucket: a map's extent and size, the oldest clocks, and the counters that expiry needs.
+  CHECK(index.bytes() > 52 * kBuckets && index.bytes() < 58 * kBuckets);
 
   const std::size_t before = index.bytes();
-  CHECK(index.expire(2, 4) == 1 && index.counters_if_any().size() == kBuckets);
-  CHECK(index.bytes() > before + 24 * kBuckets && index.bytes() < before + 30 * kBuckets);
+  CHECK(index.expire(2, 4) == 1 && index.bytes() == before + index.removals().bytes());
+}
+
+void compaction_gives_all_back() {
+  Random random(2);
+  TableIndex index(0, 8, {{}, Eviction::kNone, 1});
+  step_on_new_ids(index, random, 8, 1, 1);
+  const std::size_t small = index.bytes();
+  step_on_new_ids(index, random, 20'000, 2, 2);
+  step_on_new_ids(index, random, 8, 3, 3);
+  CHECK(index.expire(4, 4) == 20'000 && index.bytes() > 100 * small);
+  index.compact();
+  index.shed(4);
+  CHECK(index.live().slot_end() == 8 && index.bytes() < 1.2 * small);
+  CHECK(!index.removals().reaches(0, 3) && index.removals().reaches(0, 4));
 }
 
 void growth_stays_within_its_bound(std::uint32_t buckets, std::size_t per_step, bool pending) {
@@ -48,6 +62,7 @@ void growth_stays_within_its_bound(std::uint32_t buckets, std::size_t per_step, 
 
 void test_index_bytes() {
   run("index parts come on first need", parts_come_on_first_need);
+  run("a compaction gives all back", compaction_gives_all_back);
   for (std::uint32_t buckets : {1u, 8u, 96u, kBuckets}) {
     for (std::size_t per_step : {1, 20, 200, 3000}) {
       run("growth bound, " + std::to_string(buckets) + " buckets, " + std::to_string(per_step),

@@ -31,6 +31,11 @@ void grow_and_free(std::uint8_t first_mark) {
     CHECK(array.capacity() >= wanted && reinterpret_cast<std::uintptr_t>(array.data()) % 64 == 0);
     CHECK(holds_only(array, 0, old, mark) && holds_only(array, old, array.capacity(), 0));
     std::fill(array.data() + old, array.data() + array.capacity(), mark);
+    if (random.below(4) > 0) continue;
+    const std::size_t kept = random.below(array.capacity() + 1);
+    array.shrink(kept);
+    CHECK(array.capacity() >= kept && array.capacity() < kept + kHugePage);
+    CHECK(holds_only(array, 0, array.capacity(), mark));
   }
 }
 

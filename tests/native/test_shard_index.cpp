@@ -73,7 +73,8 @@ void a_table_costs_nothing_until_its_first_write() {
 
   update(*engine, share, 3);
   CHECK(index.open_tables().size() == 1 && index.footprint().index <= growth.index);
-  CHECK(index.footprint().rows == 500 * 4 * 12 && growth.rows == index.footprint().rows);
+  CHECK(index.footprint().rows == resident_bytes(500 * 4 * 12) &&
+        growth.rows == index.footprint().rows);
 }
 
 void slots_of_an_earlier_lookup_are_not_trusted() {

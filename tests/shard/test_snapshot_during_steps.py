@@ -42,6 +42,10 @@ def test_several_at_once(monkeypatch, seed, backend, chunk_bytes):
     readers, compared = [], 0
     while store.step < 60 or readers:
         random_step(store, random)
+        if random.random() < 0.3:  # Records move to other slots, too.
+            engine = client_of(store).transport.local_shards[0].machine.tables.engine
+            for records in engine.scan().values():
+                records.compact()
         if store.step < 60 and len(readers) < 4:
             selection = random_selection(store, random)
             expected = [plain(chunk) for chunk in opened(store, selection).items]

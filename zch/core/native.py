@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zch import checks
+from zch.errors import OutOfMemory
 
 if importlib.util.find_spec("zch._native") is None:
     raise ImportError(
@@ -41,6 +42,13 @@ Bools: TypeAlias = NDArray[np.bool_]
 # The kernels are bound by memory long before they use a large machine's cores.
 _MOST_DEFAULT_THREADS = 8
 _RECYCLE_FROM_FLOATS = 2**16
+
+
+class AllocationFailed(OutOfMemory, MemoryError):
+    """What the core raises. It is handled like NumPy's, and a caller who gets it can name it."""
+
+
+core.set_memory_error(AllocationFailed)
 
 
 def usable_cpus() -> int:

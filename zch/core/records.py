@@ -113,7 +113,12 @@ def rows_per_chunk(table: Table) -> int:
 
 def bucket_groups(table: Table, buckets: range, sizes: Int64s) -> Iterator[range]:
     """Splits `buckets`, of those sizes, into runs of a chunk's worth, or of one larger bucket."""
-    ends, most, start = np.cumsum(sizes), rows_per_chunk(table), 0
+    return bucket_runs(buckets, sizes, rows_per_chunk(table))
+
+
+def bucket_runs(buckets: range, sizes: Int64s, most: int) -> Iterator[range]:
+    """The same, for runs of `most` records."""
+    ends, start = np.cumsum(sizes), 0
     while start < len(buckets):
         fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + most, "right"))
         stop = max(start + 1, fitting)

@@ -5,7 +5,8 @@ where a slot's row is, and in the kernels that read and update it.
 """
 
 import abc
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ class PreparedStep(NamedTuple):
     plan: core.StepPlan
     # Memory that is held for the commit, which frees it just before it needs as much.
     workspace: list[Any] | None = None
+    # For an engine that writes the rows from Python: that work, with all that it asks of the core.
+    write_rows: Callable[[], None] | None = None
 
 
 class Engine(abc.ABC):
@@ -45,6 +48,9 @@ class Engine(abc.ABC):
         self._index = index
         self._records: dict[str, TableRecords] = {}
         self._watchers: set[Watcher] = set()  # Of all tables.
+        # Of the step that was prepared last, until it commits: its clock, and the IDs it removes.
+        self._next_clock = 0
+        self._next_removal: Share | None = None
 
     @abc.abstractmethod
     def backend_for(self, table: Table) -> str:
@@ -93,6 +99,10 @@ class Engine(abc.ABC):
         """All that can refuse the step, or fail. It changes no record."""
         share = change.share
         plan = self._index.plan(share, kind, step, clock)
+        short = self.max_memory is not None and self._lacks_room(self._on_device(plan.growth))
+        if short:
+            self._compact(all_tables=True)
+            plan = self._index.plan(share, kind, step, clock)  # Slots have moved.
         if (position := plan.overflow) is not None:
             table, overflowing = self.schema.table_at(share, position), share.ids[position:][:1]
             raise InvalidInput(
@@ -100,24 +110,59 @@ class Engine(abc.ABC):
                 f"{buckets_of(overflowing)[0]} holds {quota_of(table):,} rows, and assign evicts "
                 f"none. Raise the capacity of {table.capacity:,}, or remove IDs first"
             )
-        if self.max_memory is not None:
-            self.check_room(f"step {step}", [plan.growth])
+        if short and self._lacks_room(more := self._on_device(plan.growth)):
+            raise self._no_room(f"step {step}", more)
         if plan.too_large is not None:
             raise OutOfMemory(
                 f"table {self.schema.tables_of(share)[plan.too_large].name!r} would pass "
                 f"{MAX_SLOTS:,} rows on one shard; reshard to a larger world size"
             )
+        self._next_clock, self._next_removal = clock, share if kind == Kind.REMOVE else None
         return self._reserve(PreparedStep(kind, step, change, plan))
 
     def commit(self, step: PreparedStep) -> Mapping[str, int]:
         """Returns how many new IDs found no room, for the tables where any did."""
         watched = max([w.step for w in list(self._watchers)]) if self._watchers else None
         self._commit(step, watched)
+        self._next_removal = None
+        if self._index.wants_compaction:
+            self._compact(all_tables=False)
+        if self.max_memory is not None and self.memory > self.max_memory:
+            self._return_within_limit(step.step)
         return {self.schema.by_number[number].name: n for number, n in step.plan.rejected()}
 
     def _hand_over(self, plan: core.StepPlan) -> None:
         for ordinal in plan.changed:
             self._records_of(self._index.at(ordinal)).hand_over()
+
+    def _compact(self, all_tables: bool) -> None:
+        """The sparse tables, or all, give back their free slots. It never fails."""
+        with contextlib.suppress(MemoryError):
+            for ordinal in self._index.compactable(all_tables):
+                self._records_of(self._index.at(ordinal)).compact()
+
+    def _return_within_limit(self, step: int) -> None:
+        """The lists of removed IDs grow without asking, so that a full shard can still remove.
+
+        Without them the next delta has whole buckets, so they go last.
+        """
+        self._compact(all_tables=True)
+        if self._lacks_room(1):
+            self._index.shed(step)
+
+    def leaving(self) -> dict[str, int]:
+        """About how many rows the prepared step removes or expires, for the tables with any.
+
+        Unlike those that it overwrites, they may be far more bytes than the step itself.
+        """
+        written = list(self._records.items())
+        counts = {name: records.expiring(self._next_clock) for name, records in written}
+        if (share := self._next_removal) is not None:
+            for table, size in zip(self.schema.tables_of(share), share.sizes.tolist(), strict=True):
+                counts[table.name] = counts.get(table.name, 0) + size
+        return {
+            name: min(counts[name], records.rows_held) for name, records in written if counts[name]
+        }
 
     def scan(self) -> dict[str, TableRecords]:
         """The tables that have been written to. The others are empty, and cost nothing."""
@@ -158,17 +203,27 @@ class Engine(abc.ABC):
     def check_room(
         self, what: str, growth: Iterable[core.Footprint], held_elsewhere: int = 0
     ) -> None:
-        """What takes no more memory always passes, so a full shard still trains and removes."""
-        if self.max_memory is None:
-            return
-        more, used = sum(map(self._on_device, growth)), self.memory + held_elsewhere
-        if more > 0 and used + more > self.max_memory:
-            both = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
-            raise OutOfMemory(
-                f"{what} needs {more:,} more bytes, but {used:,} of the {self.max_memory:,} that "
-                f"--max-memory allows are in use.{both} Raise it, give the tables a capacity, or "
-                "reshard to a larger world size"
-            )
+        """What takes no more memory always passes, so a full shard still trains and removes.
+
+        It may compact the tables, so the caller locks as for a step.
+        """
+        more = sum(map(self._on_device, growth))
+        if self._lacks_room(more, held_elsewhere):
+            self._compact(all_tables=True)
+        if self._lacks_room(more, held_elsewhere):
+            raise self._no_room(what, more, held_elsewhere)
+
+    def _no_room(self, what: str, more: int, held_elsewhere: int = 0) -> OutOfMemory:
+        both = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
+        return OutOfMemory(
+            f"{what} needs {more:,} more bytes, but {self.memory + held_elsewhere:,} of the "
+            f"{self.max_memory:,} that --max-memory allows are in use.{both} Raise it, give the "
+            "tables a capacity, or reshard to a larger world size"
+        )
+
+    def _lacks_room(self, more: int, held_elsewhere: int = 0) -> bool:
+        spare = self.spare_memory if more > 0 else None
+        return spare is not None and more + held_elsewhere > spare
 
     def _on_device(self, footprint: core.Footprint) -> int:
         return footprint.rows + (footprint.index if self.device == "cpu" else 0)

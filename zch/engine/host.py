@@ -60,6 +60,12 @@ class _HostTableRows:
     def copy_in(self, slots: Int32s, weights: Floats, state: Floats | None) -> None:
         self._rows.copy_in(slots, weights, state if self._rows.state_dim else None)
 
+    def move(self, sources: Int32s, targets: Int32s) -> None:
+        self._rows.move(sources, targets)
+
+    def shrink(self, slots: int) -> None:
+        self._rows.shrink(slots)
+
 
 def empty_records(table: Table, buckets: range, weights_only: bool = False) -> TableRecords:
     """A table on the host that belongs to no shard."""

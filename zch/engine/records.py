@@ -1,15 +1,18 @@
 """One table's records on one shard, for snapshots to scan and for checkpoints to load."""
 
+import contextlib
 import dataclasses
 from typing import Protocol
 
 import numpy as np
 
 from zch.core.native import Bools, Floats, Int32s, Int64s, core
-from zch.core.records import COUNT, Chunk
+from zch.core.records import COUNT, Chunk, rows_per_chunk
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
 from zch.tables import Table
+
+_SAMPLED_SLOTS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,12 @@ class TableRows(Protocol):
     def copy_in(self, slots: Int32s, weights: Floats, state: Floats | None) -> None:
         """No state stands for zeros."""
 
+    def move(self, sources: Int32s, targets: Int32s) -> None:
+        """Copies rows to other slots, bit for bit."""
+
+    def shrink(self, slots: int) -> None:
+        """Gives up the slots from there on. Raises MemoryError, and then loses nothing."""
+
 
 class Watcher(Protocol):
     """Wants the records of `step` as they were, when a later step changes them."""
@@ -44,6 +53,9 @@ class Watcher(Protocol):
     step: int
 
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None: ...
+
+    def give_up(self) -> None:
+        """There was no memory to hand some over."""
 
 
 class TableRecords:
@@ -73,10 +85,19 @@ class TableRecords:
         footprint = self._opened.footprint()
         return footprint.index + footprint.rows
 
+    @property
+    def rows_held(self) -> int:
+        return self._index.size(False)
+
+    @property
+    def generation(self) -> int:
+        """While it stays the same, so do the records' slots."""
+        return self._index.generation()
+
     def stats(self, backend: str) -> TableStats:
         evicted, expired, rejected = self._index.counters().reshape(-1, 3).sum(axis=0).tolist()
         return TableStats(
-            rows=self._index.size(False),
+            rows=self.rows_held,
             bytes=self.bytes,
             pending=self._index.size(True),
             evicted=evicted,
@@ -97,9 +118,34 @@ class TableRecords:
     def hand_over(self) -> None:
         """Gives the watchers the records that have just changed, before any row does."""
         for pending in (False, True):
-            displaced = self._index.take_displaced(pending).reshape(-1, 5)
-            for watcher in list(self._watchers):
-                watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
+            try:
+                displaced = self._index.take_displaced(pending).reshape(-1, 5)
+                for watcher in list(self._watchers):
+                    watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
+            except MemoryError:  # The commit must go through.
+                for watcher in list(self._watchers):
+                    watcher.give_up()
+
+    def compact(self) -> None:
+        """Gives the free slots' memory back. Where that itself takes too much, they stay."""
+        with contextlib.suppress(MemoryError):
+            self._index.for_moves(rows_per_chunk(self.table), self.rows.move)
+            self._index.compact()
+            self._shard_index.recount(self._opened)
+            self.rows.shrink(self._index.slot_end())
+
+    def compact_if_sparse(self) -> None:
+        if self._opened.is_sparse():
+            self.compact()
+
+    def expiring(self, clock: int) -> int:
+        """About how many records a step at `clock` expires, going by a sample of the slots."""
+        end, ttl = self._index.slot_end(), self.table.ttl
+        if ttl is None or clock < self._index.next_expiry() or not end:
+            return 0
+        slots = np.linspace(0, end - 1, min(end, _SAMPLED_SLOTS)).astype(np.int32)
+        counts, _, clocks = read_records(self._index, slots)[1].T
+        return int(end * np.mean((counts > 0) & (clocks < clock - ttl)))
 
     def slots_of(self, pending: bool, ids: Int64s) -> Int32s:
         slots = np.empty(ids.size, np.int32)
@@ -134,6 +180,12 @@ class TableRecords:
         """The sorted slots of records that are newer than their bucket's entry in `steps`."""
         return self._index.touched_after(pending, steps)
 
+    def count_touched_after(self, pending: bool, steps: Int64s) -> Int64s:
+        """How many of those each bucket has."""
+        counts = np.empty(len(self.buckets), np.int64)
+        self._index.count_touched_after(pending, steps, counts)
+        return counts
+
     def tracks_since(self, step: int, buckets: range) -> Bools:
         """For each bucket, whether `removed_since` still knows all."""
         tracked = np.empty(len(self.buckets), np.bool_)
@@ -141,6 +193,7 @@ class TableRecords:
         return tracked[self.own(buckets)]
 
     def removed_since(self, step: int, buckets: range) -> Int64s:
+        """By bucket and then by ID, for the buckets that are tracked."""
         own = self.own(buckets)
         return self._index.removed_since(own.start, own.stop, step)
 
@@ -168,6 +221,8 @@ class TableRecords:
                 self.remove(read_records(self._index, slots, pending)[0])
         self.remove(np.concatenate([chunk.ids, chunk.pending[:, 0]]))
         self.load(dataclasses.replace(chunk, pending=chunk.pending[chunk.pending[:, COUNT] > 0]))
+        if not chunk.whole.size:  # Or the emptied buckets are about to fill again.
+            self.compact_if_sparse()
 
     def load(self, chunk: Chunk) -> None:
         """Adds saved records, which `check_chunk` has passed. `trim` follows the last."""
@@ -201,6 +256,7 @@ class TableRecords:
         """Drops the loaded records that the capacity or the TTL does not allow; says how many."""
         dropped = self._index.trim(step, clock)
         self._shard_index.recount(self._opened)
+        self.compact_if_sparse()
         return dropped
 
 

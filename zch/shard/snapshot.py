@@ -8,9 +8,11 @@ to give, the table hands over the old one, and it waits in a shadow table on the
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from zch import limits
 from zch.core.batch import Share
 from zch.core.native import Bools, Floats, Int32s, Int64s
 from zch.core.records import (
@@ -18,7 +20,8 @@ from zch.core.records import (
     Chunk,
     Size,
     StoreState,
-    bucket_groups,
+    bucket_runs,
+    record_bytes,
     record_order,
     rows_per_chunk,
 )
@@ -32,6 +35,17 @@ from zch.shard.tables import ShardTables
 from zch.tables import find_table
 
 _WHOLE, _UNWANTED = -1, MAX_CLOCK
+_LINE_BYTES = 32
+# What a record takes while a commit hands it over, even to a snapshot that no longer wants it.
+_HANDOVER_BYTES = 5 * _LINE_BYTES
+
+
+class _Listing(NamedTuple):
+    """Records in order, as they were at the snapshot's step."""
+
+    lines: Int64s
+    slots: Int32s  # Of those that are not in the shadow, while the table has this generation.
+    generation: int
 
 
 class Snapshot:
@@ -102,7 +116,12 @@ class Snapshot:
         return time.monotonic() - self._active > self.IDLE_SECONDS
 
     def shadow_bytes(self) -> int:
-        return sum(table.shadow_bytes() for table in self._tables.values())
+        """What it holds, and what the step that is prepared may add beyond its own size."""
+        held = sum(table.shadow_bytes() for table in self._tables.values())
+        for name, rows in self._engine.leaving().items():
+            table = self._tables.get(name)
+            held += rows * (_HANDOVER_BYTES + (table.bytes_per_leaving_row() if table else 0))
+        return held
 
     def close(self) -> None:
         """It needs no lock."""
@@ -127,37 +146,38 @@ class _TableSnapshot:
         self._table, self._buckets = table, buckets
         self._weights_only = selection.weights_only
         self._shadow: TableRecords | None = None
-        self._overtaken = False
+        self._overtaken = self._closed = False
         self._floors = np.full(len(table.buckets), _UNWANTED)
         self._floors[table.own(buckets)] = _WHOLE
         self._counters = table.counters(buckets)
         self._whole: Int64s = np.empty(0, np.int64)
-        self._changed: dict[bool, tuple[Int64s, Int32s]] = {}
+        self._gone: Int64s = np.empty(0, np.int64)  # In order. The table's own log may forget them.
+        self._gone_sizes = self._gone  # Per bucket, if there are any.
+        self._is_delta = selection.since is not None
         if selection.since is None:
             self._sizes = {pending: table.sizes(pending, buckets) for pending in (False, True)}
         else:
-            self._sizes = self._list_changes(selection.since, tracked)
+            self._sizes = self._count_changes(selection.since, tracked)
             if tracked and table.last_change <= selection.since:
                 self._counters = self._counters[:0]
         self.size = Size(*(int(sizes.sum()) for sizes in self._sizes.values()))
         self.has_chunks = bool(any(self.size) or self._counters.size or self._whole.size)
 
-    def _list_changes(self, since: int, tracked: bool) -> dict[bool, Int64s]:
+    def _count_changes(self, since: int, tracked: bool) -> dict[bool, Int64s]:
         table, buckets = self._table, self._buckets
         known = table.tracks_since(since, buckets) & tracked
         self._floors[table.own(buckets)][known] = since
         self._whole = buckets.start + np.flatnonzero(~known)
-        for pending in (False, True):
-            slots = table.touched_after(pending, self._floors)
-            self._changed[pending] = table.lines(pending, slots), slots
-        gone = table.removed_since(since, buckets)
-        gone = np.unique(gone[self._floors_of(gone) != _WHOLE])
-        lines = np.concatenate([self._changed[True][0], np.outer(gone, [1, 0, 0, 0])])
-        self._changed[True] = lines[record_order(lines[:, 0])], np.zeros(len(lines), np.int32)
-        return {
-            pending: np.bincount(buckets_of(lines[:, 0]) - buckets.start, minlength=len(buckets))
-            for pending, (lines, _) in self._changed.items()
-        }
+        if tracked:
+            self._gone = table.removed_since(since, buckets)
+        self._gone_sizes = np.bincount(
+            buckets_of(self._gone) - buckets.start, minlength=len(buckets)
+        )
+        rows, pending = (
+            table.count_touched_after(pending, self._floors)[table.own(buckets)]
+            for pending in (False, True)
+        )
+        return {False: rows, True: pending + self._gone_sizes}
 
     def _floors_of(self, ids: Int64s) -> Int64s:
         return self._floors[buckets_of(ids) - self._table.buckets.start]
@@ -167,32 +187,37 @@ class _TableSnapshot:
 
     def close(self) -> None:
         self._table.unwatch(self)
+        self._shadow, self._closed = None, True
+
+    def give_up(self) -> None:
+        self._lost.set()
         self._shadow = None
 
     def shadow_bytes(self) -> int:
-        return 0 if (shadow := self._shadow) is None else shadow.bytes
+        return self._gone.nbytes + (0 if (shadow := self._shadow) is None else shadow.bytes)
+
+    def bytes_per_leaving_row(self) -> int:
+        """On average. One that is still wanted is copied twice: to a chunk, and to the shadow."""
+        wanted = 0.0 if self._closed else np.mean(self._floors != _UNWANTED)
+        return int(2 * wanted * record_bytes(self._table.table))
 
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None:
         """Takes records that have just changed or left. Their slots still hold their rows."""
         self._overtaken = True
-        # The changes' pending lines were copied when the snapshot opened.
-        if self._lost.is_set() or (pending and self._changed):
+        if self._lost.is_set():
             return
-        try:
-            ids, last_steps = lines[:, 0].copy(), lines[:, LAST_STEP]
-            wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
-            if not wanted.any():
-                return
-            shadow = self._shadow = self._shadow or empty_records(
-                self._table.table, self._table.buckets, self._weights_only
-            )
-            wanted &= shadow.slots_of(pending, ids) < 0
-            shadow.load(self._chunk(self._table, pending, lines[wanted], slots[wanted]))
-        except MemoryError:  # The commit must go through.
-            self._lost.set()
-            self._shadow = None
+        ids, last_steps = lines[:, 0].copy(), lines[:, LAST_STEP]
+        wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
+        if not wanted.any():
+            return
+        shadow = self._shadow = self._shadow or empty_records(
+            self._table.table, self._table.buckets, self._weights_only
+        )
+        wanted &= shadow.slots_of(pending, ids) < 0
+        shadow.load(self._chunk(pending, lines[wanted], slots[wanted]))
 
-    def _chunk(self, source: TableRecords, pending: bool, lines: Int64s, slots: Int32s) -> Chunk:
+    def _chunk(self, pending: bool, lines: Int64s, slots: Int32s) -> Chunk:
+        source = self._table
         if pending:
             return Chunk(source.table.name, pending=lines)
         weights, state = source.rows.copy_out(slots, with_state=not self._weights_only)
@@ -211,51 +236,94 @@ class _TableSnapshot:
                 rows[slots >= 0] = shadow.rows.copy_out(slots[slots >= 0], False)[0]
 
     def chunks(self) -> Iterator[Chunk]:
-        """Sorts a chunk's worth of buckets at a time, so that memory does not follow the table."""
+        """Sorts a run of buckets at a time, so that memory does not follow the table."""
         name, most = self._table.table.name, rows_per_chunk(self._table.table)
         if self._whole.size:
             yield Chunk(name, whole=self._whole)
-        sizes = self._sizes[False] + self._sizes[True]
-        for buckets in bucket_groups(self._table.table, self._buckets, sizes):
-            for pending in (False,) if self._weights_only else (False, True):
-                lines, slots = self._listing(pending, buckets)
-                for at in range(0, len(lines), most):
-                    yield self._read(pending, lines[at : at + most], slots[at : at + most])
+        # To find changes may take a pass over the whole table, so it pays to list more at once.
+        listed = max(most, limits.CHUNK_BYTES // _LINE_BYTES) if self._is_delta else most
+        for buckets in bucket_runs(self._buckets, self._sizes[False] + self._sizes[True], listed):
+            rows = self._listing(False, buckets)
+            pending = rows.lines[:0] if self._weights_only else self._pending_lines(buckets)
+            for at in range(0, len(rows.lines), most):
+                yield self._read(rows, slice(at, at + most))
             self._floors[self._table.own(buckets)] = _UNWANTED
+            for at in range(0, len(pending), most):
+                yield Chunk(name, pending=pending[at : at + most])
         if self._counters.size and not self._weights_only:
             yield Chunk(name, counters=self._counters)
 
-    def _listing(self, pending: bool, buckets: range) -> tuple[Int64s, Int32s]:
-        """The records' lines in order, and the slots of those that are not in the shadow."""
-        if self._changed:
-            sizes, first = self._sizes[pending], self._buckets.start
-            part = slice(sizes[: buckets.start - first].sum(), sizes[: buckets.stop - first].sum())
-            lines, slots = self._changed[pending]
-            return lines[part], slots[part]
-        slots = self._table.sorted_slots(pending, buckets)
-        lines = self._table.lines(pending, slots)
+    def _own(self, buckets: range) -> slice:
+        return slice(buckets.start - self._buckets.start, buckets.stop - self._buckets.start)
+
+    def _listing(self, pending: bool, buckets: range) -> _Listing:
+        table = self._table
+        if not self._sizes[pending][self._own(buckets)].any():
+            return _Listing(np.empty((0, 4), np.int64), np.empty(0, np.int32), table.generation)
+        if self._is_delta:
+            floors = np.full_like(self._floors, _UNWANTED)
+            floors[table.own(buckets)] = self._floors[table.own(buckets)]
+            slots = table.touched_after(pending, floors)
+        else:
+            slots = table.sorted_slots(pending, buckets)
+        lines = table.lines(pending, slots)
         if not self._overtaken:
-            return lines, slots
+            return _Listing(lines, slots, table.generation)
         older = lines[:, LAST_STEP] <= self.step
         if (shadow := self._shadow) is None:
-            return lines[older], slots[older]
+            return _Listing(lines[older], slots[older], table.generation)
         older &= shadow.slots_of(pending, lines[:, 0].copy()) < 0
         kept = shadow.lines(pending, shadow.sorted_slots(pending, buckets))
         lines = np.concatenate([lines[older], kept])
         slots = np.concatenate([slots[older], np.zeros(len(kept), np.int32)])
         order = record_order(lines[:, 0])
-        return lines[order], slots[order]
+        return _Listing(lines[order], slots[order], table.generation)
 
-    def _read(self, pending: bool, lines: Int64s, slots: Int32s) -> Chunk:
-        chunk = self._chunk(self._table, pending, lines, slots)
-        if not pending and (shadow := self._shadow) is not None:
-            old = shadow.slots_of(False, chunk.ids)
-            kept = np.flatnonzero(old >= 0)
-            weights, state = shadow.rows.copy_out(old[kept], not self._weights_only)
-            chunk.weights[kept] = weights
-            if state.size:
-                chunk.state[kept] = state
-            shadow.remove(chunk.ids[kept])  # Its slots serve later buckets.
+    def _pending_lines(self, buckets: range) -> Int64s:
+        """In changes, an ID that is gone has a line of zeros among them."""
+        lines = self._listing(True, buckets).lines
+        self._drop_from_shadow(lines[:, 0].copy())
+        if not self._gone.size:
+            return lines
+        own = self._own(buckets)
+        gone = self._gone[self._gone_sizes[: own.start].sum() : self._gone_sizes[: own.stop].sum()]
+        lines = np.concatenate([lines, np.outer(gone, [1, 0, 0, 0])])
+        return lines[record_order(lines[:, 0])]
+
+    def _read(self, listing: _Listing, part: slice) -> Chunk:
+        table, lines, slots = self._table, listing.lines[part], listing.slots[part]
+        ids = lines[:, 0].copy()
+        if listing.generation != table.generation:  # A compaction may have moved them.
+            slots = table.slots_of(False, ids)
+        if (shadow := self._shadow) is None:
+            weights, state = table.rows.copy_out(slots, not self._weights_only)
+        else:
+            weights, state = self._merged_rows(shadow, shadow.slots_of(False, ids), slots)
+            self._drop_from_shadow(ids)
+        # The last ID's bucket may go on in the next chunk.
+        self._floors[: buckets_of(ids[-1:])[0] - table.buckets.start] = _UNWANTED
         if self._weights_only:
-            return Chunk(chunk.table, chunk.ids, weights=chunk.weights)
-        return chunk
+            return Chunk(table.table.name, ids, weights=weights)
+        return Chunk(table.table.name, ids, lines[:, 1:].copy(), weights, state)
+
+    def _merged_rows(
+        self, shadow: TableRecords, old: Int32s, slots: Int32s
+    ) -> tuple[Floats, Floats]:
+        """From the shadow's slots `old` where it has them, and else from the table's `slots`."""
+        kept, with_state = old >= 0, not self._weights_only
+        old_weights, old_state = shadow.rows.copy_out(old[kept], with_state)
+        if kept.all():
+            return old_weights, old_state
+        # Any slot in use stands in for those that are overwritten next.
+        weights, state = self._table.rows.copy_out(
+            np.where(kept, slots[kept.argmin()], slots), with_state
+        )
+        weights[kept] = old_weights
+        if old_state.size:
+            state[kept] = old_state
+        return weights, state
+
+    def _drop_from_shadow(self, ids: Int64s) -> None:
+        if (shadow := self._shadow) is not None:
+            shadow.remove(ids)
+            shadow.compact_if_sparse()

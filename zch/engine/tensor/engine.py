@@ -4,13 +4,14 @@ Initial vectors come from the native kernel, so that they have the same bits on 
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from zch.core.batch import Share
-from zch.core.change import Change, Kind, TableChange, join_tables, split_tables
+from zch.core.change import Kind, TableChange, join_tables, split_tables
 from zch.core.native import Floats, Int32s, Int64s, core
 from zch.core.routing import ALL_BUCKETS
 from zch.core.rows import Missing, Rows
@@ -32,14 +33,15 @@ class TensorEngine(Engine):
     """`choice` is "torch", "fbgemm", or "auto" for FBGEMM wherever it serves."""
 
     def __init__(self, buckets: range, device: str, choice: str, max_memory: int | None) -> None:
-        index = core.ShardIndex(buckets.start, len(buckets), core.RowFormat.training)
+        index = core.ShardIndex(
+            buckets.start, len(buckets), core.RowFormat.training, sizes.PAGE_ROWS
+        )
         super().__init__(index, buckets, device, max_memory)
         self._device, self._choice = torch.device(device), choice
         self._turns, self._pages = Turns(self._device), PageTable()
         self._segment_limit = max_memory
         self._pools: list[RowPool] = []
         self._pool_numbers: dict[object, int] = {}  # By what its tables have in common.
-        self._pool_of_table: Int64s = np.empty(0, np.int64)  # By ordinal.
 
     def backend_for(self, table: Table) -> str:
         if self._choice == "torch":
@@ -66,7 +68,7 @@ class TensorEngine(Engine):
         known = np.flatnonzero(slots >= 0)
         read = [
             (at, self._pools[pool].read(self._pages.rows_of(tables[at], slots[at])))
-            for pool, at in _grouped(known, self._pool_of_table[tables[known]])
+            for pool, at in _grouped(known, self._pages.pools[tables[known]])
         ]
         if len(read) == 1 and known.size == slots.size:
             return read[0][1]
@@ -79,18 +81,19 @@ class TensorEngine(Engine):
         return out
 
     def _initial(self, share: Share, run: Run, at: Int64s) -> torch.Tensor:
-        vectors = self._index.initial_vectors(share, (run.rows.start + at).astype(np.int32))
-        return upload(vectors.reshape(-1, run.dim), self._device)
+        vectors = np.empty((at.size, run.dim), np.float32)
+        self._index.fill_initial(share, (run.rows.start + at).astype(np.int32), vectors)
+        return upload(vectors, self._device)
 
     def _reserve(self, step: PreparedStep) -> PreparedStep:
         change, plan = step.change, step.plan
         self._index.reserve(plan)
         if change.values is None:
             return step
-        used = np.flatnonzero(change.share.sizes)
+        used, ordinals = np.flatnonzero(change.share.sizes), self._index.ordinals(change.share)
         self._join_pools()
         with self._turns.take():
-            tables = self._index.ordinals(change.share)[used]
+            tables = ordinals[used]
             lacking = self._pages.lacking(tables, plan.slot_ends()[used])
             for at in np.flatnonzero(lacking):
                 self._pages.append(tables[at], self._pool_of(tables[at]).take_pages(lacking[at]))
@@ -98,36 +101,45 @@ class TensorEngine(Engine):
             workspace = [torch.empty(size, dtype=torch.uint8, device=self._device)]
             if step.kind == Kind.UPDATE:
                 change = change._replace(values=DeviceRows(tensor_of(change.values, self._device)))
-        return step._replace(change=change, workspace=workspace)
+                step = step._replace(change=change)
+                write_rows = functools.partial(self._update, step, change.share.sizes, ordinals)
+            else:
+                write_rows = functools.partial(
+                    self._assign, split_tables(change, self.schema), plan
+                )
+        return step._replace(workspace=workspace, write_rows=write_rows)
 
     def _commit(self, step: PreparedStep, watched: int | None) -> None:
-        change, plan = step.change, step.plan
         if step.workspace:
             step.workspace.clear()
-        self._index.commit(plan, change.counts, watched)
-        self._hand_over(plan)
-        if step.kind == Kind.ASSIGN:
-            self._assign(change, plan.slots)
-        elif step.kind == Kind.UPDATE:
-            with self._turns.take():
-                for run in runs_of(change.share.dims, change.share.sizes):
-                    self._apply_run(step, run)
+        self._index.commit(step.plan, step.change.counts, watched)
+        self._hand_over(step.plan)
+        if step.write_rows:
+            step.write_rows()
 
-    def _assign(self, change: Change, slots: Int32s) -> None:
-        for name, part in split_tables(change, self.schema).items():
+    def _assign(self, parts: dict[str, TableChange], plan: core.StepPlan) -> None:
+        slots = plan.slots
+        for name, part in parts.items():
             assert part.values is not None
             self.load(name).rows.copy_in(slots[: part.ids.size], part.values, part.state)
             slots = slots[part.ids.size :]
 
-    def _apply_run(self, step: PreparedStep, run: Run) -> None:
+    def _update(self, step: PreparedStep, counts: Int64s, ordinals: Int64s) -> None:
+        """`counts` and `ordinals` go by the share's tables."""
+        with self._turns.take():
+            for run in runs_of(step.change.share.dims, counts):
+                used = run.segments.start + np.flatnonzero(counts[run.segments])
+                self._apply_run(step, run, used, counts[used], ordinals[used])
+
+    def _apply_run(
+        self, step: PreparedStep, run: Run, used: Int64s, counts: Int64s, ordinals: Int64s
+    ) -> None:
         """One call for the tables of a pool that have the same rates, per slice."""
         share, values, _, lr, momentum, *_ = step.change
         assert values is not None and lr is not None and momentum is not None
         gradients = tensor_of(values, self._device)[run.floats].view(-1, run.dim)
         slots, fresh = step.plan.slots[run.rows], step.plan.outcomes[run.rows] != 0
-        used = run.segments.start + np.flatnonzero(share.sizes[run.segments])
-        ordinals, counts = self._index.ordinals(share)[used], share.sizes[used]
-        settings = np.column_stack([self._pool_of_table[ordinals], lr[used], momentum[used]])
+        settings = np.column_stack([self._pages.pools[ordinals], lr[used], momentum[used]])
         distinct, group_of_table = np.unique(settings, axis=0, return_inverse=True)
         tables, admitted = ordinals.repeat(counts), np.flatnonzero(slots >= 0)
         for group, members in _grouped(admitted, group_of_table.repeat(counts)[admitted]):
@@ -143,11 +155,10 @@ class TensorEngine(Engine):
 
     def _join_pools(self) -> None:
         """Gives the tables that were opened since the last call their pools."""
-        new = range(self._pool_of_table.size, self._index.open_count)
+        new = range(self._pages.pools.size, self._index.open_count)
         if new:
             tables = [self.schema.by_number[self._index.at(ordinal).number] for ordinal in new]
-            self._pages.add_tables(len(new))
-            self._pool_of_table = np.append(self._pool_of_table, list(map(self._pool_for, tables)))
+            self._pages.add_tables(list(map(self._pool_for, tables)))
 
     def _pool_for(self, table: Table) -> int:
         kind = (table.dim, dataclasses.replace(table.optimizer, lr=0))
@@ -162,7 +173,7 @@ class TensorEngine(Engine):
         return self._pool_numbers[kind]
 
     def _pool_of(self, ordinal: int) -> RowPool:
-        pool: RowPool = self._pools[self._pool_of_table[ordinal]]
+        pool: RowPool = self._pools[self._pages.pools[ordinal]]
         return pool
 
     def _rows_of(self, table: core.OpenTable) -> TableRows:
@@ -198,6 +209,25 @@ class _PooledRows:
                     upload(weights[part], device),
                     None if state is None else upload(state[part], device),
                 )
+
+    def move(self, sources: Int32s, targets: Int32s) -> None:
+        with self._turns.take():
+            self._pool.move(*(self._pages.rows_of(self._ordinal, s) for s in (sources, targets)))
+
+    def shrink(self, slots: int) -> None:
+        """The pool's last pages, of whichever table, move into those that this one frees."""
+        freed = self._pages.places_past(self._ordinal, slots)
+        end = self._pool.taken - freed.size * sizes.PAGE_ROWS
+        places = np.setdiff1d(self._pages.places_in_pool_of(self._ordinal), freed)
+        moving = places[self._pages.at(places) >= end]
+        last, holes = self._pages.at(moving), self._pages.at(freed)
+        holes = holes[holes < end][: last.size]
+        within = np.arange(sizes.PAGE_ROWS)
+        with self._turns.take():
+            for part in _slices(last.size, sizes.PAGE_ROWS * self._pool.dim):
+                self._pool.move(*((pages[part, None] + within).ravel() for pages in (last, holes)))
+            self._pages.truncate(self._ordinal, freed.size, moving, holes)
+            self._pool.give_back(end)
 
 
 def _slices(rows: int, dim: int) -> Iterator[slice]:

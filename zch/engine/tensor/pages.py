@@ -12,12 +12,14 @@ class PageTable:
     def __init__(self) -> None:
         self._pages: Int64s = np.empty(0, np.int64)  # The first row of each.
         self._end = 0
-        # Per table: where its stretch starts, the pages that it has, and the room that it has.
-        self._first, self._count, self._room = np.zeros((3, 0), np.int64)
+        # Per table: where its stretch starts, the pages and the room that it has, and its pool.
+        self._first, self._count, self._room, self.pools = np.zeros((4, 0), np.int64)
 
-    def add_tables(self, count: int) -> None:
-        columns = np.pad([self._first, self._count, self._room], ((0, 0), (0, count)))
-        self._first, self._count, self._room = columns
+    def add_tables(self, pools: list[int]) -> None:
+        held = [self._first, self._count, self._room, self.pools]
+        columns = np.pad(held, ((0, 0), (0, len(pools))))
+        columns[3, self.pools.size :] = pools
+        self._first, self._count, self._room, self.pools = columns
 
     def rows_of(self, tables: Int64s | int, slots: Int32s) -> Int64s:
         rows: Int64s = self._pages[self._first[tables] + slots // PAGE_ROWS] + slots % PAGE_ROWS
@@ -39,3 +41,26 @@ class PageTable:
             self._room[table], self._end = room, self._end + room
         self._pages[first + count : first + count + pages.size] = pages
         self._count[table] += pages.size
+
+    def at(self, places: Int64s) -> Int64s:
+        """The pages at those places of the one array."""
+        return self._pages[places]
+
+    def places_past(self, table: int, slot_end: int) -> Int64s:
+        """Those of a table's pages that hold no slot below `slot_end`."""
+        places: Int64s = self._first[table] + np.arange(
+            -(-slot_end // PAGE_ROWS), self._count[table]
+        )
+        return places
+
+    def places_in_pool_of(self, table: int) -> Int64s:
+        """Those of all pages of all tables that share its pool."""
+        sharers = self.pools == self.pools[table]
+        first, count = self._first[sharers], self._count[sharers]
+        places: Int64s = (first - (count.cumsum() - count)).repeat(count) + np.arange(count.sum())
+        return places
+
+    def truncate(self, table: int, count: int, places: Int64s, pages: Int64s) -> None:
+        """A table loses its last `count` pages, and `places` get those in place of their own."""
+        self._pages[places] = pages
+        self._count[table] -= count

@@ -1,8 +1,8 @@
 """The rows of all tables with one dim and optimizer, on one device.
 
 Tables take pages from the pool as they grow. Neither a tensor nor FBGEMM's op can be resized, so
-the pool is a list of segments, of which only the last is ever replaced by a larger copy: growth
-needs room for one more segment, not for a second pool.
+the pool is a list of segments, of which only the last is ever replaced by a copy: growth
+needs room for one more segment, not for a second pool. The pages in use are always the first ones.
 """
 
 import weakref
@@ -47,28 +47,40 @@ class RowPool:
         most = sizes.segment_bytes(max_memory) // (4 * (self.dim + self.state_dim))
         self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
         self._segments: list[Segment] = []
-        self._taken = self._capacity = 0
+        self.taken = self._capacity = 0  # Rows.
 
     def take_pages(self, count: int) -> Int64s:
         """The first row of each new page."""
-        start, end = self._taken, self._taken + count * PAGE_ROWS
+        start, end = self.taken, self.taken + count * PAGE_ROWS
         while self._capacity < end:
             self._grow(end)
-        self._taken = end
+        self.taken = end
         return np.arange(start, end, PAGE_ROWS)
+
+    def give_back(self, end: int) -> None:
+        """The rows from `end` on are no longer in use."""
+        self.taken = end
+        del self._segments[-(-end // self._segment_rows) :]
+        self._capacity = min(self._capacity, len(self._segments) * self._segment_rows)
+        if self._capacity > end + end // 8:  # More spare room than growth would leave.
+            full, used = divmod(end, self._segment_rows)
+            self._replace_last(full, used, used)
 
     def _grow(self, wanted: int) -> None:
         full, held = divmod(self._capacity, self._segment_rows)
-        before = full * self._segment_rows
-        size = min(self._segment_rows, max(wanted - before, held + held // 8))
+        size = max(wanted - full * self._segment_rows, held + held // 8)
+        self._replace_last(full, min(self._segment_rows, size), held)
+
+    def _replace_last(self, full: int, size: int, kept: int) -> None:
+        """After the `full` segments comes one of `size` rows, with the first `kept` of the old."""
         segment = self._segment_type(self._like, size, self.device)
-        if held:
+        if kept:
             old = self._segments[-1]
-            segment.weights[:held], segment.state[:held] = old.weights, old.state
+            segment.weights[:kept], segment.state[:kept] = old.weights[:kept], old.state[:kept]
         if self.device.type == "cuda":  # Another stream may still be reading when it is freed.
             weakref.finalize(segment, torch.cuda.synchronize, self.device).atexit = False
         self._segments[full:] = [segment]
-        self._capacity = before + size
+        self._capacity = full * self._segment_rows + size
 
     def read(self, rows: Int64s) -> torch.Tensor:
         return self._collect(rows, self.dim, lambda segment, index: segment.read(index))
@@ -84,6 +96,9 @@ class RowPool:
             segment.weights[index] = weights[part]
             if self.state_dim:
                 segment.state[index] = 0.0 if state is None else state[part]
+
+    def move(self, sources: Int64s, targets: Int64s) -> None:
+        self.copy_in(targets, self.copy_out(sources, False), self.copy_out(sources, True))
 
     def apply(self, rows: Int64s, gradients: torch.Tensor, rates: Rates) -> None:
         for segment, index, part in self._by_segment(rows):
