@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow demo bench install lint format stubs check-stubs check-install \
-	check-resolution check-docker test-gpu fuzz chaos test-native sanitize test-arm clean
+	check-resolution check-docker test-gpu fuzz fuzz-guided chaos test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -32,8 +32,12 @@ test-gpu: .venv-gpu/.has-zch
 	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)
 	.venv-gpu/bin/zch bench backends --device cuda
 
+# A sanitizer ends the process, so its report must not wait in pytest's capture.
 fuzz: install .venv/.has-test
-	bash scripts/fuzz.sh
+	bash scripts/fuzz.sh pytest tests/fuzz --capture=sys $(ARGS)
+
+fuzz-guided: install .venv/.has-test .venv/.has-fuzz
+	bash scripts/fuzz.sh run_fuzzer $(ARGS)
 
 chaos: install
 	$(BIN)/python tests/support/run_chaos.py $(ARGS)

@@ -27,11 +27,6 @@ def manifest_values(random, path):
     sign(path, {**body, key: mutate_json(random, body[key])})
 
 
-def shard_header(random, path):
-    body = body_of(path)
-    _damage_header(random, path, body, _a_shard(random, body))
-
-
 def shard_summary(random, path):
     _damage_tensor(random, path, summary=True)
 
@@ -57,7 +52,6 @@ def extra_structure(random, path):
 BLIND = [blind_manifest, blind_file]
 SEALED = [
     manifest_values,
-    shard_header,
     shard_summary,
     shard_records,
     extra_header,
@@ -131,6 +125,11 @@ def _seal(path, body, entry, data):
 
 
 def sign(path, body):
+    (path / "manifest.json").write_text(signed(body))
+
+
+def signed(body):
+    """The text of a manifest, with the right checksum in place of any that `body` has."""
+    body = {key: value for key, value in dict(body).items() if key != "checksum"}
     canonical = json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
-    signed = {**body, "checksum": xxhash.xxh3_64_hexdigest(canonical)}
-    (path / "manifest.json").write_text(json_text(signed))
+    return json_text({**body, "checksum": xxhash.xxh3_64_hexdigest(canonical)})

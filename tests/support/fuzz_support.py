@@ -29,9 +29,9 @@ _CANDIDATES = np.arange(-4000, 4000)
 IDS = _CANDIDATES[buckets_of(_CANDIDATES) < 3]
 
 
-def trained_store(chain=None):
+def trained_store(chain=None, world_size=2):
     """`chain` gets a base and two deltas."""
-    store = zch.Store(TABLES, world_size=2, seed=7)
+    store = zch.Store(TABLES, world_size=world_size, seed=7)
     for step in range(3):
         ids = np.append(IDS[step::2][: 5 + step], [1, -1, 2**63 - 1, -(2**63)])
         ids = ids[np.unique(buckets_of(ids), return_index=True)[1]] if step else ids[::2]

@@ -89,6 +89,14 @@ def mutate_json(random, value):
     return root[0]
 
 
+def mutate_json_text(random, data):
+    """Bytes that are no JSON come back as they are."""
+    try:
+        return json_text(mutate_json(random, json.loads(data))).encode()
+    except (ValueError, RecursionError):
+        return data
+
+
 def json_text(value):
     text = json.dumps(value, sort_keys=False, separators=(",", ":"))
     return text.replace(f'"{_DEEP}"', "[" * 5000 + "]" * 5000)
@@ -148,8 +156,8 @@ def _mutate_repeated(random, items, field):
 
 
 def _scalar(random, owner, field, old):
-    if field.name == "tables_json" and old.endswith("}]") and "[[[" not in old:
-        return json_text(mutate_json(random, json.loads(old)))
+    if field.name == "tables_json" and old.endswith("}]"):
+        return mutate_json_text(random, old.encode()).decode()
     if field.name == "data" and random.random() < 0.85:
         dtype = {owner.FLOAT32: "<f4", owner.UINT32: "<u4"}.get(owner.dtype, "<i8")
         return mutate_elements(random, old, dtype)
