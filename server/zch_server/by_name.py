@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from zch import checks
 from zch.core.batch import Share
 from zch.core.change import TABLE_ARRAYS, Kind, TableChange, join_tables, share_of
-from zch.core.declarations import state_dim
 from zch.core.floats import from_bfloat16, to_bfloat16
 from zch.core.schema import Schema
 from zch.errors import InvalidInput
@@ -22,6 +21,7 @@ from zch.transport.grpc.array_codec import (
     get_arrays,
     put_array,
 )
+from zch_server.validation import check_shapes
 
 # Each array's dtype and number of axes.
 _BESIDE_VALUES = {"ids": (INT64, 1), "counts": (UINT32, 1), "state": (FLOAT32, 2)}
@@ -85,16 +85,7 @@ def _form(change: TableChange) -> object:
 
 
 def _check_change(kind: Kind, change: TableChange, table: Table) -> None:
-    size, has_state = change.ids.size, kind == Kind.ASSIGN and change.state is not None
-    shapes = {
-        "values": None if kind == Kind.REMOVE else (size, table.dim),
-        "counts": (size,) if kind == Kind.UPDATE else None,
-        "state": (size, state_dim(table)) if has_state else None,
-    }
-    for field, shape in shapes.items():
-        if getattr(getattr(change, field), "shape", None) != shape:
-            wanted = "be left out" if shape is None else f"have shape {shape}"
-            raise InvalidInput(f"table {table.name!r}: {field} must {wanted}")
+    check_shapes(kind, change, table)
     if kind != Kind.UPDATE:  # Only an update's rates reach the batch, and its checks.
         checks.real(f"table {table.name!r}: lr", change.lr, low=0)
         checks.real(f"table {table.name!r}: momentum", change.momentum, low=0, below=1)

@@ -1,8 +1,9 @@
 """Rebuilds a shard from its journal's events, through the code that first ran them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from zch.core.change import join_tables
+from zch.core.change import Change, Kind, TableChange, join_tables
+from zch.core.schema import Schema
 from zch.errors import InvalidInput
 from zch.shard.events import (
     Aborted,
@@ -19,6 +20,8 @@ from zch.shard.interface import Selection, Step
 from zch.shard.machine import StepMachine
 from zch.shard.ownership import Ownership
 from zch.shard.tables import allocating
+from zch.tables import find_table
+from zch_server import validation
 
 
 def events_of(machine: StepMachine) -> Iterator[Event]:
@@ -45,6 +48,18 @@ def _limit_memory(machine: StepMachine, limit: int | None) -> None:
         tables.engine.max_memory = limit
 
 
+def _checked_change(
+    kind: Kind, changes: Mapping[str, TableChange], schema: Schema, buckets: range
+) -> Change:
+    """Checks what the kernels rely on. Not a call's limits, which several trainers' sum exceeds."""
+    for name, part in changes.items():
+        validation.check_shapes(kind, part, find_table(schema.tables, name))
+    change = join_tables(kind, changes, schema)
+    validation.check_owned(change.share, schema, buckets)
+    validation.check_distinct(change.share, schema)
+    return change
+
+
 def _apply(machine: StepMachine, event: Event) -> None:
     match event:
         case Ownership():
@@ -56,7 +71,7 @@ def _apply(machine: StepMachine, event: Event) -> None:
             if machine.tables is None:
                 raise InvalidInput("it has a step before any tables")
             machine.incoming = machine.staged = None
-            change = join_tables(kind, changes, machine.tables.engine.schema)
+            change = _checked_change(kind, changes, machine.tables.engine.schema, machine.buckets)
             machine.stage(Step(kind, version, clock, change))
         case Committed(version) if machine.staged and machine.staged.version == version:
             machine.commit_staged()

@@ -4,7 +4,7 @@ import numpy as np
 
 from zch import checks, limits
 from zch.core.batch import Share
-from zch.core.change import Change, check_state_signs, split_tables
+from zch.core.change import Change, Kind, TableChange, check_state_signs, split_tables
 from zch.core.declarations import state_dim
 from zch.core.native import core
 from zch.core.routing import buckets_of
@@ -12,6 +12,7 @@ from zch.core.rows import Missing
 from zch.core.schema import Schema
 from zch.errors import InvalidInput
 from zch.shard.interface import Step
+from zch.tables import Table
 
 _LARGEST_LR = 3.4e38  # Within float32.
 
@@ -36,9 +37,7 @@ def check_step(step: Step, schema: Schema, buckets: range) -> None:
         checks.integer("the clock", step.clock, 0, limits.MAX_CLOCK)
     schema.check_has(share)
     _check_routing(share, schema, buckets)
-    if (repeat := share.find_repeat()) is not None:
-        name = schema.table_at(share, repeat).name
-        raise InvalidInput(f"table {name!r}: an ID is repeated; send each once, summed")
+    check_distinct(share, schema)
     if change.counts is not None and not change.counts.all():
         name = schema.table_at(share, int(change.counts.argmin())).name
         raise InvalidInput(f"table {name!r}: every count must be at least 1")
@@ -55,10 +54,34 @@ def check_step(step: Step, schema: Schema, buckets: range) -> None:
         _check_values(change, schema)
 
 
+def check_distinct(share: Share, schema: Schema) -> None:
+    if (repeat := share.find_repeat()) is not None:
+        name = schema.table_at(share, repeat).name
+        raise InvalidInput(f"table {name!r}: an ID is repeated; send each once, summed")
+
+
+def check_shapes(kind: Kind, change: TableChange, table: Table) -> None:
+    size, has_state = change.ids.size, kind == Kind.ASSIGN and change.state is not None
+    shapes = {
+        "ids": (size,),
+        "values": None if kind == Kind.REMOVE else (size, table.dim),
+        "counts": (size,) if kind == Kind.UPDATE else None,
+        "state": (size, state_dim(table)) if has_state else None,
+    }
+    for field, shape in shapes.items():
+        if getattr(getattr(change, field), "shape", None) != shape:
+            wanted = "be left out" if shape is None else f"have shape {shape}"
+            raise InvalidInput(f"table {table.name!r}: {field} must {wanted}")
+
+
 def _check_routing(share: Share, schema: Schema, buckets: range) -> None:
     if share.size > limits.MAX_IDS_PER_CALL and share.sizes.max() > limits.MAX_IDS_PER_CALL:
         name = schema.tables_of(share)[share.sizes.argmax()].name
         raise InvalidInput(f"table {name!r}: over {limits.MAX_IDS_PER_CALL:,} IDs; split the batch")
+    check_owned(share, schema, buckets)
+
+
+def check_owned(share: Share, schema: Schema, buckets: range) -> None:
     if (at := share.find_stray(buckets.start, buckets.stop)) is not None:
         stray = share.ids[at : at + 1]
         raise InvalidInput(

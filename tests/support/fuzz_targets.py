@@ -38,8 +38,8 @@ from zch.checkpoint.shard_file import ShardFile, read_layout
 from zch.checkpoint.storage import Mode
 from zch.core.routing import buckets_of_rank
 from zch.shard.events import Received
+from zch.transport.grpc import codec, wire
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc import wire
 
 TESTS = Path(__file__).parents[1]
 _SCRATCH = tempfile.TemporaryDirectory(prefix="zch-fuzz-")
@@ -182,6 +182,7 @@ def run_journal(parts):
             info, events = shard.describe(), events_of(shard.machine)
             rows = [e.chunk.weights.tobytes() for e in events if isinstance(e, Received)]
             states.append((info.version, info.staged, info.state, rows))
+            codec.encode_info(info)  # What a client asks for first.
 
     with tempfile.TemporaryDirectory(dir=_SCRATCH.name) as name:
         directory = Path(name)

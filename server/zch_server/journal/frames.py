@@ -110,6 +110,6 @@ def _parse(path: Path, payload: Any, head_bytes: int) -> Entry:
             size = math.prod(shape) * dtype.itemsize
             arrays.append(payload[at : at + size].view(dtype).reshape(shape))
             at += size + -size % 8
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(path, f"an entry is malformed ({error!r})") from None
     return Entry(head, arrays)
