@@ -18,7 +18,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow demo bench install lint format stubs check-stubs check-install \
-	check-resolution check-docker test-gpu fuzz fuzz-guided chaos test-native sanitize test-arm clean
+	check-resolution check-docker test-gpu fuzz fuzz-guided simulate chaos test-native sanitize \
+	test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -38,6 +39,9 @@ fuzz: install .venv/.has-test
 
 fuzz-guided: install .venv/.has-test .venv/.has-fuzz
 	bash scripts/fuzz.sh run_fuzzer $(ARGS)
+
+simulate: install .venv/.has-test
+	$(BIN)/python tests/support/run_simulation.py $(ARGS)
 
 chaos: install
 	$(BIN)/python tests/support/run_chaos.py $(ARGS)
