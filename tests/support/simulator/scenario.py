@@ -36,6 +36,13 @@ class Outcome(NamedTuple):
 def simulate(seed):
     # A collection runs finalizers, so it must not come at a point that earlier runs decide.
     gc.disable()
+    outcome = _outcome_of(seed)
+    scheduler.begin(0)
+    gc.collect()
+    return outcome
+
+
+def _outcome_of(seed):
     scheduler.begin(seed)
     plan = Plan.choose()
     reference_of(plan.workload)
@@ -46,11 +53,7 @@ def simulate(seed):
         scheduler.run(lambda: endings.append(_run(world)), _MOST_SECONDS)
     failure = "".join(traceback.format_exception(scheduler.failure)) if scheduler.failure else ""
     trace = [str(plan), *(f"{now:10.6f} {who:14} {text}" for now, who, text in scheduler.trace)]
-    outcome = Outcome(seed, "failure" if failure else endings[0], failure, world.faults.met, trace)
-    del world
-    scheduler.begin(0)
-    gc.collect()
-    return outcome
+    return Outcome(seed, "failure" if failure else endings[0], failure, world.faults.met, trace)
 
 
 def _run(world):

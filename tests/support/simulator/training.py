@@ -143,7 +143,9 @@ class _Job:
 
     def _save(self, client, step):
         with self._judging_errors():
-            client.save(CHECKPOINT, lambda: b"the dense weights", delta=self._world.plan.saves[step])
+            client.save(
+                CHECKPOINT, lambda: b"the dense weights", delta=self._world.plan.saves[step]
+            )
         self._world.note(saved=max(step, self._world.saved or 0))
 
     def _restore(self, client):

@@ -36,7 +36,9 @@ class Plan(NamedTuple):
             return value if random.random() < chance else otherwise
 
         replicas = sometimes(0.2, random.choice([1, 2, 2]), 0)
-        saved = sorted(random.sample(range(1, STEPS + 1), random.randint(0, 2) + 2 * bool(replicas)))
+        saved = sorted(
+            random.sample(range(1, STEPS + 1), random.randint(0, 2) + 2 * bool(replicas))
+        )
         return cls(
             Workload(random.randrange(WORKLOADS), sometimes(0.25, 2, 1)),
             workers=random.choice([1, 2, 2, 2, 3]),
