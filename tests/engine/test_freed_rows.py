@@ -1,5 +1,7 @@
 """Rows that leave a table serve any other, or go back to the system. No result shows it."""
 
+import contextlib
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -74,9 +76,13 @@ def test_queues_and_lists_of_removed_ids_stay_within_the_limit(limited, policy):
     for step in range(50):
         grow(store, "t", 2000 * step, 2000, clock=step + 1)
     fill(store, "filler", clock=50)
-    for step in range(50, 120):
-        grow(store, "t", 2000 * step - 1000 * (step % 3), 1000, clock=step + 1)
+    held = store.stats()["t"].rows
+    for start in range(99_500, 80_000, -500):
+        store.remove("t", np.arange(start, start + 500))
         assert engine_of(store).memory <= LIMIT
+        with contextlib.suppress(zch.OutOfMemory):
+            grow(store, "filler", LIMIT + start, 20, clock=50)
+    assert store.stats()["t"].rows < held - 5000
 
 
 @pytest.mark.parametrize("segment_bytes", [2**31, 2**11], ids=["one segment", "many"])
@@ -84,7 +90,11 @@ def test_a_compaction_after_every_step_changes_no_bit(where, monkeypatch, segmen
     monkeypatch.setattr(sizes, "SEGMENT_BYTES", segment_bytes)
     if where["backend"] == "fbgemm" and segment_bytes < 2**31:
         pytest.skip("its segments are slow to make")
-    stores = [zch.Store(CHURNING, **where) for _ in range(2)]
+    tables = CHURNING
+    if where["backend"] == "fbgemm":
+        sgd = zch.optim.SGD(lr=0.1)
+        tables = [dataclasses.replace(table, dim=4, optimizer=sgd) for table in tables]
+    stores = [zch.Store(tables, **where) for _ in range(2)]
     randoms = [np.random.default_rng(5) for _ in stores]
     for _ in range(25):
         for store, random in zip(stores, randoms, strict=True):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import zch
+from zch.core.native import core
 
 TABLES = [
     zch.Table("grows", 5),
@@ -82,7 +83,7 @@ def test_clocks_take_memory_only_once_they_differ_from_steps():
     store.update({"t": (ids, torch.zeros(10_000, 2))})
     before = store.stats()["t"].bytes
     store.update({"t": (ids[:1], torch.zeros(1, 2))}, clock=50)
-    assert store.stats()["t"].bytes - before == 8 * 10_000
+    assert store.stats()["t"].bytes - before == core.resident_bytes(8 * 10_000)
 
 
 def test_what_lookups_leave_is_one_bounded_batch_and_is_freed(monkeypatch):

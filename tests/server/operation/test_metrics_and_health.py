@@ -16,7 +16,7 @@ SLOW_LOAD = """
 from zch_server import main
 from zch_server import startup
 opener = startup.open_checkpoint
-startup.open_checkpoint = lambda path: (input(), opener(path))[1]
+startup.open_checkpoint = lambda *where: (input(), opener(*where))[1]
 main.main()
 """
 

@@ -6,6 +6,7 @@ import torch
 from replica_support import following
 
 import zch
+from zch.core.native import core
 
 DIMS = (1, 3, 8, 67)
 MOST = float(np.finfo(np.float32).max)
@@ -62,6 +63,6 @@ def test_rows_follow_the_formula_and_unknown_ids_are_exact(saved, dtype):
 @pytest.mark.parametrize("dtype", BYTES)
 def test_a_row_takes_its_weights_and_no_optimizer_state(saved, dtype):
     stats = following(saved[1], 1, dtype)[0].stats()["dim64"]
-    index = saved[0].stats()["dim64"].bytes - 2000 * 3 * 256
-    assert stats.bytes == pytest.approx(index + 2000 * BYTES[dtype], rel=0.1)
+    index = saved[0].stats()["dim64"].bytes - core.resident_bytes(2000 * 3 * 256)
+    assert stats.bytes == pytest.approx(index + core.resident_bytes(2000 * BYTES[dtype]), rel=0.1)
     assert stats.backend == f"replica-{dtype}"

@@ -3,6 +3,7 @@
 Python's own conditions, events, futures and thread pools are built on these, and run unchanged.
 """
 
+import _thread
 import _threading_local
 import asyncio
 import collections
@@ -17,7 +18,8 @@ _PREEMPTION_SECONDS = 0.002
 
 
 def get_ident():
-    return id(scheduler.thread)
+    """Python asks outside the simulation too, as it exits."""
+    return _thread.get_ident() if scheduler.thread is None else id(scheduler.thread)
 
 
 class Lock:
