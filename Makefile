@@ -33,12 +33,11 @@ test-gpu: .venv-gpu/.has-zch
 	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)
 	.venv-gpu/bin/zch bench backends --device cuda
 
-# A sanitizer ends the process, so its report must not wait in pytest's capture.
 fuzz: install .venv/.has-test
-	bash scripts/fuzz.sh pytest tests/fuzz --capture=sys $(ARGS)
+	bash scripts/fuzz.sh $(ARGS)
 
 fuzz-guided: install .venv/.has-test .venv/.has-fuzz
-	bash scripts/fuzz.sh run_fuzzer $(ARGS)
+	$(BIN)/python tests/support/run_fuzzer.py $(ARGS)
 
 simulate: install .venv/.has-test
 	$(BIN)/python tests/support/run_simulation.py $(ARGS)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs a Python module on a build of the native module with ASan and UBSan. It needs Linux and GCC.
-# The arguments are the module's name and its own arguments.
+# Runs tests/fuzz on a build of the native module with ASan and UBSan. It needs Linux and GCC.
+# ZCH_FUZZ_ROUNDS and ZCH_FUZZ_SEED choose the inputs. Arguments go to pytest.
 set -euo pipefail
 
 build=build/fuzz
@@ -20,7 +20,6 @@ export UBSAN_OPTIONS=print_stacktrace=1
 
 LD_PRELOAD=$preload python - $build/_native.*.so "$@" <<'PYTHON'
 import importlib.util
-import runpy
 import sys
 from pathlib import Path
 
@@ -29,6 +28,7 @@ spec = importlib.util.spec_from_file_location("zch._native", path)
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 
+import pytest
 from zch.core.native import core
 
 mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
@@ -37,10 +37,6 @@ if Path(core.__file__) != path or {m for m in mapped if Path(m).name == path.nam
 if not all(symbol in path.read_bytes() for symbol in (b"__asan_report", b"__ubsan_handle")):
     sys.exit(f"{path} was built without the sanitizers; delete its directory")
 print(f"fuzzing {path}", flush=True)
-# The guided fuzzer instruments zch's Python code as that is imported.
-for name in [name for name in sys.modules if name.split(".")[0] == "zch" and name != spec.name]:
-    del sys.modules[name]
-sys.argv = sys.argv[2:]
-sys.path.insert(0, "tests/support")
-runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+# A sanitizer ends the process, so its report must not wait in pytest's capture.
+sys.exit(pytest.main(["tests/fuzz", "--capture=sys", *sys.argv[2:]]))
 PYTHON

@@ -1,6 +1,7 @@
 """Fuzzes one of our parsers with atheris, guided by the coverage of zch's Python code."""
 
 import argparse
+import gc
 import hashlib
 import logging
 import os
@@ -8,17 +9,24 @@ import random
 import shutil
 import sys
 import traceback
+import types
 import warnings
 from pathlib import Path
 
 import atheris
 from fuzz_corpus import SEPARATOR, read_corpus, write_corpus
-
-with atheris.instrument_imports(include=["zch", "zch_server"], enable_loader_override=False):
-    from fuzz_targets import TARGETS
+from fuzz_targets import TARGETS
 
 WORK = Path(__file__).parents[2] / "build" / "fuzz-inputs"
 MOST_INPUT_BYTES = 2**16
+
+
+def instrument():
+    """Atheris's own hook on imports misses the modules of an editable install."""
+    for function in [each for each in gc.get_objects() if type(each) is types.FunctionType]:
+        is_ours = function.__globals__.get("__name__", "").startswith("zch")
+        if is_ours and "<locals>" not in function.__code__.co_qualname:  # Those come with theirs.
+            atheris.instrument_func(function)
 
 
 def mutator_of(target):
@@ -58,20 +66,19 @@ def libfuzzer(target, *arguments):
 
 
 def fuzz(name, seconds, keep):
-    target, found, least = TARGETS[name], WORK / name, WORK / f"{name}-least"
+    target, found = TARGETS[name], WORK / name
+    if keep:
+        shutil.rmtree(found, ignore_errors=True)
     found.mkdir(parents=True, exist_ok=True)
     for data in [*map(SEPARATOR.join, target.seeds()), *read_corpus(name).values()]:
         (found / hashlib.sha1(data).hexdigest()).write_bytes(data)
     flags = [f"-max_total_time={seconds}", f"-artifact_prefix={found}-", "-print_final_stats=1"]
+    if keep:  # Only inputs that take a new branch, and not those that take one more often.
+        flags.append("-use_counters=0")
     if libfuzzer(target, *flags, found):
         sys.exit(f"Run it again with: make fuzz-guided ARGS='{name} --replay THAT_FILE'")
     if keep:
-        shutil.rmtree(least, ignore_errors=True)
-        least.mkdir()
-        # Only inputs that take a new branch, and not those that take one more often.
-        if libfuzzer(target, "-merge=1", "-use_counters=0", least, found):
-            sys.exit("the corpus could not be reduced")
-        write_corpus(name, {path.name: path.read_bytes() for path in least.iterdir()})
+        write_corpus(name, {path.name: path.read_bytes() for path in found.iterdir()})
 
 
 def main():
@@ -83,6 +90,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", RuntimeWarning)  # Full tables reject IDs.
     logging.disable(logging.ERROR)  # Refusals and torn journals are logged.
+    instrument()
     for name in options.targets or TARGETS:
         if options.replay:
             accepted = TARGETS[name].run(options.replay.read_bytes().split(SEPARATOR))
