@@ -125,7 +125,8 @@ def _writer_lock(directory: Path, files: Files) -> File:
             return lock
         time.sleep(0.05)
     raise CheckpointError(
-        f"another save or reshard is writing to {directory}; wait for it, or use another directory"
+        f"another save or reshard is writing to {directory}; wait for it, end it if it hangs, or "
+        "use another directory"
     )
 
 

@@ -74,6 +74,7 @@ class Client:
 
     @_in_turn
     def current_step(self) -> int:
+        self._writer.confirm()
         if self._writer.in_doubt and self.team.alone:
             self._writer.settle()
         if not self.session.position.epoch:
@@ -164,6 +165,7 @@ class Client:
     @_in_turn
     def has_happened(self, sent: Version) -> bool:
         with self._writing():
+            self._writer.confirm()
             if self._writer.in_doubt:
                 self._writer.settle()
             return self.session.position.is_at(sent)

@@ -42,6 +42,7 @@ class Writer:
         self._name = secrets.token_hex(16)
         self._last_epoch = 0  # Kept while the position has none, after an unknown outcome.
         self._attempt = 0
+        self._awaits_commit = False  # The last one went unanswered.
         self._clock = Clock()
         self._warned: set[str] = set()
         self.last_sent: Version | None = None
@@ -154,7 +155,9 @@ class Writer:
 
     def _commit(self, version: Version) -> None:
         self._position.advance(version)  # From here on, any call of ours implies the commit.
+        self._awaits_commit = True
         replies = self._transport.commit(self._position.header())
+        self._awaits_commit = False
         for name in sorted({name for reply in replies for name in reply} - self._warned):
             self._warned.add(name)
             warn(
@@ -162,6 +165,21 @@ class Writer:
                 "were rejected, and keep their initial vectors. Raise its capacity; stats() "
                 "counts further rejections",
             )
+
+    def confirm(self) -> None:
+        """Repeats a commit that went unanswered, so that the position tells if its step stands.
+
+        It may not: a resize that switches before any commit has arrived leaves the step behind.
+        """
+        transport, position = self._transport, self._position
+        if not (self._awaits_commit and position.epoch):
+            return
+        before = position.version
+        # Rank 0 decides a switch, so its commit is enough.
+        transport.following(lambda: transport.shards[0].commit(position.header()._replace(epoch=0)))
+        if not position.is_at(before):
+            self._clock = Clock.read(self._session)
+        self._awaits_commit = False
 
     def gradient_norm(self, gradients: Gradients) -> float:
         """The norm of the gradients that a step would apply, the same at every world size."""
@@ -296,12 +314,22 @@ class Writer:
                 shard.abort(header, staged)
 
         transport.each(finish, range(len(infos)))
-        # Or a trainer that resumes from `Store.step` would apply that step's batch a second time.
-        landed = all(info.staged == header.version for info in infos)
-        if landed and resumes_from not in (None, header.version.step):
-            raise OutOfStep(
-                f"step {header.version.step} of an earlier writer arrived after store.step had "
-                f"given {resumes_from}; read store.step again, and resume from there"
-            )
+        if resumes_from not in (None, header.version.step):
+            landed = all(info.staged == header.version for info in infos)
+            _report_overtaken(resumes_from, header.version.step, landed)
         status = reads.statuses(self._session, with_tables=False)[0]
         return epoch, status.version, status.clock, status.own_clock
+
+
+def _report_overtaken(told: int | None, step: int, landed_now: bool) -> None:
+    """Or a trainer that resumes from `Store.step` would apply a batch a second time, unawares."""
+    if landed_now:
+        raise OutOfStep(
+            f"step {step} of an earlier writer arrived after store.step had given {told}; read "
+            "store.step again, and resume from there"
+        )
+    # Only a warning, as a client may well read the step long before it takes over.
+    warn(
+        f"store.step gave {told}, but another writer has since taken the store to step {step}, and "
+        "this write follows that. To resume a run, stop its earlier trainers before you read it"
+    )

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 from churn import IDS, SEED, TABLES, embedded, rows_of, train, undisturbed
 from resize_support import command, kill
 
@@ -12,6 +13,7 @@ from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.transport.grpc import gateway_pb2 as pb
 from zch.transport.grpc.credentials import Credentials
+from zch.transport.grpc.remote import RemoteShard
 from zch.transport.grpc.transport import GrpcTransport
 
 READ_TOKEN = "the-reader-token-0123456789"
@@ -55,3 +57,34 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
         kill(*new.processes)
         start_workers(1, port=int(new.addresses[0].split(":")[1]), checkpoint=tmp_path / "ckpt")
         assert answers.lookup(gateway, request, id).step == 7
+
+
+def lost(*_):
+    raise zch.Unavailable("lost")
+
+
+def test_a_step_whose_commit_was_lost_before_a_resize_is_not_counted(start_workers, monkeypatch):
+    old, new = start_workers(1), start_workers(2)
+    with train(zch.connect(old.addresses, TABLES, seed=SEED), 2) as trainer:
+        with monkeypatch.context() as patch:
+            patch.setattr(RemoteShard, "commit", lost)
+            with pytest.raises(zch.Unavailable):
+                train(trainer, 3)
+        command(old.addresses, new.addresses)
+        assert trainer.step == 2
+        assert train(trainer, 4).digest() == undisturbed(4)
+
+
+def test_an_optimizer_repeats_a_step_that_a_resize_left_behind(start_workers, monkeypatch):
+    old, new = start_workers(1), start_workers(2)
+    table = zch.Table("t", 1, optimizer=zch.optim.SGD(lr=1), init=zch.init.Zeros())
+    with zch.connect(old.addresses, [table]) as store:
+        embedding, optimizer = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
+        embedding(torch.tensor([7])).sum().backward()
+        with monkeypatch.context() as patch:
+            patch.setattr(RemoteShard, "commit", lost)
+            with pytest.raises(zch.Unavailable):
+                optimizer.step()
+        command(old.addresses, new.addresses)
+        optimizer.step()
+        assert (store.step, store.lookup({"t": [7]})["t"].item()) == (1, -1)

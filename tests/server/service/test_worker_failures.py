@@ -67,6 +67,15 @@ def test_a_writer_in_doubt_does_not_depose_its_successor(store, reader, monkeypa
     assert tallies(reader) == [2]
 
 
+def test_a_trainer_that_resumes_hears_that_the_earlier_one_has_gone_on(store, reader):
+    count_up(store)
+    assert reader.step == 1
+    count_up(store)
+    with pytest.warns(RuntimeWarning, match="store.step gave 1, but another writer .* to step 2"):
+        count_up(reader)
+    assert tallies(reader) == [3]
+
+
 @pytest.mark.parametrize("from_checkpoint", [False, True])
 def test_a_restarted_worker_is_refused(from_checkpoint, start_workers, closing, tmp_path):
     workers = start_workers(2)

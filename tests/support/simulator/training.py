@@ -7,6 +7,7 @@ from simulator.scheduler import scheduler
 from simulator.workload import SEED, STEPS, TABLES
 from simulator.world import CHECKPOINT, connected
 from zch.errors import CheckpointError, OutOfStep, Unavailable, ZchError
+from zch.transport.grpc.status import TrainersMissing
 
 
 def train(world, addresses):
@@ -46,8 +47,11 @@ class _Job:
             self._restores_at = 0
         elif not previous and saves and random.random() < 0.2:
             self._restores_at = random.randint(saves[0], STEPS)
+        self._number = number = previous._number + 1 if previous else 0
         self._processes = [
-            scheduler.spawn(f"trainer-{rank}", "trainer", functools.partial(self._main, rank))
+            scheduler.spawn(
+                f"job{number}-rank{rank}", "trainer", functools.partial(self._main, rank)
+            )
             for rank in range(self._trainers)
         ]
         self._changed = self._processes[0].changed
@@ -169,9 +173,14 @@ class _Job:
                 raise
             if self._is_over:  # A sleeper has woken, and been turned away.
                 raise _GaveUp from None
-            if isinstance(error, CheckpointError) and had_sleepers:
-                self._wake_sleepers()
-            # A request of an earlier job may arrive late, until this one has become the writer.
-            elif not (isinstance(error, OutOfStep) and not (self._is_first or self._has_written)):
+            if isinstance(error, CheckpointError) and had_sleepers:  # One holds the directory.
+                while self._sleepers:
+                    scheduler.kill(self._sleepers.pop())
+            elif not self._may_be_from_earlier_job(error):
                 world.survive(error, began)
             raise _GaveUp from error
+
+    def _may_be_from_earlier_job(self, error):
+        """Its late request may take a step, or a trainer's place, until this job is the writer."""
+        is_exposed = not (self._is_first or self._has_written)
+        return is_exposed and isinstance(error, OutOfStep | TrainersMissing)
