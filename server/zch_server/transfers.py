@@ -8,12 +8,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from zch import checks
-from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry
 from zch.checkpoint.root import CheckpointRoot
 from zch.checkpoint.writer import write_shard
 from zch.core.records import Chunk
-from zch.errors import InvalidInput, Moved, NotShared, Unavailable
+from zch.errors import CheckpointError, InvalidInput, Moved, NotShared, Unavailable
 from zch.serving import logs
 from zch.shard.interface import Header, Selection
 from zch.shard.shard import Shard
@@ -96,29 +95,23 @@ class TransferCalls:
     async def Save(self, request: pb.SaveRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         header, since = self._context.header(request), codec.decode_since(request)
         parent = None if since is None else codec.checked_name("parent", request.parent)
-        path = await self._context.in_thread(self._shared().new_file, request.path)
+        with _unless_taken():
+            path = await self._context.in_thread(self._shared().new_file, request.path)
         async with self._context.opened(
             lambda: self._shard.dump(header, Selection(since=since))
         ) as stream:
-            abandoned = False
 
             def write() -> FileEntry:
                 tables, buckets = stream.state.tables, self._shard.buckets
-                try:
+                with _unless_taken():
                     return write_shard(path, tables, buckets, stream.sizes, stream.items, parent)
-                finally:
-                    if abandoned:  # The caller may have swept its directory already.
-                        with contextlib.suppress(OSError):
-                            LOCAL.delete(path)
 
+            # If the caller hangs up, the file stays for its sweep: it may be another call's.
             writing = asyncio.get_running_loop().run_in_executor(self._save_pool, write)
-            try:
-                yield codec.encode_stream_head(stream)
-                async for _ in _signs_of_life(writing):
-                    yield pb.DumpReply()
-            finally:
-                abandoned = not writing.done()
-                writing.add_done_callback(_no_one_hears)
+            writing.add_done_callback(_no_one_hears)
+            yield codec.encode_stream_head(stream)
+            async for _ in _signs_of_life(writing):
+                yield pb.DumpReply()
         self._context.metrics.checkpointed()
         yield pb.DumpReply(file=pb.FileEntry(**dataclasses.asdict(writing.result())))
 
@@ -184,3 +177,14 @@ def _no_one_hears(work: asyncio.Future[Any]) -> None:
     """Or asyncio would log an error that only a caller who has left could have used."""
     if not work.cancelled():
         work.exception()
+
+
+@contextlib.contextmanager
+def _unless_taken() -> Iterator[None]:
+    """A request may arrive twice. The caller tries again under a new name."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error.__cause__, FileExistsError):
+            raise Unavailable("another copy of this request has begun the file") from None
+        raise

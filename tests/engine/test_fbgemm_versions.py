@@ -13,7 +13,8 @@ from zch.engine.fbgemm_versions import (
 
 
 def test_the_table_is_fbgemms_own():
-    table = pytest.importorskip("fbgemm_gpu")._fbgemm_torch_compat_table
+    # The table of an older one ends before the oldest torch that zch takes.
+    table = pytest.importorskip("fbgemm_gpu", "1.8")._fbgemm_torch_compat_table
     theirs = {torch: fbgemm for fbgemm, torch in table.items() if torch in FBGEMM_FOR_TORCH}
     assert theirs and theirs.items() <= FBGEMM_FOR_TORCH.items()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from pathlib import Path
 
 import pytest
 from fuzz_requests import check_call
@@ -12,6 +13,7 @@ from request_samples import (
     Worker,
 )
 
+import zch
 from zch.checkpoint.reader import open_checkpoint
 from zch.core.routing import buckets_of_rank
 
@@ -61,3 +63,18 @@ def test_damaged_requests(new_worker, name):
                 check_call(worker, name, requests)
 
     run_rounds(f"{name} damage_fields", play)
+
+
+def test_a_save_that_comes_twice_leaves_the_file_and_can_be_tried_again(new_worker, monkeypatch):
+    with new_worker("Save") as worker:
+        (request,) = worker.valid_requests("Save", random.Random(0))
+        worker.call("Save", [request])
+        written = Path(request.path).read_bytes()
+        # As if the copy had looked for the file before the first one made it.
+        monkeypatch.setattr("zch.checkpoint.root.is_announced", lambda path: True)
+        with pytest.raises(zch.Unavailable, match="another copy"):
+            worker.call("Save", [request])
+        monkeypatch.setattr("zch.checkpoint.root.CheckpointRoot.new_file", lambda _, p: Path(p))
+        with pytest.raises(zch.Unavailable, match="another copy"):
+            worker.call("Save", [request])
+        assert Path(request.path).read_bytes() == written

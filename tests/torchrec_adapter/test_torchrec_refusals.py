@@ -170,3 +170,9 @@ def five_ranks():
 )
 def test_sharded(world_size, check, on_ranks):
     on_ranks(world_size, check)
+
+
+def test_an_old_torchrec_is_warned_of(monkeypatch):
+    monkeypatch.setattr(torchrec, "__version__", "1.6.1+cpu")
+    with pytest.warns(RuntimeWarning, match=r"1.8 or 1.9, not 1.6.1"):
+        assert zch.torchrec.mix_ids

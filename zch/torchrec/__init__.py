@@ -1,10 +1,12 @@
 """zch inside TorchRec. docs/migration.md shows the way."""
 
 import importlib
+import re
 from typing import TYPE_CHECKING, Any
 
 from zch import optional
 from zch.engine import fbgemm_versions
+from zch.errors import warn
 
 if TYPE_CHECKING:
     from zch.torchrec.mixing import mix_ids
@@ -15,7 +17,7 @@ __all__ = ["ZchManagedCollisionModule", "mix_ids", "zch_size_for"]
 
 def _import_torchrec() -> None:
     try:
-        importlib.import_module("torchrec")
+        version = getattr(importlib.import_module("torchrec"), "__version__", "")
     except (ImportError, OSError) as error:  # The second is from FBGEMM's libraries.
         import torch
 
@@ -28,6 +30,11 @@ def _import_torchrec() -> None:
         raise ImportError(
             f"zch.torchrec cannot import TorchRec ({optional.causes(error)}). {remedy}"
         ) from error
+    if re.match(r"0\.|1\.[0-7]\.", version):
+        warn(
+            f"zch.torchrec needs TorchRec 1.8 or 1.9, not {version}. With this one, a sharded "
+            "model may drop its features' weights unnoticed; install zch[torchrec]"
+        )
 
 
 if not TYPE_CHECKING:
