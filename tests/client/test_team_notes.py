@@ -29,10 +29,10 @@ def form_of(note):
 def test_the_leaders_notes_are_those_of_the_first_release(team, tmp_path, monkeypatch):
     stores, notes, exchange = team(2), [], GrpcTransport.exchange
 
-    def recording(self, trainer, topic, note):
+    def recording(self, header, trainer, topic, note):
         if trainer.rank == 0 and note != b"null":
             notes.append([topic, form_of(json.loads(note))])
-        return exchange(self, trainer, topic, note)
+        return exchange(self, header, trainer, topic, note)
 
     def run(rank, store):
         push(store, [rank])

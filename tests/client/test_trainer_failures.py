@@ -81,6 +81,18 @@ def test_a_deposed_set_of_trainers_cannot_write(team, team_workers):
     assert new[0].export("plain")[0].tolist() == [1, 2]
 
 
+def test_a_deposed_trainer_takes_no_part_in_a_save_but_may_restore(team, team_workers, tmp_path):
+    old, new = team(2), team(2, team_workers.addresses)
+    together(old, lambda rank, store: push(store, [1]))
+    together(new, lambda rank, store: push(store, [2]))
+    with pytest.raises(zch.OutOfStep, match="another writer"):  # At once, with no wait for rank 1.
+        old[0].save(tmp_path / "saved")
+    together(new, lambda rank, store: store.save(tmp_path / "saved"))
+    together(old, lambda rank, store: store.restore(tmp_path / "saved"))
+    together(old, lambda rank, store: push(store, [3]))
+    assert old[0].export("plain")[0].tolist() == [1, 2, 3]
+
+
 def meet(arrivals):
     """What each `(rank, ticket)` hears when they come in this order. A part is its ticket."""
 

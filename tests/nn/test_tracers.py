@@ -12,6 +12,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 IDS = torch.arange(6).view(3, 2)
 
 
+def jit():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch no longer has TorchScript")
+    return torch.jit
+
+
 class Calling(torch.nn.Module):
     def __init__(self, call, *modules):
         super().__init__()
@@ -42,7 +48,7 @@ MODELS = {
     "bucket_of": lambda store: Calling(zch.bucket_of),
 }
 TRACERS = {
-    "torch.jit.trace": lambda model, example: torch.jit.trace(model, example),
+    "torch.jit.trace": lambda model, example: jit().trace(model, example),
     "torch.export": lambda model, example: torch.export.export(model, (example,)).module(),
     "make_fx": lambda model, example: make_fx(lambda x: model(x))(example),
     "torch.fx": lambda model, example: torch.fx.symbolic_trace(Calling(lambda x, m: m(x), model)),
@@ -66,12 +72,17 @@ def test_a_tracer_is_refused_by_name(tracer, model, store):
 
 
 @pytest.mark.parametrize("model", ["Embedding", "ManagedCollisionHash"])
-def test_scripting_onnx_and_strict_export_are_refused(model, store):
+def test_scripting_and_onnx_are_refused(model, store):
     model = MODELS[model](store)
     with pytest.raises(zch.InvalidInput, match=r"torch\.jit\.script cannot follow"):
-        torch.jit.script(torch.nn.Sequential(model))
+        jit().script(torch.nn.Sequential(model))
     with pytest.raises(zch.InvalidInput, match=r"torch\.onnx\.export cannot follow"):
         torch.onnx.export(model, (IDS,), io.BytesIO(), dynamo=False)
+
+
+@pytest.mark.parametrize("model", ["Embedding", "ManagedCollisionHash"])
+def test_strict_export_is_refused(model, store):
+    model = MODELS[model](store)
     with pytest.raises(Exception, match="Call zch outside"):  # The error is torch's own.
         torch.export.export(torch.nn.Sequential(model), (IDS,), strict=True)
 

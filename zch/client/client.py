@@ -13,7 +13,7 @@ from zch.checkpoint.reshard import verify
 from zch.client import reads, saving
 from zch.client.prefetching import Prefetches
 from zch.client.session import Session
-from zch.client.team import Team
+from zch.client.team import OPEN_CHECKPOINT, Team
 from zch.client.turns import Turns
 from zch.client.writer import StepOptions, Writer
 from zch.core.batch import Bags, Batch
@@ -211,7 +211,7 @@ class Client:
                 shard.prepare_load(header, version, *opened[0], allow_drop)
 
             self.transport.check_open()
-            self._writer.replace(self.team.lead("open", read_manifest, refusal), prepare)
+            self._writer.replace(self.team.lead(OPEN_CHECKPOINT, read_manifest, refusal), prepare)
             self.restored_rates = {name: table.optimizer.lr for name, table in ours.items()}
 
     @_in_turn

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zch import errors
-from zch.shard.interface import TrainerRank
+from zch.shard.interface import Header, TrainerRank
 from zch.transport import deadlines
 from zch.transport.threads import Threads
 from zch.transport.transport import Transport
+
+# The topic with which a restore begins. Trainers that have been deposed may restore too.
+OPEN_CHECKPOINT = "open"
 
 _MAX_MESSAGE_LENGTH = 2000
 
@@ -26,8 +29,15 @@ class Team:
             return [note]
         transport, text = self._transport, json.dumps(note).encode()
         transport.check_open()
-        notes = transport.following(lambda: transport.exchange(self.trainer, topic, text))
+        notes = transport.following(
+            lambda: transport.exchange(self._header(topic), self.trainer, topic, text)
+        )
         return [json.loads(other) for other in notes]
+
+    def _header(self, topic: str) -> Header:
+        """The epoch keeps a trainer of an earlier job from taking its successor's place."""
+        header = self._transport.position.header()
+        return header._replace(epoch=0) if topic == OPEN_CHECKPOINT else header
 
     def lead(self, topic: str, work: Callable[[], Any], refusal: Exception | None = None) -> Any:
         """Rank 0 works, once all have come. Each gets its JSON result, or its error.

@@ -76,7 +76,9 @@ class Transport:
         """By rank, each bucket's squares of all trainers' averaged gradients."""
         raise NotImplementedError("only workers take several trainers")
 
-    def exchange(self, trainer: TrainerRank, topic: str, note: bytes) -> list[bytes]:
+    def exchange(
+        self, header: Header, trainer: TrainerRank, topic: str, note: bytes
+    ) -> list[bytes]:
         """Every trainer's note, in rank order."""
         raise NotImplementedError("only workers take several trainers")
 

@@ -65,10 +65,10 @@ class GrpcTransport(Transport):
         pairs = list(zip(self.workers, parts, strict=True))
         return self.each(lambda pair: pair[0].measure(header, pair[1]), pairs)
 
-    def exchange(self, trainer: TrainerRank, topic: str, note: bytes) -> list[bytes]:
+    def exchange(
+        self, header: Header, trainer: TrainerRank, topic: str, note: bytes
+    ) -> list[bytes]:
         """Through the first worker, so that trainers need no other channel."""
-        # Without the epoch, which the leader may be raising meanwhile.
-        header = self.position.header()._replace(epoch=0)
         return self.workers[0].exchange(header, trainer, topic, note)
 
     def held_up(self, calls: str) -> str:
