@@ -152,6 +152,15 @@ def a_frozen_table_stays(store, folder):
     assert not torch.equal(after["item"], before["item"])
 
 
+def replaced_gradients_keep_those_of_the_rows(store, folder):
+    model, sparse = sharded_model(store), zch.StoreOptimizer(store)
+    model(IDS).backward()
+    for parameter in model.parameters():
+        parameter.grad = torch.nan_to_num(parameter.grad)
+    sparse.step()
+    assert [table.rows for table in store.stats().values()] == [len(IDS.unique())] * len(TABLES)
+
+
 def a_collection_from_the_meta_device(store, folder):
     """As large models are made: sharded before they have memory. It also prefetches."""
     with torch.device("meta"):
@@ -267,6 +276,7 @@ CHECKS = {
     "overflow": partial(follows_torch, overflow=1),
     "overflow, clipping": partial(follows_torch, parts="each table", overflow=1, max_norm=0.05),
     "meta device": a_collection_from_the_meta_device,
+    "replaced gradients": replaced_gradients_keep_those_of_the_rows,
     "freezing": a_frozen_table_stays,
     **{
         f"{parts}, resumed {save.__name__}": partial(resumes, parts=parts, save=save)

@@ -12,7 +12,8 @@ call us, and shows us what the user does to gradients:
 In two cases the number cannot say that gradients wait. `fully_shard` leaves the one float on rank
 0, and nothing on the others. And a CUDA `GradScaler` multiplies a gradient on the host by a scale
 whose copy it has not waited for, which may be anything. There the gradient carries a *tag*: a
-`zero_` method of its own, which removes itself when it is called.
+`zero_` method of its own, which notes that it was called. A sharded gradient that the user has
+replaced has no tag, and counts as waiting.
 
 Each function here takes a fixed number of tensor operations, however many anchors there are. Only
 sharded ones take a few each, as they do in FSDP itself.
@@ -30,18 +31,20 @@ from zch.nn.torch_internals import fill_all, local_parts
 from zch.tensors import sharded_among
 
 _WAITING = -(2.0**-70)
-_TAG = "zero_"
+_TAG, _ZEROED = "zero_", "_zch_zeroed"
 _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
 
 def zeroed(anchors: Sequence[torch.Tensor]) -> list[bool]:
     """For each, whether the user has dropped its gradient. All ranks get the same answer."""
     facts = zip(map(_GRAD, anchors), _values(anchors), sharded_among(anchors), strict=True)
-    return [
-        grad is None
-        or (_TAG not in vars(grad) and (sharded or (value == 0 and math.copysign(1, value) > 0)))
-        for grad, value, sharded in facts
-    ]
+    return [_is_zeroed(*fact) for fact in facts]
+
+
+def _is_zeroed(grad: torch.Tensor | None, value: float | None, sharded: bool) -> bool:
+    if grad is None or sharded:
+        return grad is None or _ZEROED in vars(grad)
+    return _TAG not in vars(grad) and value == 0 and math.copysign(1, value) > 0
 
 
 def mark_waiting(anchors: Sequence[torch.Tensor]) -> None:
@@ -56,6 +59,7 @@ def mark_waiting(anchors: Sequence[torch.Tensor]) -> None:
     for anchor in tagged:
         if anchor.grad is None:
             anchor.grad = torch.zeros_like(anchor)
+        vars(anchor.grad).pop(_ZEROED, None)
         vars(anchor.grad)[_TAG] = functools.partial(_zero_and_untag, anchor)
 
 
@@ -76,6 +80,7 @@ def _zero_and_untag(anchor: torch.Tensor) -> torch.Tensor | None:
     if (grad := anchor.grad) is None:
         return None
     vars(grad).pop(_TAG, None)
+    vars(grad)[_ZEROED] = True
     return grad.zero_()
 
 

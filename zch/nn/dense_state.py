@@ -121,6 +121,7 @@ def _pairings(
     """Ways to give each dense parameter a state, in order: none, the only one, or a few of them.
 
     Before parameter `n`, and at the end, up to `limits[n]` states like an anchor's are left out.
+    For the states [anchor, weight, anchor, bias] and two large parameters, the one way is (1, 3).
     """
     ways: dict[int, set[Pairing]] = {0: {()}}  # By the number of states that they have used up.
     spare = len(states) - len(large)
