@@ -20,6 +20,7 @@ class Reached(NamedTuple):
 
     version: Version
     replicas: frozenset[ShardHandle]
+    left: tuple[Version, ...] = ()  # The saves that it has read before, the latest last.
 
 
 class Position:

@@ -29,6 +29,7 @@ V = TypeVar("V", bound=Versioned)
 
 # A replica that the read does not need counts as down after so long.
 _BYSTANDER_SECONDS = 0.5
+_MOST_SAVES_LEFT = 256
 
 
 class ReplicaRead(Generic[V]):
@@ -76,19 +77,24 @@ class ReplicaRead(Generic[V]):
             there = frozenset(shard for shard, at in self._at.items() if at == version)
             if self._owners_are_at(version) and (len(there) == len(self._at) or not needs_all):
                 is_new = version != last.version
-                return not is_new or self._position.reach(last, Reached(version, there))
+                left = (*last.left, last.version)[-_MOST_SAVES_LEFT:]
+                return not is_new or self._position.reach(last, Reached(version, there, left))
         return False
 
     def _choices(
         self, last: Reached, newest: dict[ShardHandle, Version]
     ) -> Iterator[tuple[Version, bool]]:
-        """The saves to try, best first, each with whether the bystanders must have it too."""
-        later = [
-            version
-            for shard, version in newest.items()
-            # Any other may be behind, and then only its step tells.
-            if not last.replicas or shard in last.replicas or version.step > last.version.step
-        ]
+        """The saves to try, best first, each with whether the bystanders must have it too.
+
+        Say the client has read save 5 from replicas A and B, and A now has 7 and B has 6. Then it
+        tries 6 on both, 7 on both, and 5. Only then does it go on without a bystander.
+        """
+        later = [v for shard, v in newest.items() if not last.replicas or shard in last.replicas]
+        if not later:
+            # Any other replica may be behind, or at a save that a rollback has undone.
+            later = [
+                v for v in newest.values() if v.step > last.version.step and v not in last.left
+            ]
         # The slowest replica's comes first, as the others keep some earlier saves.
         later = sorted(set(later) - {last.version}, key=lambda version: (version.step, version))
         lagging = last.version in newest.values() and bool(last.replicas)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,6 +82,28 @@ def test_a_rollback_is_followed(tmp_path):
     for follower, expected in zip(followers, (1, 0), strict=True):
         assert follower.poll()
         assert [seen(store, ranks) for ranks in ([0], [1], [0, 1])] == [expected] * 3
+
+
+@pytest.mark.parametrize("other_is_down", [False, True])
+def test_a_replica_that_missed_a_rollback_takes_no_client_back(
+    tmp_path, monkeypatch, other_is_down
+):
+    publisher = Publisher(tmp_path)
+    publisher.save()
+    store, (quick, _) = following(tmp_path, 2)
+    transport = client_of(store).transport
+    transport.timeout = 0.2
+    assert seen(store, [0, 1]) == 1
+    publisher.roll_back()  # To step 1, from step 2.
+    monkeypatch.setattr(follower_module, "_GRACE_SECONDS", -60)
+    assert quick.poll() and not quick.poll()
+    assert seen(store, [0]) == 2
+    with monkeypatch.context() as patch:
+        if other_is_down:
+            patch.setattr(transport.shards[0], "lookup", mock.Mock(side_effect=zch.Unavailable))
+        with pytest.raises(zch.Unavailable, match="not at one save"):
+            seen(store, [1])
+    assert seen(store, [0]) == 2
 
 
 def test_once_the_shared_save_is_gone_reads_wait_for_the_slow_replica(tmp_path, monkeypatch):
