@@ -53,7 +53,11 @@ def agreed_state(
 def check_one_run(shards: Sequence[ShardHandle], infos: list[ShardInfo]) -> None:
     """Runs that began from copies of the same journals share their identity and their versions."""
     usual = _most_usual(infos, lambda info: (info.claim, _history(info)))
-    if strays := [info for info in infos if _have_parted(info, usual)]:
+    strays = [info for info in infos if _have_parted(info, usual)]
+    if not strays and (behind := _left_behind(shards, infos)):
+        usual = _most_usual(infos, lambda info: info in behind)
+        strays = [info for info in infos if (info in behind) != (usual in behind)]
+    if strays:
         raise OutOfStep(
             f"the journal of {_named(shards, strays)} is from another run than that of "
             f"{_named(shards, [usual])}. Give all workers the journals of one run, or "
@@ -72,6 +76,24 @@ def _have_parted(a: ShardInfo, b: ShardInfo) -> bool:
     return a.version.epoch == b.version.epoch > 0 and not continues(
         _history(later), _history(earlier)
     )
+
+
+def _left_behind(shards: Sequence[ShardHandle], infos: list[ShardInfo]) -> list[ShardInfo]:
+    """Those of an earlier epoch that lack the newest version, which all must have prepared."""
+    newest = max(infos, key=lambda info: info.version)
+
+    def lacks_it(info: ShardInfo) -> bool:
+        return max(info.version, info.staged or info.version) < newest.version
+
+    # One may have answered before that version was made, so it is asked again.
+    return [
+        info
+        for info in infos
+        if info.identity == newest.identity
+        and info.version.epoch < newest.version.epoch
+        and lacks_it(info)
+        and lacks_it(shards[info.rank].describe())
+    ]
 
 
 def _history(info: ShardInfo) -> History:

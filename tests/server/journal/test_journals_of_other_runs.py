@@ -60,13 +60,13 @@ def test_a_later_claim_does_not_hide_it(tmp_path):
         store_over(shards)
 
 
-def test_a_rank_of_an_earlier_epoch_answers_nothing(tmp_path):
-    two_runs(tmp_path, 2, steps=(4, 2), writers=(1, 2))
+@pytest.mark.parametrize("writers", [(1, 2), (2, 1)])
+def test_a_rank_of_another_epoch_is_named(tmp_path, writers):
+    two_runs(tmp_path, 3, steps=[4 // count for count in writers], writers=writers)
     put_back(tmp_path / "run0", tmp_path / "run1", 1)
-    with fleet(tmp_path / "run1") as shards:
-        for call in (rows_of, zch.Store.digest, lambda store: take_step(store, 0)):
-            with pytest.raises(zch.OutOfStep, match="never prepared on rank 1"):
-                call(store_over(shards))
+    words = "journal of rank 1's shard 1 is from another run"
+    with fleet(tmp_path / "run1", 3) as shards, pytest.raises(zch.OutOfStep, match=words):
+        store_over(shards)
 
 
 def test_two_runs_from_one_checkpoint(tmp_path):
