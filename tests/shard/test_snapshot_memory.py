@@ -124,6 +124,22 @@ def test_a_delta_takes_memory_by_the_chunk_and_not_by_the_change(monkeypatch):
     assert given == 2 * count and peak < 3 * count
 
 
+@pytest.mark.parametrize("since", [None, 0])
+def test_an_open_snapshot_takes_less_for_a_table_than_the_table_does(since):
+    store = zch.Store([zch.Table(f"t{number}", 1) for number in range(200)])
+    store.update(dict.fromkeys(store.tables, ([1], [[1.0]])))
+    tracemalloc.start()
+    try:
+        (stream,) = client_of(store).transport.read(
+            lambda shard, header: shard.dump(header, Selection(since=since))
+        )
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert sum(len(chunk.ids) for chunk in stream.items) == 200
+    assert held < 0.6 * sum(table.bytes for table in store.stats().values())
+
+
 def test_without_a_limit_a_stalled_reader_stays(monkeypatch):
     monkeypatch.setattr(streams, "_LEAST_SHADOW_BYTES", 0)
     monkeypatch.setattr(Snapshot, "IDLE_SECONDS", -1)

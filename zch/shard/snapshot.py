@@ -8,9 +8,10 @@ to give, the table hands over the old one, and it waits in a shadow table on the
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zch import limits
 from zch.core.batch import Share
@@ -62,29 +63,33 @@ class Snapshot:
         tracked = since is not None and since >= tables.tracked_since
         written, declared = self._engine.scan(), self.state.tables
         names = sorted(written if tracked or since is None else declared)
+        if selection.table is not None:
+            names = [find_table(declared, selection.table).name]
         self._tables = {
-            name: _TableSnapshot(
-                written.get(name)
-                or empty_records(find_table(declared, name), self._engine.buckets),
-                step,
-                selection,
-                tracked,
-                self._lost,
-            )
-            for name in (names if selection.table is None else [selection.table])
+            name: _TableSnapshot(written[name], step, selection, tracked, self._lost)
+            for name in names
+            if name in written
         }
+        # A table that was never written here may have had records at `since`, before a load.
+        self._emptied = np.array(selection.within(self._engine.buckets), np.int64)
+        if tracked or since is None:
+            self._emptied = self._emptied[:0]
         self.sizes: Mapping[str, Size] = {
-            name: table.size for name, table in self._tables.items() if table.has_chunks
+            name: table.size if table else Size(0, 0)
+            for name, table in zip(names, map(self._tables.get, names), strict=True)
+            if (table.has_chunks if table else self._emptied.size)
         }
         for table in self._tables.values():
             table.watch()
 
     def chunks(self) -> Iterator[Chunk]:
-        for table in self._tables.values():
-            for chunk in table.chunks():
+        for name in self.sizes:
+            table = self._tables.get(name)
+            for chunk in table.chunks() if table else [Chunk(name, whole=self._emptied)]:
                 self._active = time.monotonic()
                 yield chunk
-            table.close()
+            if table:
+                table.close()
 
     def read(self, share: Share, missing: Missing) -> Found:
         """A lookup as of the snapshot's step. Only before the first chunk is taken."""
@@ -131,7 +136,10 @@ class Snapshot:
 
 
 class _TableSnapshot:
-    """A record is given if its last step is above its bucket's entry in `_floors`."""
+    """A record is given if its last step is above its bucket's entry in `_floors`.
+
+    There may be thousands of these, so what one keeps per bucket takes a byte or two.
+    """
 
     def __init__(
         self,
@@ -147,40 +155,48 @@ class _TableSnapshot:
         self._weights_only = selection.weights_only
         self._shadow: TableRecords | None = None
         self._overtaken = self._closed = False
-        self._floors = np.full(len(table.buckets), _UNWANTED)
-        self._floors[table.own(buckets)] = _WHOLE
+        self._since, self._is_delta = selection.since, selection.since is not None
+        self._unsent = buckets
+        self._comes_whole = np.ones(len(buckets), np.bool_)
         self._counters = table.counters(buckets)
-        self._whole: Int64s = np.empty(0, np.int64)
         self._gone: Int64s = np.empty(0, np.int64)  # In order. The table's own log may forget them.
         self._gone_sizes = self._gone  # Per bucket, if there are any.
-        self._is_delta = selection.since is not None
         if selection.since is None:
-            self._sizes = {pending: table.sizes(pending, buckets) for pending in (False, True)}
+            sizes = {pending: table.sizes(pending, buckets) for pending in (False, True)}
         else:
-            self._sizes = self._count_changes(selection.since, tracked)
+            sizes = self._count_changes(selection.since, tracked)
             if tracked and table.last_change <= selection.since:
                 self._counters = self._counters[:0]
+        self._sizes = {pending: _narrowed(counts) for pending, counts in sizes.items()}
         self.size = Size(*(int(sizes.sum()) for sizes in self._sizes.values()))
-        self.has_chunks = bool(any(self.size) or self._counters.size or self._whole.size)
+        self.has_chunks = bool(any(self.size) or self._counters.size or self._whole().size)
 
     def _count_changes(self, since: int, tracked: bool) -> dict[bool, Int64s]:
         table, buckets = self._table, self._buckets
-        known = table.tracks_since(since, buckets) & tracked
-        self._floors[table.own(buckets)][known] = since
-        self._whole = buckets.start + np.flatnonzero(~known)
         if tracked:
+            self._comes_whole = ~table.tracks_since(since, buckets)
             self._gone = table.removed_since(since, buckets)
-        self._gone_sizes = np.bincount(
-            buckets_of(self._gone) - buckets.start, minlength=len(buckets)
-        )
+        gone_sizes = np.bincount(buckets_of(self._gone) - buckets.start, minlength=len(buckets))
+        self._gone_sizes, floors = _narrowed(gone_sizes), self._floors(buckets)
         rows, pending = (
-            table.count_touched_after(pending, self._floors)[table.own(buckets)]
+            table.count_touched_after(pending, floors)[table.own(buckets)]
             for pending in (False, True)
         )
-        return {False: rows, True: pending + self._gone_sizes}
+        return {False: rows, True: pending + gone_sizes}
+
+    def _whole(self) -> Int64s:
+        """The buckets that a delta replaces."""
+        return self._buckets.start + np.flatnonzero(self._comes_whole & self._is_delta)
+
+    def _floors(self, wanted: range) -> Int64s:
+        """For each of the shard's buckets."""
+        floors = np.full(len(self._table.buckets), _UNWANTED)
+        whole = self._comes_whole[self._own(wanted)]
+        floors[self._table.own(wanted)] = np.where(whole, _WHOLE, self._since or 0)
+        return floors
 
     def _floors_of(self, ids: Int64s) -> Int64s:
-        return self._floors[buckets_of(ids) - self._table.buckets.start]
+        return self._floors(self._unsent)[buckets_of(ids) - self._table.buckets.start]
 
     def watch(self) -> None:
         self._table.watch(self)
@@ -198,7 +214,7 @@ class _TableSnapshot:
 
     def bytes_per_leaving_row(self) -> int:
         """On average. One that is still wanted is copied twice: to a chunk, and to the shadow."""
-        wanted = 0.0 if self._closed else np.mean(self._floors != _UNWANTED)
+        wanted = 0.0 if self._closed else len(self._unsent) / len(self._table.buckets)
         return int(2 * wanted * record_bytes(self._table.table))
 
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None:
@@ -238,16 +254,17 @@ class _TableSnapshot:
     def chunks(self) -> Iterator[Chunk]:
         """Sorts a run of buckets at a time, so that memory does not follow the table."""
         name, most = self._table.table.name, rows_per_chunk(self._table.table)
-        if self._whole.size:
-            yield Chunk(name, whole=self._whole)
+        if (whole := self._whole()).size:
+            yield Chunk(name, whole=whole)
         # To find changes may take a pass over the whole table, so it pays to list more at once.
         listed = max(most, limits.CHUNK_BYTES // _LINE_BYTES) if self._is_delta else most
-        for buckets in bucket_runs(self._buckets, self._sizes[False] + self._sizes[True], listed):
+        sizes = np.add(*self._sizes.values(), dtype=np.int64)
+        for buckets in bucket_runs(self._buckets, sizes, listed):
             rows = self._listing(False, buckets)
             pending = rows.lines[:0] if self._weights_only else self._pending_lines(buckets)
             for at in range(0, len(rows.lines), most):
                 yield self._read(rows, slice(at, at + most))
-            self._floors[self._table.own(buckets)] = _UNWANTED
+            self._unsent = range(buckets.stop, self._buckets.stop)
             for at in range(0, len(pending), most):
                 yield Chunk(name, pending=pending[at : at + most])
         if self._counters.size and not self._weights_only:
@@ -261,9 +278,7 @@ class _TableSnapshot:
         if not self._sizes[pending][self._own(buckets)].any():
             return _Listing(np.empty((0, 4), np.int64), np.empty(0, np.int32), table.generation)
         if self._is_delta:
-            floors = np.full_like(self._floors, _UNWANTED)
-            floors[table.own(buckets)] = self._floors[table.own(buckets)]
-            slots = table.touched_after(pending, floors)
+            slots = table.touched_after(pending, self._floors(buckets))
         else:
             slots = table.sorted_slots(pending, buckets)
         lines = table.lines(pending, slots)
@@ -301,7 +316,7 @@ class _TableSnapshot:
             weights, state = self._merged_rows(shadow, shadow.slots_of(False, ids), slots)
             self._drop_from_shadow(ids)
         # The last ID's bucket may go on in the next chunk.
-        self._floors[: buckets_of(ids[-1:])[0] - table.buckets.start] = _UNWANTED
+        self._unsent = range(int(buckets_of(ids[-1:])[0]), self._buckets.stop)
         if self._weights_only:
             return Chunk(table.table.name, ids, weights=weights)
         return Chunk(table.table.name, ids, lines[:, 1:].copy(), weights, state)
@@ -327,3 +342,7 @@ class _TableSnapshot:
         if (shadow := self._shadow) is not None:
             shadow.remove(ids)
             shadow.compact_if_sparse()
+
+
+def _narrowed(counts: Int64s) -> NDArray[Any]:
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
