@@ -38,12 +38,12 @@ def replay(machine: StepMachine, events: Iterable[Event]) -> None:
         for event in events:
             _apply(machine, event)
             # It all fitted once, but the estimates differ, and a full shard must recover too.
-            _limit_memory(machine, None)
-    _limit_memory(machine, machine.max_memory)
+            limit_memory(machine, None)
+    limit_memory(machine, machine.max_memory)
     machine.incoming = None
 
 
-def _limit_memory(machine: StepMachine, limit: int | None) -> None:
+def limit_memory(machine: StepMachine, limit: int | None) -> None:
     for tables in filter(None, (machine.tables, machine.incoming)):
         tables.engine.max_memory = limit
 

@@ -1,5 +1,6 @@
 """What a worker holds when it begins to serve: nothing, a checkpoint, its journal, or a replica."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,11 +17,13 @@ from zch.shard.machine import StepMachine
 from zch.shard.ownership import START_AFRESH, Ownership
 from zch.shard.shard import Shard
 from zch_server.journal.journal import Journal
-from zch_server.replay import events_of, replay
+from zch_server.replay import events_of, limit_memory, replay
 
 T = TypeVar("T")
 
 _UNREAD = "recovered from the journal, and left --checkpoint unread"
+# What the first release did not count of a table, at most.
+_MOST_SPARE_BYTES, _FIXED_BYTES = 8 * 2**20, 256 * 2**10
 
 
 class Stopped(Exception):
@@ -83,7 +86,11 @@ def _saved_state(machine: StepMachine, path: str, files: Files) -> StoreState | 
 
 
 def _has_lost_steps(machine: StepMachine, saved: StoreState) -> bool:
-    """Whether the save goes on from where the journal ends, and no restore has undone it."""
+    """Whether the save goes on from where the journal ends, and no restore has undone it.
+
+    Say the journal ends at step 10, and the save is of step 30 of the same run. If the store came
+    to step 10 by training, it has lost 20 steps. If it came there by a restore, it has undone them.
+    """
     tables, version, staged = machine.tables, machine.version, machine.staged
     if tables is None or machine.ownership.moved:
         return False
@@ -129,9 +136,27 @@ def _load(shard: Shard, path: str, stopped: Callable[[], bool], files: Files) ->
     began = time.monotonic()
     with open_checkpoint(path, files) as checkpoint:
         chunks = until(stopped, checkpoint.chunks(shard.buckets))
-        shard.start_from(checkpoint.manifest.checksum, checkpoint.state, chunks)
+        with _leeway(shard.machine, len(checkpoint.state.tables)):
+            shard.start_from(checkpoint.manifest.checksum, checkpoint.state, chunks)
         seconds = round(time.monotonic() - began, 3)
         logs.event(logging.INFO, "checkpoint loaded", step=checkpoint.state.step, seconds=seconds)
+
+
+@contextlib.contextmanager
+def _leeway(machine: StepMachine, tables: int) -> Iterator[None]:
+    """The first release counted less, and a checkpoint that fitted its limit must still open."""
+    if (limit := machine.max_memory) is None:
+        yield
+        return
+    machine.max_memory = limit + min(limit // 3, tables * _MOST_SPARE_BYTES) + tables * _FIXED_BYTES
+    try:
+        yield
+    finally:
+        machine.max_memory = limit
+        limit_memory(machine, limit)
+    if machine.tables and (memory := machine.tables.engine.memory) > limit:
+        remedy = "steps that add rows are refused until you raise it"
+        logs.event(logging.WARNING, "over --max-memory", bytes=memory, reason=remedy)
 
 
 def _recover(shard: Shard, journal: Journal, stopped: Callable[[], bool]) -> None:

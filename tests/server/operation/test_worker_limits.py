@@ -141,3 +141,16 @@ def test_stalled_read_only_clients_do_not_delay_the_trainers_lookups(monkeypatch
             for call in stalled:
                 call.cancel()
                 silence.put(None)
+
+
+def test_a_checkpoint_that_fitted_the_first_release_still_loads(start_workers, tmp_path):
+    """That release counted 57.5 MiB for these rows."""
+    store = zch.Store([zch.Table(f"t{number}", 16) for number in range(26)])
+    store.update(dict.fromkeys(store.tables, (torch.arange(24_000), torch.ones(24_000, 16))))
+    store.save(tmp_path / "ckpt")
+    workers = start_workers(1, checkpoint=tmp_path / "ckpt", flags=["--max-memory=60MiB"])
+    with zch.connect(workers.addresses) as served:
+        assert served.digest() == store.digest()
+        served.update({"t0": ([1], torch.ones(1, 16))})
+        with pytest.raises(zch.OutOfMemory, match="of the 62,914,560 that --max-memory allows"):
+            served.update({"t0": (torch.arange(-9000, 0), torch.ones(9000, 16))})
