@@ -87,6 +87,12 @@ def test_strict_export_is_refused(model, store):
         torch.export.export(torch.nn.Sequential(model), (IDS,), strict=True)
 
 
+def test_ids_that_have_left_torch_are_refused_too(store):
+    for call in (zch.ids_of, lambda ids: store.lookup({"t": ids.numpy()})["t"]):
+        with pytest.raises(zch.InvalidInput, match="cannot follow zch"):
+            jit().trace(Calling(call), IDS)
+
+
 def test_func_grad_is_refused(store):
     rows = zch.Embedding(store, "t")
     with pytest.raises(zch.InvalidInput, match=r"torch\.func"):

@@ -24,8 +24,9 @@ _REMEDY = "Pass integers: a float loses the low bits of a large ID. For text, us
 def as_ids(values: Any, what: str = "IDs", limit: int = MAX_IDS_PER_CALL) -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(values, (torch.Tensor, torch.fx.Proxy)):
+    if torch is not None:
         refuse_tracing(values)
+    if torch is not None and isinstance(values, torch.Tensor):
         ids: Int64s | None = ready_array(values, torch.int64)
         if ids is not None:
             _check_count(ids.size, what, limit)
@@ -123,6 +124,7 @@ def ids_of(keys: Iterable[Any]) -> "torch.Tensor":
     """
     import torch
 
+    refuse_tracing(keys)
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise InvalidInput(f"ids_of takes a list of keys; write ids_of([{show(keys)}])")
     array = np.asarray(keys if hasattr(keys, "shape") else list(keys), dtype=object)
