@@ -105,6 +105,7 @@ class ReadCalls:
             codec.decode_buckets(request.buckets) if request.HasField("buckets") else None,
             weights_only=request.HasField("table"),
             since=codec.decode_since(request),
+            for_save=request.for_save,
         )
 
         if selection.weights_only and selection.since is not None:
@@ -118,7 +119,7 @@ class ReadCalls:
         def start() -> Stream[Chunk]:
             return self._shard.dump(self._read_header(request, call), selection)
 
-        if selection == Selection(since=selection.since):
+        if selection.table is None and selection.buckets is None:
             return self._stream(start, encode, finished=self._context.metrics.checkpointed)
         return self._stream(start, encode)
 

@@ -98,7 +98,7 @@ class TransferCalls:
         with _unless_taken():
             path = await self._context.in_thread(self._shared().new_file, request.path)
         async with self._context.opened(
-            lambda: self._shard.dump(header, Selection(since=since))
+            lambda: self._shard.dump(header, Selection(since=since, for_save=True))
         ) as stream:
 
             def write() -> FileEntry:

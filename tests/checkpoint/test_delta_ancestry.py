@@ -139,3 +139,14 @@ def test_a_table_that_has_not_changed_costs_a_delta_nothing(tmp_path):
     assert_adds_a_delta(store, tmp_path)
     assert b"idle/" not in delta_paths(tmp_path)[0][0].read_bytes()
     assert zch.Store.load(tmp_path).stats()["idle"].expired == 1
+
+
+def test_an_embedded_store_rolls_back_to_a_copy_of_itself(tmp_path):
+    store = zch.Store([zch.Table("t", 1)])
+    store.update({"t": ([1], [[1.0]])})
+    earlier = copy.deepcopy(store)
+    store.update({"t": ([2], [[1.0]])})
+    store.save(tmp_path)
+    with pytest.warns(RuntimeWarning, match="saved in full"):
+        earlier.save(tmp_path, delta=True)
+    assert zch.Store.load(tmp_path).digest() == earlier.digest()

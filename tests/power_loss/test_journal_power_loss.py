@@ -179,6 +179,17 @@ def test_no_answered_call_is_lost_at_any_point(fsync):
     assert answered == len(CALLS)
 
 
+@pytest.mark.parametrize("calls", range(1, len(CALLS) + 1))
+def test_without_fsync_a_power_loss_keeps_all_that_was_saved(calls):
+    files = first_disk().after_kill()
+    with Worker(files, fsync=False) as worker:
+        for call in CALLS[:calls]:
+            worker.call(call)
+        worker.call(lambda client: None)  # A snapshot that has begun is written.
+        worker.call(lambda client: client.save(Path("/zch-saved"), lambda: None, False))
+        assert Recoveries(fsync=False).after_power_losses(files) == {calls}
+
+
 @pytest.mark.slow
 def test_without_fsync_a_power_loss_gives_an_earlier_state_or_a_refusal():
     recoveries, seen = Recoveries(fsync=False), set()

@@ -26,6 +26,7 @@ from zch.shard.interface import (
     Version,
     identity_of,
 )
+from zch.shard.ownership import START_AFRESH
 from zch.transport.grpc.remote import RemoteShard
 from zch.transport.grpc.transport import GrpcTransport
 from zch.transport.retry import restarting
@@ -63,7 +64,7 @@ def resize(old: GrpcTransport, new: GrpcTransport, max_pause: float, progress: P
             raise OutOfStep(
                 f"the store has already moved to {','.join(redirect.addresses)}, and --to are "
                 "other workers, or some have restarted without their journal. To move it on, give "
-                "those as --from; if they have lost it, start them from a checkpoint"
+                f"those as --from; if they have lost it, {START_AFRESH}"
             )
     else:
         if not any(info.state and info.state.tables for info in sources):

@@ -44,7 +44,9 @@ def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool)
     newest = max(
         session.transport.each(lambda shard: shard.describe()), key=lambda info: info.version
     )
-    parent = _ancestor(draft, newest.state, extra) if delta and newest.state else None
+    parent = None
+    if delta and newest.state:
+        parent = _ancestor(draft, newest.state, extra, session.transport.may_lose_steps)
     extra = extra or (parent.extra if parent else None)
     if parent is None or len(parent.deltas) >= MAX_DELTAS:
         return Manifest(*_write_files(session, draft, None), extra)
@@ -52,7 +54,9 @@ def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool)
     return Manifest(state, parent.shards, extra, (*parent.deltas, Layer(shards, parent.checksum)))
 
 
-def _ancestor(draft: Draft, state: StoreState, extra: FileEntry | None) -> Manifest | None:
+def _ancestor(
+    draft: Draft, state: StoreState, extra: FileEntry | None, may_lose_steps: bool
+) -> Manifest | None:
     """The checkpoint in the directory, if changes since its step lead from it to `state`."""
     if (manifest := draft.current()) is None:
         return None
@@ -72,7 +76,7 @@ def _ancestor(draft: Draft, state: StoreState, extra: FileEntry | None) -> Manif
         )
     # After a rollback, the two part at a step that the store was given, and did not take itself.
     parting = last_shared_step(state.history, saved.history)
-    if saved.step > state.step and parting > state.step - state.own_steps:
+    if may_lose_steps and saved.step > state.step and parting > state.step - state.own_steps:
         raise CheckpointError(
             f"{draft.directory} holds step {saved.step} of this same run, but the store is at step "
             f"{state.step} and was not restored to it, so it may have lost steps. To go on from "

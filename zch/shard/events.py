@@ -60,6 +60,9 @@ class Journal(Protocol):
         CheckpointError says that it cannot be kept, and Unavailable that a snapshot comes first.
         """
 
+    def sync(self) -> None:
+        """Makes all that is recorded survive a power loss, if it can. Steps go on meanwhile."""
+
     def wants_compaction(self, held_bytes: int) -> bool: ...
 
     def compact(self, ownership: Ownership, stream: Stream[Chunk]) -> None:

@@ -141,6 +141,7 @@ class Selection:
     buckets: range | None = None
     weights_only: bool = False
     since: int | None = None  # Only the changes after this step.
+    for_save: bool = False  # The journal is synced before the dump ends.
 
     def within(self, owned: range) -> range:
         if self.buckets is None:

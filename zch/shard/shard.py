@@ -26,7 +26,7 @@ from zch.shard.interface import (
 )
 from zch.shard.machine import StepMachine
 from zch.shard.ownership import START_AFRESH
-from zch.shard.streams import digests_of, written
+from zch.shard.streams import digests_of, ending_with, written
 from zch.shard.tables import ShardTables, allocating
 from zch.tables import Tables
 
@@ -100,13 +100,18 @@ class Shard:
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
         with self._reading(header) as tables, allocating(self.name):
-            return self.machine.streams.open(tables, self.machine.version, selection)
+            dump = self.machine.streams.open(tables, self.machine.version, selection)
+        # Or a power loss could take the journal back to before the checkpoint.
+        if selection.for_save and (journal := self.machine.journal):
+            return ending_with(dump, journal.sync)
+        return dump
 
     def digest(self, header: Header) -> Stream[bytes]:
         return digests_of(self.dump(header, Selection()), self.buckets)
 
     def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
-        return written(self.dump(header, Selection(since=order.since)), self.buckets, order)
+        dump = self.dump(header, Selection(since=order.since, for_save=True))
+        return written(dump, self.buckets, order)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
         with self._lock.writing():

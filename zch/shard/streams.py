@@ -1,6 +1,6 @@
 """A shard's open snapshots, as streams, and the bound on the old rows that they keep."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from zch.checkpoint.writer import write_shard
 from zch.core.digest import digest_chunks
@@ -70,6 +70,14 @@ class Streams:
             raise OutOfMemory("there is no memory left to read the records in order") from None
         finally:
             self._close(snapshot)
+
+
+def ending_with(dump: Stream[Chunk], finish: Callable[[], None]) -> Stream[Chunk]:
+    def items() -> Generator[Chunk, None, None]:
+        yield from dump.items
+        finish()
+
+    return Stream(dump.version, dump.state, dump.sizes, items(), dump.close)
 
 
 def digests_of(dump: Stream[Chunk], buckets: range) -> Stream[bytes]:

@@ -22,6 +22,7 @@ from zch.transport.transport import Lookup, Transport
 
 class LocalTransport(Transport):
     kind = "embedded"
+    may_lose_steps = False
 
     def __init__(
         self, world_size: int, placement: Placement, max_memory: int | None = None

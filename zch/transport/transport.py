@@ -45,6 +45,7 @@ class Lookup(NamedTuple):
 
 class Transport:
     kind = "connected"
+    may_lose_steps = True  # Its shards may have come back from an old journal.
 
     def __init__(self, shards: Sequence[ShardHandle], timeout: float) -> None:
         self.shards = list(shards)  # By rank, once they have been described.

@@ -121,6 +121,21 @@ class Folder:
                 self._files.sync_directory(self.path)
         return end
 
+    def sync(self) -> None:
+        """A compaction may replace a file meanwhile. A power loss then leaves a journal that is
+        whole or is refused, but none that ends earlier.
+        """
+        for path in [self.path / match[0] for match in self._names() if not match[3]]:
+            with (
+                naming(path, "write"),
+                contextlib.suppress(FileNotFoundError),
+                contextlib.closing(self._files.open(path, Mode.UPDATE)) as handle,
+            ):
+                handle.sync()
+        with naming(self.path, "write"):
+            self._files.sync_directory(self.path)
+            sync_parents(self.path, self._files)
+
     def open_log(self, number: int) -> File:
         return File.open(self.file(LOG, number), Mode.UPDATE, self._files)
 

@@ -132,6 +132,14 @@ class Journal:
             if isinstance(event, Met):
                 self.last_met = event
 
+    def sync(self) -> None:
+        """A save goes on even if this fails, as it may be the rescue from that very disk."""
+        try:
+            if not self._fsync:
+                self._folder.sync()
+        except CheckpointError as error:
+            logs.refusal(logging.ERROR, "journal", "DATA_LOSS", str(error), "")
+
     def _check_whole(self, log: Log) -> None:
         if lost := self._lost or (log.path if log.is_lost else None):
             self._lost, reason = lost, f"{lost} was deleted or changed"

@@ -3,7 +3,8 @@
 gRPC does not do that in time. After a name has failed to resolve, it waits up to two minutes
 before it asks again. It takes 20 s to give up on connecting to an address that has gone silent,
 and up to 50 s on a connection that it had. So while a worker does not answer, we resolve its name
-ourselves, and dial again when it has moved.
+ourselves, and dial again when it has moved. We miss a move that gRPC follows between two calls, so
+if the worker later goes silent there and returns to the address before, gRPC's own limits apply.
 """
 
 import contextlib

@@ -98,6 +98,7 @@ class RemoteShard:
             table=selection.table,
             buckets=buckets,
             since=selection.since,
+            for_save=selection.for_save,
         )
         return self._download("Dump", lambda: request, lambda r: codec.get_chunk(r.chunk))
 
@@ -118,7 +119,7 @@ class RemoteShard:
                 warning = f"{error}, so the records were streamed through this process"
             except Unauthorized:  # The read-only token cannot make a worker write.
                 pass
-        dump = self.dump(header, Selection(since=order.since))
+        dump = self.dump(header, Selection(since=order.since, for_save=True))
         return written(dump, self.buckets, order, warning)
 
     def digest(self, header: Header) -> Stream[bytes]:

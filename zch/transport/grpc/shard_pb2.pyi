@@ -293,16 +293,18 @@ class BatchLookupReply(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., found: _Optional[bytes] = ...) -> None: ...
 
 class DumpRequest(_message.Message):
-    __slots__ = ("header", "table", "buckets", "since")
+    __slots__ = ("header", "table", "buckets", "since", "for_save")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
+    FOR_SAVE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     table: str
     buckets: BucketRange
     since: int
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ..., since: _Optional[int] = ...) -> None: ...
+    for_save: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ..., since: _Optional[int] = ..., for_save: bool = ...) -> None: ...
 
 class SaveRequest(_message.Message):
     __slots__ = ("header", "path", "since", "parent")
