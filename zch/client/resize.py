@@ -15,7 +15,7 @@ from zch.client import reads
 from zch.client.session import Session
 from zch.core.records import Chunk, StoreState, record_bytes
 from zch.core.routing import overlap
-from zch.errors import InvalidInput, Moved, OutOfStep, Unavailable
+from zch.errors import CheckpointError, InvalidInput, Moved, OutOfStep, Unavailable
 from zch.shard.interface import (
     Header,
     Redirect,
@@ -95,9 +95,10 @@ def _finish(old: GrpcTransport, new: GrpcTransport, old_identity: str, redirect:
     try:
         old.each(lambda shard: shard.move(Header(old_identity, 0, redirect.version), redirect))
         new.each(commit)
-    except Unavailable as error:
-        raise Unavailable(
-            f"the store has switched to the new workers, but {error}. Then run this command again"
+    except (Unavailable, CheckpointError) as error:
+        raise type(error)(
+            f"the store has switched to the new workers, but {error}. Keep the old workers, and "
+            "then run this command again"
         ) from None
 
 

@@ -224,10 +224,21 @@ class StepMachine:
 
     def record(self, event: Event) -> None:
         if self.journal is not None:
-            if (commit := self._unrecorded) is not None:
-                self.journal.record(commit)
-                self._unrecorded = None
+            self._record_commit()
             self.journal.record(event)
+
+    def _record_commit(self) -> None:
+        if self.journal is not None and self._unrecorded is not None:
+            self.journal.record(self._unrecorded)
+            self._unrecorded = None
+
+    def record_switch(self) -> None:
+        """Raises until the journal has the commit that ends a resize into this shard.
+
+        After a restart, clients settle any other commit. Of this one only the old workers know.
+        """
+        if self.ownership.source and self.version.attempt == 0:
+            self._record_commit()
 
     def change_ownership(self, **changes: Any) -> None:
         if (ownership := dataclasses.replace(self.ownership, **changes)) != self.ownership:

@@ -177,7 +177,9 @@ class Shard:
 
     def commit(self, header: Header) -> Mapping[str, int]:
         with self._lock.writing():
-            return self.machine.commit(header)
+            rejected = self.machine.commit(header)
+            self.machine.record_switch()
+            return rejected
 
     def abort(self, header: Header, version: Version) -> None:
         with self._lock.writing():
@@ -209,6 +211,7 @@ class Shard:
     def _reading(self, header: Header) -> Iterator[ShardTables]:
         """To name a staged version is to commit it."""
         if header.version > self.machine.version:
-            self.commit(header)
+            with self._lock.writing():
+                self.machine.commit(header)
         with self._lock.reading():
             yield self.machine.check(header)

@@ -1,5 +1,7 @@
 """Before the switch the old workers carry on. After it, the same command finishes the job."""
 
+import resource
+
 import pytest
 from churn import SEED, TABLES, embedded, train, undisturbed
 from processes import free_ports
@@ -35,6 +37,22 @@ def test_a_new_worker_dies_in_the_copy_and_another_after_the_switch(start_worker
         kill(*new.processes)
         start_workers(1, **options)
         assert train(store, 12).digest() == undisturbed(12)  # The trainer finishes the job.
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it limits another process's files")
+def test_the_command_succeeds_only_once_the_new_journals_have_the_switch(start_workers, tmp_path):
+    options = {"port": free_ports(1), "flags": [f"--journal={tmp_path}"]}
+    old, new = start_workers(1), start_workers(1, **options)
+    train(zch.connect(old.addresses, TABLES, seed=SEED), 4).close()
+    killed("after", old.addresses, new.addresses)
+    pid, endless = new.processes[0].pid, resource.RLIM_INFINITY
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, endless))
+    assert "Keep the old workers" in command(old.addresses, new.addresses, status=1)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (endless, endless))
+    command(old.addresses, new.addresses)
+    kill(*old.processes, *new.processes)
+    with zch.connect(start_workers(1, **options).addresses, timeout=5) as store:
+        assert store.digest() == undisturbed(4)
 
 
 def test_of_two_commands_at_once_the_later_wins(start_workers):
