@@ -38,13 +38,12 @@ _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 def zeroed(anchors: Sequence[torch.Tensor]) -> list[bool]:
     """For each, whether the user has dropped its gradient. All ranks get the same answer."""
     facts = zip(map(_GRAD, anchors), _values(anchors), sharded_among(anchors), strict=True)
-    return [_is_zeroed(*fact) for fact in facts]
-
-
-def _is_zeroed(grad: torch.Tensor | None, value: float | None, sharded: bool) -> bool:
-    if grad is None or sharded:
-        return grad is None or _ZEROED in vars(grad)
-    return _TAG not in vars(grad) and value == 0 and math.copysign(1, value) > 0
+    return [
+        grad is None
+        or (sharded and _ZEROED in vars(grad))
+        or (not sharded and _TAG not in vars(grad) and value == 0 and math.copysign(1, value) > 0)
+        for grad, value, sharded in facts
+    ]
 
 
 def mark_waiting(anchors: Sequence[torch.Tensor]) -> None:
