@@ -1,7 +1,8 @@
 #include "host/engine.hpp"
 
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
+
+#include <memory>
 
 #include "python/bindings.hpp"
 
@@ -114,10 +115,16 @@ StepKind kind_of(int kind) {
   return StepKind(kind);
 }
 
+// nanobind's own conversion to a shared_ptr ends the process if it gets no memory.
+void declare(ShardIndex& self, nb::handle_t<Schema> schema) {
+  const auto owner = std::make_shared<nb::object>(nb::borrow(schema));
+  self.declare({owner, nb::cast<const Schema*>(schema)});
+}
+
 void bind_shard_index(nb::module_& m) {
   nb::class_<ShardIndex>(m, "ShardIndex")
       .def(nb::init<uint32_t, uint32_t, RowFormat, size_t>())
-      .def("declare", &ShardIndex::declare)
+      .def("declare", declare)
       .def_prop_ro("footprint", &ShardIndex::footprint)
       .def_prop_ro("open_count", [](const ShardIndex& self) { return self.open_tables().size(); })
       .def(

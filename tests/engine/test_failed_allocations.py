@@ -44,6 +44,7 @@ def test_some_allocations_of_every_scenario(library, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # A scenario has up to 2,000 trials.
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_each_allocation(library, tmp_path, scenario):
     assert min(refusals(library, tmp_path, 1, [scenario])[scenario]) > 10
