@@ -14,7 +14,7 @@ ROLES = ("worker", "replica", "trainer", "resize")
 OF_PROCESSES = {
     f"{verb} {role}": weight
     for verb in ("kill", "freeze")
-    for role, weight in zip(ROLES, (0.4, 1, 1, 2), strict=True)
+    for role, weight in zip(ROLES, (0.4, 15, 1, 2), strict=True)
 }
 OF_MESSAGES = {
     f"{fate} {what}": 0.7 for fate in ("lost", "cut", "late") for what in ("request", "reply")
