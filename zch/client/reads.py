@@ -8,7 +8,6 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from zch.client.agreement import decided
 from zch.client.session import Session, with_rates
 from zch.core.batch import Batch
 from zch.core.declarations import quota_of
@@ -18,7 +17,7 @@ from zch.core.records import StoreState
 from zch.core.routing import BUCKETS, overlap
 from zch.core.rows import Missing
 from zch.engine.records import TableStats
-from zch.errors import InvalidInput, Unauthorized, Unavailable
+from zch.errors import InvalidInput, Unavailable
 from zch.shard.interface import Header, Selection, ShardHandle, Status, Stream
 from zch.transport import deadlines
 from zch.transport.retry import restarting
@@ -71,17 +70,9 @@ def statuses(session: Session, with_tables: bool) -> list[Status]:
 
 
 def settled_step(session: Session) -> int:
-    """A step stands once it is prepared everywhere, even if its writer then died."""
-    position = session.position
-
     def read() -> int:
-        found = statuses(session, with_tables=False)
-        if (version := decided([(s.version, s.staged) for s in found])) != found[0].version:
-            # A read-only client leaves it to the next writer.
-            with contextlib.suppress(Unauthorized):
-                session.transport.commit(Header(position.identity, 0, version))
-                position.advance(version)
-        return position.version.step
+        session.commit_decided(statuses(session, with_tables=False))
+        return session.position.version.step
 
     return session.transport.following(read)
 

@@ -1,13 +1,14 @@
 """What a client knows of a store, and how it comes to know it: its shards, its seed, its tables."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from zch.client.agreement import agreed_state, check_one_run, check_ranks
+from zch.client.agreement import agreed_state, check_one_run, check_ranks, decided
 from zch.core.declarations import differences, with_stored_quota
 from zch.core.records import StoreState
 from zch.core.schema import Schema, TableSet
-from zch.errors import InvalidInput, Moved, OutOfStep
-from zch.shard.interface import REPLICA, ShardInfo, identity_of
+from zch.errors import InvalidInput, Moved, OutOfStep, Unauthorized
+from zch.shard.interface import REPLICA, Header, ShardInfo, Status, identity_of
 from zch.shard.tables import declared
 from zch.tables import Table, Tables, find_table
 from zch.transport.transport import Transport
@@ -22,7 +23,10 @@ class Session:
         self._tables_epoch = 0  # A restore, which may replace the tables, raises the epoch.
 
     def open(self, tables: Tables, seed: int | None, follow: bool = True) -> None:
-        """Two calls per shard, however many tables there are. All is checked before the second."""
+        """Two calls per shard, however many tables there are. All is checked before the second.
+
+        Without `follow`, it takes these very workers as they are, and commits nothing.
+        """
 
         def attempt() -> None:
             infos = self._described()
@@ -33,6 +37,9 @@ class Session:
                     raise
                 # Another client may have opened the empty workers first, with a seed to adopt.
                 self._open(self._described(), tables, seed)
+            if follow:
+                # Journals on a full disk may lack the commit of a step that was acknowledged.
+                self.commit_decided(infos)
 
         return self.transport.following(attempt) if follow else attempt()
 
@@ -52,6 +59,15 @@ class Session:
         }
         infos = self.transport.first_then_rest(lambda s: s.open(identity, state.seed, lacking))
         self.adopt(infos, {**state.tables, **ours})
+
+    def commit_decided(self, found: Sequence[ShardInfo | Status]) -> None:
+        """A step stands once it is prepared everywhere, even if its writer then died."""
+        version = decided([(shard.version, shard.staged) for shard in found])
+        if all(shard.staged == version for shard in found):
+            # A read-only client leaves it to the next writer.
+            with contextlib.suppress(Unauthorized):
+                self.transport.commit(Header(self.position.identity, 0, version))
+                self.position.advance(version)
 
     def ranked(self) -> list[ShardInfo]:
         """What these very shards say of themselves. It also puts them in rank order."""

@@ -41,8 +41,9 @@ def test_a_torn_last_entry_is_dropped(directory, zero_filled):
         log.write_bytes(whole[:cut] + bytes(zero_filled * (len(whole) + 4096 - cut)))
         with journalled(directory) as shard:
             store = store_over([shard])
-            assert store.digest() == undisturbed(4), cut
-            store.remove("lru", [])  # The new writer commits step 5 if that was prepared.
+            # Connecting commits step 5 if that was prepared.
+            assert store.digest() == undisturbed(4 + (cut >= prepared)), cut
+            store.remove("lru", [])
             step, digest = store.step, store.digest()
             assert step == 5 + (cut >= prepared)
         with journalled(directory) as shard:

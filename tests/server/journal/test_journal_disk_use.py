@@ -1,12 +1,13 @@
 """The journal stays small, and a full disk loses nothing."""
 
 import contextlib
+import os
 import resource
 
 import numpy as np
 import pytest
 from churn import SEED, TABLES, embedded, store_over, take_step, train, undisturbed
-from journal_support import Worker, entries_of, files_of, journalled, newest
+from journal_support import Worker, entries_of, files_of, fleet, journalled, newest
 from processes import wait_until
 
 import zch
@@ -87,7 +88,18 @@ def test_a_commit_that_did_not_fit_is_kept_before_a_later_event(tmp_path):
         with pytest.raises(TypeError):  # The trainer dies with its restore prepared.
             store.restore(tmp_path / "ckpt")
     with journalled(tmp_path / "j") as shard:
-        assert store_over([shard]).digest() == undisturbed(3)
+        assert (shard.machine.version.step, shard.machine.staged.version.step) == (3, 1)
+
+
+def test_a_new_client_reads_a_step_whose_commit_no_journal_has(tmp_path):
+    with fleet(tmp_path) as shards:
+        train(store_over(shards, TABLES, SEED), 3)
+    for log in tmp_path.glob("*/log-*"):
+        (kind, end), _ = entries_of(log)[-2:]
+        assert kind == "prepared"
+        os.truncate(log, end)
+    with fleet(tmp_path) as shards:
+        assert store_over(shards).digest() == undisturbed(3)
 
 
 def test_refused_restores_do_not_pile_up(tmp_path):
