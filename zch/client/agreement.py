@@ -7,22 +7,17 @@ from zch.checks import show
 from zch.core.history import History, continues
 from zch.core.records import StoreState
 from zch.errors import InvalidInput, OutOfStep
-from zch.shard.interface import REPLICA, ShardHandle, ShardInfo, Version
+from zch.shard.interface import REPLICA, ShardHandle, ShardInfo, Status, Version
 from zch.shard.ownership import START_AFRESH
 from zch.shard.tables import declared
 
 _MOST_NAMED = 8
 
 
-def decided(states: Sequence[tuple[Version, Version | None]]) -> Version:
-    """Of all shards' (committed, staged): one that all have staged, or else the newest committed.
-
-    No writer takes back a step that every shard has prepared.
-    """
-    staged = {version for _, version in states}
-    if len(staged) == 1 and (version := staged.pop()) is not None:
-        return version
-    return max(committed for committed, _ in states)
+def prepared_everywhere(found: Sequence[ShardInfo | Status]) -> Version | None:
+    """The version that every shard has staged, if there is one. No writer takes that back."""
+    staged = {shard.staged for shard in found}
+    return staged.pop() if len(staged) == 1 else None
 
 
 def agreed_state(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from zch.client.agreement import agreed_state, check_one_run, check_ranks, decided
+from zch.client.agreement import agreed_state, check_one_run, check_ranks, prepared_everywhere
 from zch.core.declarations import differences, with_stored_quota
 from zch.core.records import StoreState
 from zch.core.schema import Schema, TableSet
@@ -25,7 +25,8 @@ class Session:
     def open(self, tables: Tables, seed: int | None, follow: bool = True) -> None:
         """Two calls per shard, however many tables there are. All is checked before the second.
 
-        Without `follow`, it takes these very workers as they are, and commits nothing.
+        A third commits what all have prepared, if anything. Without `follow`, it takes these very
+        workers as they are, and commits nothing.
         """
 
         def attempt() -> None:
@@ -62,8 +63,7 @@ class Session:
 
     def commit_decided(self, found: Sequence[ShardInfo | Status]) -> None:
         """A step stands once it is prepared everywhere, even if its writer then died."""
-        version = decided([(shard.version, shard.staged) for shard in found])
-        if all(shard.staged == version for shard in found):
+        if (version := prepared_everywhere(found)) is not None:
             # A read-only client leaves it to the next writer.
             with contextlib.suppress(Unauthorized):
                 self.transport.commit(Header(self.position.identity, 0, version))

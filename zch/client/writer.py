@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from zch.client import rates, reads
-from zch.client.agreement import decided
+from zch.client.agreement import prepared_everywhere
 from zch.client.clock import Clock, checked_clock
 from zch.client.session import Session
 from zch.client.team import Team, brief
@@ -303,7 +303,8 @@ class Writer:
 
         infos = transport.first_then_rest(claim)
         self._session.adopt(infos)
-        position.advance(decided([(info.version, info.staged) for info in infos]))
+        if (prepared := prepared_everywhere(infos)) is not None:
+            position.advance(prepared)
         header = header._replace(version=position.version)
 
         def finish(rank: int) -> None:

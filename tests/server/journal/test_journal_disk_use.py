@@ -89,6 +89,8 @@ def test_a_commit_that_did_not_fit_is_kept_before_a_later_event(tmp_path):
             store.restore(tmp_path / "ckpt")
     with journalled(tmp_path / "j") as shard:
         assert (shard.machine.version.step, shard.machine.staged.version.step) == (3, 1)
+        shard.machine.discard(shard.machine.staged.version)  # Or connecting would commit it.
+        assert store_over([shard]).digest() == undisturbed(3)
 
 
 def test_a_new_client_reads_a_step_whose_commit_no_journal_has(tmp_path):
