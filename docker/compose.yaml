@@ -13,6 +13,8 @@ x-worker: &worker
   pull_policy: never
   read_only: true
   tmpfs: [/tmp]
+  # With the host's /dev/shm, trainers on this machine get their rows through shared memory.
+  ipc: host
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   volumes: ["${CHECKPOINTS:?set it to the absolute path of a directory}:/checkpoints:ro"]

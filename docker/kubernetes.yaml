@@ -64,6 +64,8 @@ spec:
             - {name: ZCH_WORLD_SIZE, value: "4"}
             - {name: ZCH_PORT, value: "50051"}
             - {name: ZCH_METRICS_PORT, value: "9090"}
+            # For the probes, which do not speak TLS.
+            - {name: ZCH_HEALTH_PORT, value: "8081"}
             - {name: ZCH_TOKEN_FILE, value: /secrets/token}
             # Optional, because the first start has no checkpoint.
             - name: ZCH_CHECKPOINT
@@ -72,20 +74,21 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9090}
+            - {name: health, containerPort: 8081}
           # "liveness" is SERVING from the start, so a long load is never killed.
           startupProbe:
-            grpc: {port: 50051, service: liveness}
+            grpc: {port: 8081, service: liveness}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 60
           # The unnamed service is SERVING once the checkpoint is loaded.
           readinessProbe:
-            grpc: {port: 50051}
+            grpc: {port: 8081}
             periodSeconds: 5
             timeoutSeconds: 5
           # Patient, because without ZCH_JOURNAL a restart loses the shard.
           livenessProbe:
-            grpc: {port: 50051, service: liveness}
+            grpc: {port: 8081, service: liveness}
             periodSeconds: 30
             timeoutSeconds: 20
             failureThreshold: 10

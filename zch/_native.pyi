@@ -18,6 +18,7 @@ _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Doubles = NDArray[np.float64]
 _Numbers = NDArray[np.uint64]
+_Data = bytes | memoryview
 
 def simd_name() -> str: ...
 def simd_names() -> list[str]: ...
@@ -85,6 +86,8 @@ class Share:
     def same_as(self, other: Share, /) -> bool: ...
     def find_stray(self, first: int, last: int, /) -> int | None: ...
     def find_repeat(self) -> int | None: ...
+    def tally(self, found: NDArray[np.bool_], totals: _Int64s, /) -> None:
+        """Adds each table's IDs, and those that were not found, to its line of `totals`."""
     def squares(self, values: _Floats, order: _Int32s, first: int, last: int, /) -> _Doubles: ...
 
 class Batch:
@@ -115,6 +118,7 @@ class Batch:
     floats: int
     bag_floats: int
     max_floats: int
+    has_bags_of_one: bool
     def shares(self) -> list[Share]: ...
     def outputs(self) -> _Int64s:
         """Flat lines of (bags, dim), by the caller's features."""
@@ -122,6 +126,42 @@ class Batch:
     def pool(
         self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /
     ) -> list[_Floats]: ...
+
+class Outputs:
+    """What `Batch.pool` would give for bags of one, filled piece by piece."""
+
+    def __init__(self, batch: Batch, /) -> None: ...
+    def place(self, rank: int, first_float: int, rows: _Floats, /) -> None: ...
+    def take(self) -> list[_Floats]: ...
+
+def read_share(tables: _Data, dims: _Data, sizes: _Data, ids: _Data, /) -> Share:
+    """From the fields of a `Batch` message, which it copies before it checks them."""
+
+def write_tables(share: Share, /) -> tuple[bytes, bytes, bytes]:
+    """The first three of those fields."""
+
+class RowReader:
+    def __init__(self, rows: _Flat, share: Share, /) -> None: ...
+    floats_left: int
+    def fitting(self, most_floats: int, /) -> int: ...
+    def read_into(self, out: memoryview, as_bfloat16: bool, /) -> None: ...
+    def read_between(self, before: bytes, size: int, as_bfloat16: bool, after: bytes, /) -> bytes:
+        """`size` bytes of rows, between the two."""
+
+class RowCollector:
+    def __init__(self, floats: int, from_bfloat16: bool, /) -> None: ...
+    floats_left: int
+    are_finite: bool
+    def add(self, piece: _Data, /) -> None: ...
+    def flat(self) -> _Floats: ...
+
+class UpdateMerger:
+    disputed: int | None
+    def add(
+        self, share: Share, gradients: _Flat, counts: _Counts, lr: _Doubles, momentum: _Doubles, /
+    ) -> None: ...
+    def averaged(self) -> tuple[Share, _Floats, _Counts, _Doubles, _Doubles, int | None]:
+        """The fields of `MergedUpdate`."""
 
 class GradientSums:
     def __init__(
@@ -227,10 +267,9 @@ class HostEngine:
         state: _Floats | None,
         state_dims: _Int32s | None,
         watched: int | None,
-        before_rows: Callable[[StepPlan], object],
+        before_rows: Callable[[StepPlan], object] | None,
         /,
-    ) -> None:
-        """`before_rows` is called only if a step is `watched`."""
+    ) -> None: ...
 
 class Policy:
     def __init__(

@@ -16,10 +16,17 @@ MAX_LOOKUP_BYTES = 16 * 2**30
 MAX_REPLY_BYTES = 2**30
 # One message to a worker. Steps above it stream; a lookup's IDs must fit.
 MAX_REQUEST_BYTES = 2**27
+# The arrays of one call in shared memory. Larger ones go over the wire.
+MAX_REGION_BYTES = 2**28
 # One call to a gateway, which holds all of it in memory. gateway.proto states these.
 MAX_GATEWAY_REQUEST_BYTES = 8 * 2**20
 MAX_GATEWAY_FEATURES = 1_024
 MAX_GATEWAY_IDS = 2**20
 MAX_GATEWAY_ROW_BYTES = 256 * 2**20
+# The rows of one message of a lookup or a step. A piece fits a core's cache, and costs far more
+# than its message does. In shared memory the bytes cost less, so it takes more of them.
+PIECE_BYTES, SHARED_PIECE_BYTES = 2**20, 2**21
+# Fewer bytes cost no more on the wire than in shared memory.
+LEAST_SHARED_BYTES = 2**15
 # What streams and files move at a time.
 CHUNK_BYTES = 8 * 2**20

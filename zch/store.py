@@ -176,7 +176,7 @@ class Store:
         device = tensors.working_device(devices)
 
         def read() -> dict[str, torch.Tensor]:
-            with self._client.lookup(batch, mode) as found:
+            with self._client.lookup(batch, mode, placing=tensors.is_host(device)) as found:
                 rows, _ = tensors.pool(found, None, shapes, device)
             self._last_batch = found.batch if batch.bags.ids.size <= _MOST_IDS_KEPT else None
             if not tensors.are_one(devices):

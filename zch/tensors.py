@@ -220,7 +220,10 @@ def pool(
     whole = map(operator.add, shapes, zip(batch.tables.feature_dims, strict=True))
     if is_host(device):
         array = None if weights is None else weights.numpy()
-        floats, winners = pooling.pool(batch, lookup.rows(), array)
+        if lookup.placed is None:
+            floats, winners = pooling.pool(batch, lookup.rows(), array)
+        else:
+            floats, winners = pooling.Pooled(lookup.placed)
         outputs = list(map(torch.from_numpy, map(np.ndarray.reshape, floats, whole)))
         return outputs, _PooledOnHost(batch, array, winners)
     flats, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)

@@ -14,11 +14,15 @@
 
 namespace zch {
 
+template <class Starts>
+std::size_t segment_at(const Starts& starts, std::size_t at) {
+  return std::upper_bound(starts.begin(), starts.end(), at) - starts.begin() - 1;
+}
+
 // Calls visit(segment, begin, end) for each part of [begin, end) that lies in one segment.
 template <class Starts, class Visit>
 void for_segments(const Starts& starts, std::size_t begin, std::size_t end, const Visit& visit) {
-  const auto after = std::upper_bound(starts.begin(), starts.end(), begin);
-  for (std::size_t segment = after - starts.begin() - 1; begin < end; ++segment) {
+  for (std::size_t segment = segment_at(starts, begin); begin < end; ++segment) {
     const std::size_t stop = std::min<std::size_t>(end, starts[segment + 1]);
     if (stop > begin) visit(segment, begin, stop);
     begin = stop;
@@ -46,6 +50,25 @@ struct Layout {
   // Where a row of that segment begins in the flat array.
   std::size_t offset(std::size_t segment, std::size_t row) const {
     return float_starts[segment] + (row - starts[segment]) * dims[segment];
+  }
+
+  // The same for any row, or for the end.
+  std::size_t offset(std::size_t row) const {
+    return row < rows() ? offset(segment_at(starts, row), row) : floats();
+  }
+  // The row that has this float, or the end.
+  std::size_t row_at(std::size_t offset) const {
+    if (offset >= floats()) return rows();
+    const std::size_t segment = segment_at(float_starts, offset);
+    return starts[segment] + (offset - float_starts[segment]) / dims[segment];
+  }
+  // Rows [first, last) alone.
+  Layout slice(std::size_t first, std::size_t last) const {
+    Layout part;
+    for_segments(starts, first, last, [&](std::size_t segment, std::size_t from, std::size_t to) {
+      part.add(to - from, dims[segment]);
+    });
+    return part;
   }
 
   // Calls kernel(segment, begin, end, dim) on all rows: threaded across segments, vectorized, and

@@ -1,6 +1,9 @@
 #include "host/pooling.hpp"
 
 #include <atomic>
+#include <stdexcept>
+
+#include "host/row_writer.hpp"
 
 namespace zch {
 namespace {
@@ -63,6 +66,44 @@ void pool(const Batch& batch, const float* const* rows, const float* weights, fl
       if (pooling != Pooling::kMean) continue;
       const float length = length_of(terms.starts, bag);
       for (std::size_t j = 0; j < dim; ++j) room[j] /= length;
+    }
+  });
+}
+
+bool has_bags_of_one(const Batch& batch) {
+  const Bags& bags = batch.bags;
+  if (bags.layout.rows() != bags.positions() || bags.max_starts.back() > 0) return false;
+  return std::ranges::adjacent_find(bags.starts) == bags.starts.end();  // None is empty.
+}
+
+void place(const Batch& batch, std::size_t rank, std::size_t first_float,
+           std::span<const float> rows, float* const* out) {
+  const Layout& share = batch.shares.at(rank).layout;
+  const std::size_t stop_float = first_float + rows.size();
+  const std::size_t first = share.row_at(first_float), last = share.row_at(stop_float);
+  if (share.offset(first) != first_float || share.offset(last) != stop_float) {
+    throw std::invalid_argument("a piece must hold whole rows");
+  }
+  const Layout piece = share.slice(first, last), &outputs = batch.bags.layout;
+  const std::int32_t* starts = &batch.starts[batch.first_of(rank) + first];
+  const std::size_t stop = starts[piece.rows()];
+  piece.run(stop - starts[0], [&, starts, stop](std::size_t t, std::size_t begin, std::size_t end,
+                                                std::size_t dim) {
+    const auto output_at = [&](std::size_t k) {
+      const std::size_t bag = batch.positions[k], feature = segment_at(outputs.starts, bag);
+      return out[batch.bags.order[feature]] +
+             (bag - outputs.starts[feature]) * outputs.dims[feature];
+    };
+    const bool bypass_cache = outputs.floats() >= kBypassFrom && dim % kLanes == 0;
+    const RowWriter writer(bypass_cache);
+    const float* row = &rows[piece.offset(t, begin)];
+    for (std::size_t i = begin; i < end; ++i, row += dim) {
+      for (std::size_t k = starts[i]; k < std::size_t(starts[i + 1]); ++k) {
+        if (!bypass_cache && k + kRowsAhead < stop) {
+          prefetch_bytes(output_at(k + kRowsAhead), 4 * dim);
+        }
+        writer.copy(output_at(k), row, dim);
+      }
     }
   });
 }

@@ -12,6 +12,14 @@ namespace zch {
 void pool(const Batch& batch, const float* const* rows, const float* weights, float* const* out,
           std::int32_t* winners);
 
+// Whether each bag is one ID, and its output that ID's row. Then `place` can do for `pool`.
+bool has_bags_of_one(const Batch& batch);
+
+// Writes some rows of a rank's share to their bags, so that the others need not have arrived.
+// Throws std::invalid_argument unless `rows` are whole ones, from the share's `first_float` on.
+void place(const Batch& batch, std::size_t rank, std::size_t first_float,
+           std::span<const float> rows, float* const* out);
+
 // The gradients of one feature's bags.
 struct BagGradients {
   const float* data;

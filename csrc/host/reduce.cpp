@@ -6,6 +6,8 @@
 
 #include "common/lanes.hpp"
 #include "host/memory.hpp"
+#include "host/row_writer.hpp"
+#include "host/share.hpp"
 #include "host/threads.hpp"
 
 namespace zch {
@@ -46,28 +48,31 @@ bool all_moderate(std::span<const float> values) {
   return all_below(values, TopExponent::kModerate);
 }
 
-void gather_rows(const Layout& layout, const float* const* rows, float* out) {
+void gather_rows(const Layout& layout, const float* const* rows, float* out, bool bypass_cache) {
   const std::size_t size = layout.rows();
   layout.run(
       size, [=, &layout](std::size_t segment, std::size_t begin, std::size_t end, std::size_t dim) {
+        const RowWriter writer(bypass_cache);
         float* to = out + layout.offset(segment, begin);
         for (std::size_t i = begin; i < end; ++i, to += dim) {
           if (i + kRowsAhead < size) prefetch_bytes(rows[i + kRowsAhead], 4 * dim);
-          copy_floats(to, rows[i], dim);
+          writer.copy(to, rows[i], dim);
         }
       });
 }
 
-bool sum_terms(const Layout& layout, const Terms& terms, float* out) {
+bool sum_terms(const Layout& layout, const Terms& terms, float* out, bool bypass_cache) {
   std::atomic<bool> finite{true};
   const auto kernel = [=, &layout, &finite](std::size_t segment, std::size_t begin, std::size_t end,
                                             std::size_t dim) {
-    float* room = out + layout.offset(segment, begin);
+    const RowWriter writer(bypass_cache);
+    float* to = out + layout.offset(segment, begin);
+    alignas(64) float room[kMaxDim];
     TopExponent top;
-    for (std::size_t i = begin; i < end; ++i, room += dim) {
+    for (std::size_t i = begin; i < end; ++i, to += dim) {
       const float* sum = terms.sum(i, room, dim);
       top.add(sum, dim);
-      if (sum != room) copy_floats(room, sum, dim);
+      writer.copy(to, sum, dim);
     }
     if (!top.is_below(TopExponent::kInfinite)) finite = false;
   };

@@ -58,13 +58,16 @@ class TopExponent {
   static std::uint32_t of(float value) { return std::bit_cast<std::uint32_t>(value) & kInfinite; }
 
   void add(const float* row, std::size_t dim) {
-    std::uint32_t* __restrict tops = tops_;
     std::size_t j = 0;
     for (; j + kLanes <= dim; j += kLanes) {
+      // Not std::max: with its references, GCC takes one lane at a time.
 #pragma GCC unroll 1
-      for (std::size_t l = 0; l < kLanes; ++l) tops[l] = std::max(tops[l], of(row[j + l]));
+      for (std::size_t l = 0; l < kLanes; ++l) {
+        const std::uint32_t top = tops_[l], exponent = of(row[j + l]);
+        tops_[l] = exponent > top ? exponent : top;
+      }
     }
-    for (std::size_t l = 0; j + l < dim; ++l) tops[l] = std::max(tops[l], of(row[j + l]));
+    for (std::size_t l = 0; j + l < dim; ++l) tops_[l] = std::max(tops_[l], of(row[j + l]));
   }
 
   bool is_below(std::uint32_t exponent) const { return std::ranges::max(tops_) < exponent; }
@@ -74,9 +77,10 @@ class TopExponent {
 };
 
 // Writes a sum for each row of the layout. Returns whether all are finite.
-bool sum_terms(const Layout& layout, const Terms& terms, float* out);
+bool sum_terms(const Layout& layout, const Terms& terms, float* out, bool bypass_cache = false);
 // Writes the rows end to end.
-void gather_rows(const Layout& layout, const float* const* rows, float* out);
+void gather_rows(const Layout& layout, const float* const* rows, float* out,
+                 bool bypass_cache = false);
 
 // Whether low <= value < end for all.
 bool all_within(std::span<const std::int32_t> values, std::int32_t low, std::size_t end);

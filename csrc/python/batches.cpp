@@ -16,6 +16,17 @@ std::vector<int64_t> differences(const Range& starts) {
   return sizes;
 }
 
+// Adds each table's IDs, and those that were not found, to its line of `totals`.
+void tally(const Share& share, const Array<const bool>& found, const Array<int64_t>& totals) {
+  const Layout& layout = share.layout;
+  const bool* flags = sized(found, layout.rows());
+  int64_t* line = sized(totals, 2 * layout.segments());
+  for (size_t t = 0; t < layout.segments(); ++t, line += 2) {
+    line[0] += layout.rows(t);
+    line[1] += std::count(flags + layout.starts[t], flags + layout.starts[t + 1], false);
+  }
+}
+
 void bind_share(nb::module_& m) {
   nb::class_<Share>(m, "Share")
       .def("__init__",
@@ -42,6 +53,7 @@ void bind_share(nb::module_& m) {
       .def("same_as", &Share::operator==)
       .def("find_stray", &Share::find_stray, kNoGil)
       .def("find_repeat", &Share::find_repeat, kNoGil)
+      .def("tally", tally)
       .def("squares", [](const Share& self, const Array<const float>& values, Indices order,
                          uint32_t first, uint32_t last) {
         const float* rows = sized(values, self.layout.floats());
@@ -84,6 +96,50 @@ auto outputs_of(const Batch& batch) {
   return owned(std::move(lines));
 }
 
+// Each feature has memory of its own, so that a caller who keeps one does not keep all.
+struct Outputs {
+  explicit Outputs(const Batch& batch)
+      : batch(batch), buffers(batch.bags.layout.segments()), pointers(buffers.size()) {
+    const Layout& layout = batch.bags.layout;
+    for (size_t s = 0; s < layout.segments(); ++s) {
+      const size_t feature = batch.bags.order[s];
+      buffers[feature] = Buffer<float>(layout.rows(s) * layout.dims[s]);
+      pointers[feature] = buffers[feature].data();
+    }
+  }
+  Outputs(const Outputs&) = delete;
+
+  nb::list take() {
+    nb::list arrays;
+    for (Buffer<float>& buffer : std::exchange(buffers, {}))
+      arrays.append(owned(std::move(buffer)));
+    return arrays;
+  }
+
+  const Batch& batch;
+  std::vector<Buffer<float>> buffers;
+  std::vector<float*> pointers;
+};
+
+void bind_outputs(nb::module_& m) {
+  nb::class_<Outputs>(m, "Outputs")
+      .def(
+          "__init__",
+          [](Outputs* self, const Batch& batch) {
+            if (!has_bags_of_one(batch)) throw std::invalid_argument("the batch needs pooling");
+            new (self) Outputs(batch);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "place",
+          [](Outputs& self, size_t rank, size_t first_float, const Array<const float>& rows) {
+            if (self.buffers.empty()) throw std::logic_error("the outputs were taken");
+            place(self.batch, rank, first_float, view(rows), self.pointers.data());
+          },
+          kNoGil)
+      .def("take", &Outputs::take);
+}
+
 // `rows` has an entry per rank, which is passed over if the rank has no IDs.
 auto pool_rows(const Batch& batch, const nb::list& rows, Weights weights,
                const Array<int32_t>& winners) {
@@ -105,22 +161,12 @@ auto pool_rows(const Batch& batch, const nb::list& rows, Weights weights,
       for (size_t left = layout.rows(t); left > 0; --left, row += layout.dims[t]) *out++ = row;
     }
   }
-  // Each feature has memory of its own, so that a caller who keeps one does not keep all.
-  const Layout& layout = batch.bags.layout;
-  std::vector<Buffer<float>> buffers(layout.segments());
-  std::vector<float*> out(layout.segments());
-  for (size_t s = 0; s < layout.segments(); ++s) {
-    const size_t feature = batch.bags.order[s];
-    buffers[feature] = Buffer<float>(layout.rows(s) * layout.dims[s]);
-    out[feature] = buffers[feature].data();
-  }
+  Outputs outputs(batch);
   without_gil([&] {
-    pool(batch, pointers.data(), sized(weights, batch.bags.source_size), out.data(),
+    pool(batch, pointers.data(), sized(weights, batch.bags.source_size), outputs.pointers.data(),
          sized(winners, batch.bags.max_starts.back()));
   });
-  nb::list arrays;
-  for (Buffer<float>& buffer : buffers) arrays.append(owned(std::move(buffer)));
-  return arrays;
+  return outputs.take();
 }
 
 void bind_batch(nb::module_& m) {
@@ -155,6 +201,7 @@ void bind_batch(nb::module_& m) {
       .def_prop_ro("floats", [](const Batch& self) { return self.layout.floats(); })
       .def_prop_ro("bag_floats", [](const Batch& self) { return self.bags.layout.floats(); })
       .def_prop_ro("max_floats", [](const Batch& self) { return self.bags.max_starts.back(); })
+      .def_prop_ro("has_bags_of_one", has_bags_of_one)
       .def("outputs", outputs_of)
       .def("total_counts",
            [](const Batch& self, const Array<const uint32_t>& counts) {
@@ -227,6 +274,7 @@ void bind_sums(nb::module_& m) {
 void bind_batches(nb::module_& m) {
   bind_share(m);
   bind_batch(m);
+  bind_outputs(m);
   bind_sums(m);
 }
 

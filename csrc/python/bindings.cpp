@@ -76,4 +76,5 @@ NB_MODULE(_native, m) {
   bind_table_index(m);
   bind_engine(m);
   bind_records(m);
+  bind_transfers(m);
 }

@@ -105,6 +105,7 @@ struct PartOfSums {
 };
 
 void bind_batches(nb::module_& m);
+void bind_transfers(nb::module_& m);
 void bind_engine(nb::module_& m);
 void bind_table_index(nb::module_& m);
 void bind_records(nb::module_& m);

@@ -8,13 +8,13 @@ namespace zch::python {
 using Bytes = std::span<const std::byte>;
 
 // The bytes of a contiguous array of any dtype.
-class Buffer {
+class BufferView {
  public:
-  explicit Buffer(nb::handle array, int flags = PyBUF_SIMPLE) {
+  explicit BufferView(nb::handle array, int flags = PyBUF_SIMPLE) {
     if (PyObject_GetBuffer(array.ptr(), &view_, flags) != 0) throw nb::python_error();
   }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { PyBuffer_Release(&view_); }
+  BufferView(const BufferView&) = delete;
+  ~BufferView() { PyBuffer_Release(&view_); }
 
   std::span<std::byte> bytes() const {
     return {static_cast<std::byte*>(view_.buf), static_cast<size_t>(view_.len)};

@@ -193,7 +193,7 @@ void check_state(const StepPlan& plan, const Array<const float>& state, Indices 
 void commit(HostEngine& engine, StepPlan& plan, std::optional<nb::object> rows, Counts counts,
             Doubles lr, Doubles momentum, const std::optional<Array<const float>>& state,
             const std::optional<Array<const int32_t>>& state_dims, std::optional<int64_t> watched,
-            const nb::callable& before_rows) {
+            const std::optional<nb::callable>& before_rows) {
   const Share& share = *plan.share;
   StepValues values;
   values.counts = sized(counts, share.ids.size());
@@ -214,9 +214,9 @@ void commit(HostEngine& engine, StepPlan& plan, std::optional<nb::object> rows, 
     values.state = state->data(), values.state_dims = state_dims->data();
   }
   const auto hand_over = [&] {
-    if (!watched) return;
+    if (!before_rows) return;
     const nb::gil_scoped_acquire held;
-    before_rows(nb::cast(&plan, nb::rv_policy::reference));
+    (*before_rows)(nb::cast(&plan, nb::rv_policy::reference));
   };
   const nb::gil_scoped_release released;
   engine.commit(plan, values, watched, std::cref(hand_over));  // A copy would go to the heap.

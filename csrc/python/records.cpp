@@ -43,10 +43,11 @@ class BucketHasher {
       throw std::invalid_argument("an array has the wrong size");
     }
     const int64_t open_line = last_[pending].first;
-    const std::vector<Run> runs = find_runs(Buffer(columns[0]).bytes(), count, last_[pending]);
+    const std::vector<Run> runs = find_runs(BufferView(columns[0]).bytes(), count, last_[pending]);
     for (const Run& run : runs) field(run.line, pending) += static_cast<int64_t>(run.count);
     for (size_t number = 0; number < columns.size(); ++number) {
-      hash_column(first_column + number, Buffer(columns[number]).bytes(), count, runs, open_line);
+      hash_column(first_column + number, BufferView(columns[number]).bytes(), count, runs,
+                  open_line);
     }
     return static_cast<size_t>(runs.back().line) + 1;
   }
@@ -160,7 +161,7 @@ void bind_chunks(nb::module_& m) {
   });
   m.def("gather_lines", [](const nb::list& arrays, Int64s positions, nb::handle out) {
     if (positions.size() == 0) return;
-    std::deque<Buffer> buffers;
+    std::deque<BufferView> buffers;
     std::vector<Bytes> sources;
     for (const nb::handle array : arrays) sources.push_back(buffers.emplace_back(array).bytes());
     const auto target = buffers.emplace_back(out, PyBUF_WRITABLE).bytes();

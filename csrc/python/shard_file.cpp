@@ -28,7 +28,7 @@ class TensorWriter {
     if (start > stop || stop > lines || lines == 0) throw std::invalid_argument("no such lines");
     size_t tensor = table * file_layout::kTensors + first;
     for (const nb::handle view : views) {
-      const Buffer buffer(view);
+      const BufferView buffer(view);
       const size_t width = buffer.bytes().size() / lines, size = (stop - start) * width;
       const int64_t offset = ends_.at(tensor);
       if (size > static_cast<size_t>(stops_[tensor] - offset)) return false;

@@ -7,24 +7,36 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from zch.core.batch import Share
+from zch.core.locks import ReadWriteLock
 from zch.errors import InvalidInput, OutOfStep
 from zch.shard.interface import Header, Stream
 from zch.transport.grpc import codec
 from zch_server.admission import Bounds
 from zch_server.metrics import Metrics
+from zch_server.regions import Regions
+from zch_server.scheduler import THREADS, Scheduler
 
 T = TypeVar("T")
 # Gives the next message of a client's stream, or None after the last.
 NextMessage = Callable[[], Awaitable[Any]]
 
-_THREADS = 4
-
 
 class Context:
-    def __init__(self, buckets: range, bounds: Bounds, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        buckets: range,
+        lock: ReadWriteLock,
+        bounds: Bounds,
+        metrics: Metrics,
+        regions: Regions,
+        may_block: bool,
+    ) -> None:
         self.buckets, self.bounds, self.metrics = buckets, bounds, metrics
+        self.regions = regions
         self._pools: list[ThreadPoolExecutor] = []
-        self.pool = self.new_pool(_THREADS, "zch-work")
+        self.pool = self.new_pool(THREADS, "zch-work")  # For all but lookups and steps.
+        pools = self.new_pool(THREADS, "zch-train"), self.new_pool(THREADS, "zch-read")
+        self.scheduler = Scheduler(lock, *pools, may_block)
         # It knows its IDs' slots, and a lone trainer's next step is most often of the same IDs.
         self.last_lookup: Share | None = None
 
@@ -33,6 +45,7 @@ class Context:
         return self._pools[-1]
 
     def close(self) -> None:
+        self.regions.close()
         for pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -50,6 +50,7 @@ def main(
     host: str,
     port: int,
     metrics_port: int | None,
+    health_port: int | None,
     device: str,
     backend: str | None,
     max_memory: int | None,
@@ -83,6 +84,7 @@ def main(
     if source != click.core.ParameterSource.COMMANDLINE and "ZCH_RANK" not in os.environ:
         port = port and port + local_rank
         metrics_port = metrics_port and metrics_port + local_rank
+        health_port = health_port and health_port + local_rank
     device, sharers = resources.place(device, local_rank, neighbours, spread=launched)
     max_memory = max_memory or resources.default_max_memory(device, sharers)
     on_host = resources.default_max_memory("cpu", sharers) // 4
@@ -92,6 +94,7 @@ def main(
         host=host,
         port=port,
         metrics_port=metrics_port,
+        health_port=health_port,
         device=device,
         backend=backend,
         max_memory=max_memory,

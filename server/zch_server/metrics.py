@@ -16,6 +16,7 @@ from zch.core.schema import Schema
 from zch.shard.interface import Status
 from zch_server.admission import Lanes
 from zch_server.journal.journal import Journal
+from zch_server.regions import Regions
 
 _MOST_TALLIES = 64
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -36,13 +37,18 @@ class Metrics(Collector):
     """Calls are counted as they happen. The shard is read at each scrape."""
 
     def __init__(
-        self, status: Callable[[], Status | None], lanes: Lanes, journal: Journal | None
+        self,
+        status: Callable[[], Status | None],
+        lanes: Lanes,
+        regions: Regions,
+        journal: Journal | None,
     ) -> None:
-        self._status, self._lanes, self._journal = status, lanes, journal
+        self._status, self._lanes, self._regions, self._journal = status, lanes, regions, journal
         self._checkpointed = math.nan
-        # By the tables that a lookup named: their names, their IDs and their cumulative misses.
+        # By the tables that a lookup named: their names, and a line of IDs and misses for each.
         self._tallies: dict[bytes, tuple[list[str], Int64s]] = {}
         self._tallying = threading.Lock()
+        self._series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
         self.registry = registry = CollectorRegistry()
         registry.register(self)  # First, as it brings the two counters below up to date.
         self._ids = Counter("zch_lookup_ids", "IDs looked up.", ["table"], registry=registry)
@@ -59,29 +65,28 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
 
     def called(self, method: str, code: str, seconds: float) -> None:
-        self._calls.labels(method, code).inc()
-        self._latency.labels(method).observe(seconds)
+        if (series := self._series.get((method, code))) is None:  # `labels` takes long.
+            series = self._calls.labels(method, code), self._latency.labels(method)
+            self._series[method, code] = series
+        series[0].inc()
+        series[1].observe(seconds)
 
     def looked_up(self, share: Share, found: Bools, schema: Schema) -> None:
         """A labelled counter costs microseconds, so all tables' are added up together first."""
-        sizes, key = share.sizes, share.tables.tobytes()
-        missed_before = np.flatnonzero(~found).searchsorted(sizes.cumsum())
+        key = share.tables.tobytes()
         with self._tallying:
             if key not in self._tallies:
                 names = [table.name for table in schema.tables_of(share)]
-                self._tallies[key] = names, np.zeros((2, len(names)), np.int64)
-            totals = self._tallies[key][1]
-            totals[0] += sizes
-            totals[1] += missed_before
+                self._tallies[key] = names, np.zeros((len(names), 2), np.int64)
+            share.tally(found, self._tallies[key][1])
         if len(self._tallies) > _MOST_TALLIES:
             self._count_tallies()
 
     def _count_tallies(self) -> None:
         with self._tallying:
             tallies, self._tallies = self._tallies, {}
-        for names, (ids, missed_before) in tallies.values():
-            misses = np.diff(missed_before, prepend=0)
-            for name, asked, missed in zip(names, ids.tolist(), misses.tolist(), strict=True):
+        for names, totals in tallies.values():
+            for name, (asked, missed) in zip(names, totals.tolist(), strict=True):
                 self._ids.labels(name).inc(asked)
                 self._misses.labels(name).inc(missed)
 
@@ -101,6 +106,7 @@ class Metrics(Collector):
             calls.add_metric([lane.what], lane.calls)
             held.add_metric([lane.what], lane.bytes)
         yield from (calls, held)
+        yield GaugeMetricFamily("zch_shared_memory_bytes", "With clients.", self._regions.size)
 
         if (journal := self._journal) is not None:
             yield GaugeMetricFamily(

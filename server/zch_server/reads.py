@@ -1,40 +1,44 @@
-"""The RPCs that replicas take too: decode, validate, call the shard, encode."""
+"""The RPCs that replicas take too, but for lookups: decode, validate, call the shard, encode."""
 
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
-from zch.core.batch import Share
+from zch.core.locks import ReadWriteLock
 from zch.core.records import Chunk
-from zch.core.schema import Schema
-from zch.errors import InvalidInput, OutOfMemory
-from zch.shard.interface import Header, LookupReply, Selection, ShardInfo, ShardReader, Stream
+from zch.errors import InvalidInput
+from zch.shard.interface import Header, Selection, ShardInfo, ShardReader, Stream
+from zch.shard.tables import ShardTables
 from zch.tables import Tables
-from zch.transport.grpc import batch_codec, codec
+from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.status import Forbidden
-from zch.transport.grpc.wire import WithRows
-from zch_server import by_name
 from zch_server.admission import Call
 from zch_server.context import Context
-from zch_server.validation import check_lookup
 
 T = TypeVar("T")
-
-_MOST_IDS_KEPT = 2**21
 
 
 class Readable(ShardReader, Protocol):
     """A shard or a replica."""
 
+    lock: ReadWriteLock
+
     def open(
         self, identity: str, seed: int, tables: Tables, provisional: bool = False
     ) -> ShardInfo: ...
 
-    def schema(self, header: Header) -> Schema:
-        """The tables against which a request with this header is checked."""
+    def reading(self, header: Header) -> AbstractContextManager[ShardTables]:
+        """The tables against which a request with this header is checked. No step changes them."""
 
     def check_committed(self, header: Header) -> None:
         """Raises if to answer at the header's version would commit it."""
+
+
+def check_may_name(shard: Readable, header: Header, call: Call) -> None:
+    """To name a staged step is to commit it, which a read-only token must not do."""
+    if not call.may_write:
+        shard.check_committed(header)
 
 
 class ReadCalls:
@@ -67,38 +71,6 @@ class ReadCalls:
         header = self._read_header(request, call)
         return codec.encode_status(self._shard.status(header, request.with_tables))
 
-    def LookupBatch(self, request: pb.BatchLookupRequest, call: Call) -> WithRows:
-        header = self._read_header(request, call)
-        share = batch_codec.decode_lookup_request(request)
-        reply = self._lookup(request, call, header, share, self._shard.schema(header))
-        return batch_codec.encode_lookup_reply(reply, request.dtype)
-
-    def Lookup(self, request: pb.LookupRequest, call: Call) -> pb.LookupReply:
-        header = self._read_header(request, call)
-        schema = self._shard.schema(header)
-        share = by_name.decode_lookup(request, schema)
-        return by_name.encode_lookup(
-            request, share, self._lookup(request, call, header, share, schema)
-        )
-
-    def _lookup(
-        self, request: Any, call: Call, header: Header, share: Share, schema: Schema
-    ) -> LookupReply:
-        context, missing = self._context, codec.decode_missing(request.missing)
-        batch_codec.checked_dtype(request.dtype)
-        size = check_lookup(share, missing, schema, context.buckets)
-        if size > context.bounds.reply_bytes:
-            raise OutOfMemory(
-                f"the lookup asks for {size:,} bytes, but --max-memory allows a reply of "
-                f"{context.bounds.reply_bytes:,}; split the batch, or use export"
-            )
-        call.hold(size)
-        reply = self._shard.lookup(header, share, missing)
-        context.metrics.looked_up(share, reply.found.flags, schema)
-        if call.may_write and share.size <= _MOST_IDS_KEPT:
-            context.last_lookup = share
-        return reply
-
     def Dump(self, request: pb.DumpRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         selection = Selection(
             request.table if request.HasField("table") else None,
@@ -130,10 +102,8 @@ class ReadCalls:
         )
 
     def _read_header(self, request: Any, call: Call) -> Header:
-        """To name a staged step is to commit it, which a read-only token must not do."""
         header = self._context.header(request)
-        if not call.may_write:
-            self._shard.check_committed(header)
+        check_may_name(self._shard, header, call)
         return header
 
     async def _stream(

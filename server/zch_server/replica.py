@@ -15,7 +15,7 @@ from zch.core.batch import Share
 from zch.core.locks import ReadWriteLock
 from zch.core.records import Chunk, StoreState
 from zch.core.routing import buckets_of_rank
-from zch.core.rows import Found, HostRows, Missing
+from zch.core.rows import Missing
 from zch.core.schema import Schema
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput, Unavailable
@@ -68,8 +68,8 @@ class Replica:
         self.name, self.buckets = f"shard {rank}", buckets_of_rank(rank, world_size)
         self._dtype, self._max_memory = dtype, max_memory
         self._ownership = Ownership(REPLICA, identity=identity_of([REPLICA] * world_size))
-        self._lock = ReadWriteLock()
-        self._streams = Streams(self._lock)
+        self.lock = ReadWriteLock()
+        self._streams = Streams(self.lock)
         self._tables: ShardTables | None = None
         self._version = Version(0, 0, 0)
         self._half_amended = False
@@ -87,7 +87,7 @@ class Replica:
         with allocating(self.name):
             tables = ShardTables(state, HostEngine(self.buckets, self._max_memory, self._dtype))
             tables.fill(chunks, allow_drop=False, beside=self._tables)
-        with self._lock.writing():
+        with self.lock.writing():
             self._retain(grace + time.monotonic() - began)
             self._tables, self._version, self._half_amended = tables, version, False
 
@@ -96,7 +96,7 @@ class Replica:
     ) -> None:
         """Applies checked changes in one go. If that fails half way, only `replace` helps."""
         tables = self._loaded()
-        with self._lock.writing(), allocating(self.name):
+        with self.lock.writing(), allocating(self.name):
             tables.check_room(chunks, state.tables)
             self._retain(grace)
             self._half_amended = True
@@ -131,49 +131,46 @@ class Replica:
 
     def _forget(self, chosen: Callable[[_Former], bool]) -> None:
         if leaving := list(filter(chosen, self._former)):
-            with self._lock.writing():
+            with self.lock.writing():
                 self._former = [f for f in self._former if f not in leaving]
             for former in leaving:
                 former.snapshot.close()
 
     def describe(self) -> ShardInfo:
-        with self._lock.reading():
+        with self.lock.reading():
             state = self._tables.state if self._tables else None
             return self._ownership.describe(self.rank, self.world_size, state, self._version, None)
 
     def open(
         self, identity: str, seed: int, tables: Tables, provisional: bool = False
     ) -> ShardInfo:
-        with self._reading(Header(identity, 0, self._version)) as held:
+        with self.reading(Header(identity, 0, self._version)) as held:
             declared(held.state, seed, tables)
             for name in tables:
                 find_table(held.engine.schema.tables, name)
             return self.describe()
 
     def status(self, header: Header, with_tables: bool) -> Status:
-        with self._reading(header) as tables:
+        with self.reading(header) as tables:
             return tables.status(self._version, None, with_tables)
 
     def own_status(self) -> Status | None:
-        with self._lock.reading():
+        with self.lock.reading():
             return self._tables.status(self._version, None, True) if self._tables else None
-
-    def schema(self, header: Header) -> Schema:
-        with self._reading(header) as tables:
-            return tables.engine.schema
 
     def check_committed(self, header: Header) -> None:
         """Its versions are labels, and to name one commits nothing."""
 
     def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:
-        with self._reading(header) as tables, allocating(self.name):
+        """Call it within `reading`. The rows may be the tables' own, and are good that long."""
+        engine = self._loaded().engine
+        with allocating(self.name):
             for former in self._former:
                 if former.version == header.version != self._version and former.can_read(share):
                     former.asked = time.monotonic()
                     return LookupReply(former.version, former.snapshot.read(share, missing))
-            tables.engine.schema.check_has(share)
-            rows, flags = tables.engine.read(share, missing)
-            return LookupReply(self._version, Found(HostRows(rows.flat()), flags))
+            engine.schema.check_has(share)
+            return LookupReply(self._version, engine.read(share, missing))
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
         if not selection.weights_only or selection.since is not None:
@@ -181,19 +178,19 @@ class Replica:
                 "a replica has no optimizer state, so it has no save and no digest; use the "
                 "checkpoint that it follows"
             )
-        with self._reading(header) as tables, allocating(self.name):
+        with self.reading(header) as tables, allocating(self.name):
             return self._streams.open(tables, self._version, selection)
 
     def digest(self, header: Header) -> Stream[bytes]:
         return digests_of(self.dump(header, Selection()), self.buckets)
 
     def close(self) -> None:
-        with self._lock.writing():
+        with self.lock.writing():
             self._tables = None
 
     @contextlib.contextmanager
-    def _reading(self, header: Header) -> Iterator[ShardTables]:
-        with self._lock.reading():
+    def reading(self, header: Header) -> Iterator[ShardTables]:
+        with self.lock.reading():
             self._ownership.check(header)
             if self._half_amended:
                 raise Unavailable("a delta did not fit its memory, and it is loading anew")

@@ -2,65 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from zch.core.change import Change, Kind, share_of
 from zch.core.schema import Schema
 from zch.errors import InvalidInput, OutOfMemory, Unavailable, ZchError
 from zch.shard.interface import Step, Version
-from zch.shard.merge import merge_parts, squares_by_bucket
+from zch.shard.merge import Merge, merge_parts, squares_by_bucket
 from zch.shard.shard import Shard
-from zch.transport.grpc import batch_codec, codec
+from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc.array_codec import BFLOAT16
-from zch.transport.grpc.wire import WithRows
-from zch_server import by_name
 from zch_server.admission import Call
 from zch_server.context import Context, NextMessage
 from zch_server.holds import Holds
 from zch_server.journal.journal import Journal
+from zch_server.parts import BatchPart, NamedPart, Part
 from zch_server.rendezvous import Met, Rendezvous
-from zch_server.validation import check_step
 
 T = TypeVar("T")
+# Gives a result early. There is none where that would not pay.
+_Give: TypeAlias = Callable[[T], None] | None
+_Act: TypeAlias = Callable[[Step, Schema, _Give[T]], T]
 
 _MAX_NOTE_BYTES = 2**16
-# What a message or a table's change costs beside its arrays, so that empty ones are bounded too.
-_OVERHEAD_BYTES = 512
-
-
-class _Form(NamedTuple):
-    """One of the two ways in which a step comes: as a batch, or by name."""
-
-    head_of: Callable[[Any], Any]  # A message's small fields.
-    size_of: Callable[[Any, Any], int]  # From the first head and a message: its bytes, decoded.
-    decode: Callable[[Sequence[Any], Schema], Step]
-
-
-def _batch_bytes(first: pb.StepRequest, piece: WithRows) -> int:
-    widened = len(piece.rows) * (2 if first.dtype == BFLOAT16 else 1)
-    return widened + int(piece.message.ByteSize()) + _OVERHEAD_BYTES
-
-
-def _named_bytes(first: pb.PrepareRequest, message: pb.PrepareRequest) -> int:
-    widened = sum(c.values.ByteSize() for c in message.changes if c.values.dtype == BFLOAT16)
-    return message.ByteSize() + widened + _OVERHEAD_BYTES * (1 + len(message.changes))
-
-
-_BATCH = _Form(
-    lambda piece: piece.message, _batch_bytes, lambda pieces, _: batch_codec.decode_step(pieces)
-)
-_BY_NAME = _Form(lambda message: message, _named_bytes, by_name.decode_step)
-
-
-class _Part(NamedTuple):
-    """One trainer's part of a step, as it came. It is cut short once it is too large."""
-
-    form: _Form
-    head: Any
-    messages: list[Any]
-    size: int
 
 
 class StepCalls:
@@ -70,6 +36,9 @@ class StepCalls:
         self._shard, self._context, self._journal = shard, context, journal
         self.rendezvous, self.holds = Rendezvous(context.metrics.waited), Holds()
         self.restored: Version | None = None  # A restore that is prepared, and not yet committed.
+        self._run, self._commit = context.scheduler.for_trainer, context.scheduler.for_commit
+        # By topic and number of trainers. Each lasts as long as a trainer waits for it.
+        self._merges = weakref.WeakValueDictionary[tuple[str, int], Merge]()
 
     def begin(self) -> None:
         """Once the journal has been replayed."""
@@ -80,28 +49,34 @@ class StepCalls:
         writer = codec.checked_name("writer", request.writer)
         return codec.encode_info(self._shard.claim(self._context.header(request), writer))
 
-    async def PrepareBatch(self, receive: NextMessage, call: Call) -> pb.Done:
-        return await self._prepare(await self._received(_BATCH, receive, call))
+    async def PrepareBatch(self, receive: NextMessage, call: Call) -> pb.PrepareReply:
+        part = await self._received(BatchPart, receive, call)
+        if part.head.commit and self._shard.machine.world_size > 1:
+            raise InvalidInput("only a store's one worker can commit a step as it prepares it")
+        return await self._prepare(part, part.head.commit)
 
     async def PrepareBulk(self, receive: NextMessage, call: Call) -> pb.Done:
-        return await self._prepare(await self._received(_BY_NAME, receive, call))
+        await self._prepare(await self._received(NamedPart, receive, call))
+        return pb.Done()
 
     async def Prepare(self, request: pb.PrepareRequest, call: Call) -> pb.Done:
-        if request.more:
+        part = NamedPart(request, self._context)
+        if part.add(request):
             raise InvalidInput("Prepare takes a whole step; send a stream to PrepareBulk")
-        return await self._prepare(
-            _Part(_BY_NAME, request, [request], _named_bytes(request, request))
-        )
+        part.size = part.size_of(request)
+        await self._prepare(part)
+        return pb.Done()
 
     async def MeasureBatch(self, receive: NextMessage, call: Call) -> pb.MeasureReply:
-        return await self._measure(await self._received(_BATCH, receive, call, measuring=True))
+        return await self._measure(await self._received(BatchPart, receive, call, measuring=True))
 
     async def Measure(self, receive: NextMessage, call: Call) -> pb.MeasureReply:
-        return await self._measure(await self._received(_BY_NAME, receive, call, measuring=True))
+        return await self._measure(await self._received(NamedPart, receive, call, measuring=True))
 
-    def Commit(self, request: pb.CommitRequest, call: Call) -> pb.CommitReply:
+    async def Commit(self, request: pb.CommitRequest, call: Call) -> pb.CommitReply:
         header = self._context.header(request)
-        rejected = self._shard.commit(header)
+        commit = functools.partial(self._shard.commit, header)
+        rejected = await self._commit(commit, self._shard.machine.work_of_commit())
         if header.version == self.restored:
             self.restored = None
             self._context.metrics.checkpointed()
@@ -141,47 +116,53 @@ class StepCalls:
         return met.reply
 
     async def _received(
-        self, form: _Form, receive: NextMessage, call: Call, measuring: bool = False
-    ) -> _Part:
-        messages: list[Any] = []
-        size = 0
-        while (message := await receive()) is not None:
-            messages.append(message)
-            head, more = form.head_of(messages[0]), form.head_of(message).more
-            if more and len(messages) == 1:  # Take no stranger's stream into memory.
-                trainer = codec.decode_seat(head.seat)[0]
-                if measuring and self.rendezvous.recall(_topic("measure", head), trainer, None):
-                    return _Part(form, head, messages, size)
-                await self._context.in_thread(self._shard.schema, self._context.header(head))
-            size += (added := form.size_of(head, message))
-            if size > self._most_bytes(head):
-                # Not raised here: the other trainers must hear of it, rather than wait.
-                return _Part(form, head, [], size)
+        self,
+        form: Callable[[Any, Context], Part],
+        receive: NextMessage,
+        call: Call,
+        measuring: bool = False,
+    ) -> Part:
+        part = form(message := await _next(receive), self._context)
+        if part.head.more:
+            if measuring and self.rendezvous.recall(_topic("measure", part), part.trainer, None):
+                return part
+            # Take no stranger's stream into memory.
+            await self._run(functools.partial(self._shard.schema, part.header), 0, writes=False)
+        while True:
+            part.size += (added := part.size_of(message))
+            if part.size > part.most_bytes:
+                return part  # Not raised here: the other trainers must hear of it.
             call.hold(added)
-            if not more:
-                return _Part(form, head, messages, size)
-        raise Unavailable("the step's stream broke off before its end")
+            # On threads, several trainers' pieces are copied side by side.
+            floats = added // 4 if part.trainer.trainers > 1 else 0
+            if not await self._run(functools.partial(part.add, message), floats, writes=False):
+                return part
+            message = await _next(receive)
 
-    def _most_bytes(self, head: Any) -> int:
-        """An equal share each, so that no trainer's part can keep out another's."""
-        return self._context.bounds.step_bytes // codec.decode_seat(head.seat)[0].trainers
+    async def _prepare(self, part: Part, commits: bool = False) -> pb.PrepareReply:
+        shard, header = self._shard, part.header
 
-    async def _prepare(self, part: _Part) -> pb.Done:
-        head, shard = part.head, self._shard
-        header, version = self._context.header(head), codec.decode_version(head.version)
+        def prepare(step: Step, _: Schema, give: _Give[pb.PrepareReply]) -> pb.PrepareReply:
+            shard.prepare(header, step)
+            if not commits:
+                return pb.PrepareReply()
+            announce = None if give is None else lambda rejected: give(_committed(rejected))
+            try:
+                return _committed(shard.commit(header._replace(version=step.version), announce))
+            except ZchError:  # The step is prepared, so it must not look refused.
+                return pb.PrepareReply()
+
         # After a restart no rendezvous is on record, and the other trainers may have gone on.
-        in_team = head.seat.trainers > 1
-        if not (in_team and await self._context.in_thread(shard.has_prepared, header, version)):
-            await self.holds.wait()
-            await self._merged(
-                _topic("prepare", head), part, lambda step, _: shard.prepare(header, step)
-            )
-        return pb.Done()
+        has_prepared = functools.partial(shard.has_prepared, header, part.version)
+        if part.trainer.trainers > 1 and await self._run(has_prepared, 0, writes=False):
+            return pb.PrepareReply()
+        await self.holds.wait()
+        return await self._merged("prepare", part, prepare)
 
-    async def _measure(self, part: _Part) -> pb.MeasureReply:
-        trainer, topic = codec.decode_seat(part.head.seat)[0], _topic("measure", part.head)
+    async def _measure(self, part: Part) -> pb.MeasureReply:
+        trainer, topic = part.trainer, _topic("measure", part)
 
-        def squares(step: Step, schema: Schema) -> bytes:
+        def squares(step: Step, schema: Schema, _: object) -> bytes:
             share, values = step.change.share, step.change.values
             names, buckets = schema.select_numbers(share.tables).by_feature, self._shard.buckets
             found = [0.0] * len(buckets)
@@ -191,54 +172,76 @@ class StepCalls:
             return self._kept(Met(topic, [None] * trainer.trainers, reply))
 
         outcome = self.rendezvous.recall(topic, trainer, None)
-        return pb.MeasureReply.FromString(await (outcome or self._merged(topic, part, squares)))
+        return pb.MeasureReply.FromString(await (outcome or self._merged("measure", part, squares)))
 
-    async def _merged(self, topic: str, part: _Part, act: Callable[[Step, Schema], T]) -> T:
+    async def _merged(self, action: str, part: Part, act: _Act[T]) -> T:
         """Acts once on the step that all trainers' parts make."""
-        header, (trainer, wait) = self._context.header(part.head), codec.decode_seat(part.head.seat)
+        work_of = functools.partial(self._shard.machine.work_of, part.head.kind)
+        if (trainer := part.trainer).trainers == 1:
+            return await self._commit(
+                lambda give: _conclude([self._checked(part)], None, act, give), work_of(part.floats)
+            )
+        topic = _topic(action, part)
+        merge = self._merges.setdefault((topic, trainer.trainers), Merge())
+        own = await self._run(lambda: self._checked(part), part.floats, writes=False)
+        if isinstance(own.step, Step) and (floats := merge.offer(own.step)) is not None:
+            await self._run(merge.advance, floats, writes=False)
 
-        def checked() -> tuple[Step | OutOfMemory, Schema]:
-            schema = self._shard.schema(header)
-            return self._checked(part, schema), schema
+        async def meet(parts: list[_Checked]) -> T:
+            floats = work_of(sum(part.floats for part in parts))
+            return await self._commit(functools.partial(_conclude, parts, merge, act), floats)
 
-        def conclude(parts: list[tuple[Step | OutOfMemory, Schema]]) -> T:
-            steps = []
-            for step, _ in parts:
-                if isinstance(step, OutOfMemory):
-                    raise step
-                steps.append(step)
-            # The one that came last has all tables.
-            schema = max((schema for _, schema in parts), key=lambda schema: len(schema.tables))
-            return act(merge_parts(steps, schema), schema)
-
-        if trainer.trainers == 1:
-            return await self._context.in_thread(lambda: conclude([checked()]))
-        own = await self._context.in_thread(checked)
-        meet = functools.partial(self._context.in_thread, conclude)
-        result: T = await self.rendezvous.attend(topic, trainer, None, own, wait, meet)
+        result: T = await self.rendezvous.attend(topic, trainer, None, own, part.wait_seconds, meet)
         return result
 
-    def _checked(self, part: _Part, schema: Schema) -> Step | OutOfMemory:
+    def _checked(self, part: Part) -> "_Checked":
         """In a team, what is wrong with a part becomes the answer to all."""
-        trainer = codec.decode_seat(part.head.seat)[0]
-        if part.size > (most := self._most_bytes(part.head)):
-            return OutOfMemory(
-                f"trainer {trainer.rank}'s part of the step is over the {most:,} bytes that "
-                "--max-memory allows it; split the step"
+        schema, trainer = self._shard.schema(part.header), part.trainer
+        if part.size > part.most_bytes:
+            error = OutOfMemory(
+                f"trainer {trainer.rank}'s part of the step is over the {part.most_bytes:,} bytes "
+                "that --max-memory allows it; split the step"
             )
+            return _Checked(error, schema, 0)
         try:
-            step = part.form.decode(part.messages, schema)
-            part.messages.clear()
-            check_step(step, schema, self._shard.buckets)
+            step = part.checked(schema)
         except InvalidInput as error:
             if trainer.trainers == 1:
                 raise
-            version, nothing = codec.decode_version(part.head.version), Change(share_of({}, schema))
-            return Step(Kind.REMOVE, version, None, nothing, trainer, refusal=str(error))
-        if (known := self._context.last_lookup) is not None and known.same_as(step.change.share):
-            return step._replace(change=step.change._replace(share=known))
-        return step
+            nothing = Change(share_of({}, schema))
+            step = Step(Kind.REMOVE, part.version, None, nothing, trainer, refusal=str(error))
+        known = self._context.last_lookup
+        if trainer.trainers == 1 and known is not None and known.same_as(step.change.share):
+            step = step._replace(change=step.change._replace(share=known))
+        return _Checked(step, schema, part.floats)
 
 
-def _topic(call: str, head: Any) -> str:
-    return f"{call} {tuple(codec.decode_version(head.version))}"
+class _Checked(NamedTuple):
+    step: Step | OutOfMemory
+    schema: Schema
+    floats: float
+
+
+def _conclude(parts: list[_Checked], merge: Merge | None, act: _Act[T], give: _Give[T]) -> T:
+    steps = []
+    for part in parts:
+        if isinstance(part.step, OutOfMemory):
+            raise part.step
+        steps.append(part.step)
+    # The one that came last has all tables.
+    schema = max((part.schema for part in parts), key=lambda schema: len(schema.tables))
+    return act(merge_parts(steps, schema, merge), schema, give)
+
+
+def _committed(rejected: Mapping[str, int]) -> pb.PrepareReply:
+    return pb.PrepareReply(committed=True, rejected=rejected)
+
+
+async def _next(receive: NextMessage) -> Any:
+    if (message := await receive()) is None:
+        raise Unavailable("the step's stream broke off before its end")
+    return message
+
+
+def _topic(action: str, part: Part) -> str:
+    return f"{action} {tuple(part.version)}"

@@ -1,5 +1,7 @@
 """Checks of batches that came from outside the process. The kernels rely on them."""
 
+import math
+
 import numpy as np
 
 from zch import checks, limits
@@ -30,7 +32,7 @@ def check_lookup(share: Share, missing: Missing, schema: Schema, buckets: range)
     return reply_bytes
 
 
-def check_step(step: Step, schema: Schema, buckets: range) -> None:
+def check_step(step: Step, schema: Schema, buckets: range, are_values_finite: bool) -> None:
     """Its arrays have the right sizes. Only what fails is looked at table by table."""
     change, share = step.change, step.change.share
     if step.clock is not None:
@@ -38,7 +40,7 @@ def check_step(step: Step, schema: Schema, buckets: range) -> None:
     schema.check_has(share)
     _check_routing(share, schema, buckets)
     check_distinct(share, schema)
-    if change.counts is not None and not change.counts.all():
+    if change.counts is not None and np.count_nonzero(change.counts) < share.size:
         name = schema.table_at(share, int(change.counts.argmin())).name
         raise InvalidInput(f"table {name!r}: every count must be at least 1")
     _check_rates(change, schema)
@@ -48,9 +50,7 @@ def check_step(step: Step, schema: Schema, buckets: range) -> None:
                 raise InvalidInput(
                     f"table {table.name!r}: its state has width {state_dim(table)}, not {width}"
                 )
-    if change.state is not None or not (
-        change.values is None or core.all_finite(change.values.flat())
-    ):
+    if change.state is not None or not are_values_finite:
         _check_values(change, schema)
 
 
@@ -92,13 +92,15 @@ def check_owned(share: Share, schema: Schema, buckets: range) -> None:
 
 
 def _check_rates(change: Change, schema: Schema) -> None:
-    lr, momentum = change.lr, change.momentum
-    if lr is None or momentum is None:
+    if change.lr is None or change.momentum is None:
         return
-    for t in np.flatnonzero(~((lr >= 0) & (lr < _LARGEST_LR) & (momentum >= 0) & (momentum < 1))):
-        name = schema.tables_of(change.share)[t].name
-        checks.real(f"table {name!r}: lr", float(lr[t]), low=0)
-        checks.real(f"table {name!r}: momentum", float(momentum[t]), low=0, below=1)
+    lr, momentum = [0.0, *change.lr.tolist()], [0.0, *change.momentum.tolist()]
+    is_plain = min(lr + momentum) >= 0 and not math.isnan(sum(lr + momentum))
+    if is_plain and max(lr) < _LARGEST_LR and max(momentum) < 1:
+        return
+    for t, table in enumerate(schema.tables_of(change.share), start=1):
+        checks.real(f"table {table.name!r}: lr", lr[t], low=0)
+        checks.real(f"table {table.name!r}: momentum", momentum[t], low=0, below=1)
 
 
 def _check_values(change: Change, schema: Schema) -> None:

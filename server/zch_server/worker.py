@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import grpc
 from grpc_health.v1 import health_pb2
 from prometheus_client import start_http_server
 
@@ -23,7 +22,6 @@ from zch.serving.access import Access
 from zch.serving.listening import check_can_bind, is_loopback
 from zch.shard.machine import StepMachine
 from zch.shard.shard import Shard
-from zch.transport.grpc.addresses import join_address
 from zch.transport.grpc.status import WORKER_REQUEST_BYTES
 from zch_server.admission import Bounds
 from zch_server.follower import Follower
@@ -46,6 +44,7 @@ class Settings:
     host: str
     port: int
     metrics_port: int | None
+    health_port: int | None
     device: str
     backend: str | None
     max_memory: int
@@ -128,29 +127,28 @@ def _trained(settings: Settings, stack: contextlib.ExitStack) -> _Role:
 
 async def _serve(role: _Role, settings: Settings) -> None:
     stop, service = grpc_server.stop_signal(), role.service
-    options = grpc_server.options(WORKER_REQUEST_BYTES)
-    server = grpc.aio.server(handlers=[handler_of(service, settings.access)], options=options)
-    status = grpc_server.add_health_and_reflection(server, SERVICE.full_name)
-    await status.set(grpc_server.LIVENESS, _Health.SERVING)
+    handler = handler_of(service, settings.access)
+    server = grpc_server.Server(
+        SERVICE.full_name, handler, WORKER_REQUEST_BYTES, settings.health_port
+    )
+    await server.health.set(grpc_server.LIVENESS, _Health.SERVING)
     for name in _READINESS:
-        await status.set(name, _Health.NOT_SERVING)
+        await server.health.set(name, _Health.NOT_SERVING)
 
-    port = grpc_server.bind(server, settings.host, settings.port, settings.access.tls)
-    address = join_address(settings.host, port)
-    await server.start()
     try:
+        address = await server.start(settings.host, settings.port, settings.access.tls)
         _serve_metrics(service, settings)
         follower = await asyncio.to_thread(role.fill, stop.is_set)
         if follower or settings.checkpoint:
             service.metrics.checkpointed()
         service.begin()
         for name in _READINESS:
-            await status.set(name, _Health.SERVING)
+            await server.health.set(name, _Health.SERVING)
         _announce(address, settings)
         await (_follow(follower, service, stop) if follower else stop.wait())
         logs.event(logging.INFO, "stopping")
     finally:
-        await grpc_server.shut_down(server, status)
+        await server.shut_down()
         service.close()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from chaos_plan import plan_of
 
 RUN_CHAOS = Path(__file__).parents[1] / "support" / "run_chaos.py"
-SEEDS = (2, 84, 91, 179, 197)
+SEEDS = (0, 55, 75, 171, 179)
 KINDS = [
     "kill worker: before prepare",
     "kill worker: after prepare",

@@ -17,17 +17,21 @@ def test_the_successor_is_told_rather_than_apply_the_batch_twice(start_workers):
     on_its_way = []
 
     with zch.connect(addresses, TABLES) as dead, zch.connect(addresses) as successor:
-        slow = client_of(dead).transport.shards[1]
+        quick, slow = (shard.batches for shard in client_of(dead).transport.shards)
+
+        def arrive(*request, prepare=quick.prepare):
+            prepare(*request).result()
+            return prepare(*request)
 
         def die(*request, prepare=slow.prepare):
             on_its_way.append(functools.partial(prepare, *request))
             raise SystemExit
 
-        slow.prepare = die
+        quick.prepare, slow.prepare = arrive, die
         with pytest.raises(SystemExit):
             dead.update(BATCH)
         assert successor.step == 0
-        on_its_way[0]()
+        on_its_way[0]().result()
 
         with pytest.raises(zch.OutOfStep, match=r"step 1 .* after store\.step had given 0"):
             successor.update(BATCH)

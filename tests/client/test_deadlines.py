@@ -16,7 +16,7 @@ from zch.core.routing import buckets_of
 from zch.serving.launch import local_workers
 from zch.shard import streams
 from zch.transport.grpc import calls
-from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.transport import GrpcTransport
 
 TIMEOUT = 2
 # Below twice the timeout, which is the least that a second deadline would take.
@@ -81,20 +81,18 @@ def test_lookups_on_a_healthy_worker_do_not_queue_behind_a_frozen_one(start_work
 
 
 def test_a_step_has_one_timeout_for_its_prepare_and_commit(workers, store, monkeypatch):
-    prepare, commit = RemoteShard.prepare, RemoteShard.commit
+    prepare, commit = GrpcTransport.prepare, GrpcTransport.commit
 
-    def slow_prepare(shard, *arguments):
+    def slow_prepare(*arguments):
         time.sleep(0.9 * TIMEOUT)
-        return prepare(shard, *arguments)
+        return prepare(*arguments)
 
-    def frozen_commit(shard, header):
-        if shard.address != workers.addresses[1]:
-            return commit(shard, header)
+    def frozen_commit(*arguments):
         with frozen(workers.processes[1]):
-            return commit(shard, header)
+            return commit(*arguments)
 
-    monkeypatch.setattr(RemoteShard, "prepare", slow_prepare)
-    monkeypatch.setattr(RemoteShard, "commit", frozen_commit)
+    monkeypatch.setattr(GrpcTransport, "prepare", slow_prepare)
+    monkeypatch.setattr(GrpcTransport, "commit", frozen_commit)
     assert failure_of(lambda: count_up(store))[0] < BOUND
 
 

@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from service_helpers import losing
 from trainer_support import TABLES, outcomes, push, together
 from zch_server.rendezvous import Rendezvous
 
 import zch
 from zch.shard.interface import TrainerRank
-from zch.transport.grpc.remote import RemoteShard
 
 VICTIM = """
 import sys, zch
@@ -56,17 +56,11 @@ def test_trainers_go_on_after_one_came_too_late(team):
     assert stores[0].digest() == alone.digest()
 
 
-def test_a_save_settles_a_step_whose_outcome_is_unknown(team, tmp_path, monkeypatch):
-    stores, prepare = team(2), RemoteShard.prepare
-
-    def lose_reply(*arguments):
-        prepare(*arguments)
-        raise zch.Unavailable("the reply was lost")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RemoteShard, "prepare", lose_reply)
+def test_a_save_settles_a_step_whose_outcome_is_unknown(team, tmp_path):
+    stores = team(2)
+    with losing("prepare", delivered=True):
         errors = outcomes(stores, lambda rank, store: push(store, [rank]))
-    assert [str(error) for error in errors] == ["the reply was lost"] * 2
+    assert [str(error) for error in errors] == ["lost"] * 2
     together(stores, lambda rank, store: store.save(tmp_path / "saved"))
     saved = zch.Store.load(tmp_path / "saved")
     assert [store.step for store in (saved, *stores)] == [1, 1, 1]

@@ -63,14 +63,17 @@ def service_environment(service, shell):
 
 
 @contextlib.contextmanager
-def fleet(command, environments, mounts):
-    """Yields the addresses. Only the host, ports, device and mount points are replaced."""
+def fleet(command, environments, mounts, started=None):
+    """Yields the addresses. Only the host, ports, device and mount points are replaced.
+
+    `started` gets the environments with those changes.
+    """
     known = set()
     for option in server_command.params:
         known.update([option.envvar] if isinstance(option.envvar, str) else option.envvar or [])
     with contextlib.ExitStack() as stack:
         workers = []
-        for own, metrics in zip(environments, free_ports(len(environments)), strict=True):
+        for own, metrics in zip(environments, free_ports(2 * len(environments)), strict=False):
             assert {name for name in own if name.startswith("ZCH_")} <= known | {"ZCH_TOKEN"}
             assert own["ZCH_DEVICE"] == "cuda" and own["ZCH_METRICS_PORT"]
             for inside, outside in mounts.items():
@@ -78,6 +81,10 @@ def fleet(command, environments, mounts):
             here = clean_environment()
             own |= {"PATH": here["PATH"], "ZCH_HOST": "127.0.0.1", "ZCH_DEVICE": "cpu"}
             own |= {"ZCH_PORT": "0", "ZCH_METRICS_PORT": str(metrics)}
+            if "ZCH_HEALTH_PORT" in own:
+                own["ZCH_HEALTH_PORT"] = str(metrics + len(environments))
+            if started is not None:
+                started.append(own)
             workers.append((stack.enter_context(running(command, here | own)), metrics))
         addresses = []
         for rank, (worker, metrics) in enumerate(workers):
@@ -123,11 +130,11 @@ def test_the_stateful_set_trains_answers_its_probes_and_resumes(tmp_path, monkey
     def start(checkpoint):
         config_map = {"checkpoint": checkpoint} if checkpoint else {}
         pods = [pod_environment(n, config_map) for n in range(STATEFUL_SET["replicas"])]
-        with fleet(command, pods, mounts) as addresses:
-            with grpc.insecure_channel(addresses[0]) as channel:
+        with fleet(command, pods, mounts, started := []) as addresses:
+            with grpc.insecure_channel(f"127.0.0.1:{started[0]['ZCH_HEALTH_PORT']}") as channel:
                 for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
                     probe = CONTAINER[kind]["grpc"]
-                    assert probe["port"] == int(pods[0]["ZCH_PORT"])
+                    assert probe["port"] == int(pods[0]["ZCH_HEALTH_PORT"])
                     # The kubelet has no token.
                     request = health_pb2.HealthCheckRequest(service=probe.get("service", ""))
                     reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
@@ -161,6 +168,7 @@ def test_each_compose_worker_has_its_own_gpu_and_publishes_what_it_listens_on():
         outside, inside = zip(*(port.split(":")[-2:] for port in service["ports"]), strict=True)
         own = service_environment(service, {"ZCH_TOKEN": TOKEN})
         assert inside == (own["ZCH_PORT"], own["ZCH_METRICS_PORT"])
+        assert service["ipc"] == "host"  # For shared memory.
         published += outside
     assert gpus == [str(n) for n in range(len(SERVICES))]
     assert len(set(published)) == len(published)
@@ -174,6 +182,7 @@ def test_the_kubernetes_objects_refer_to_each_other():
     own = pod_environment(0, {})
     ports = {"grpc": int(own["ZCH_PORT"]), "metrics": int(own["ZCH_METRICS_PORT"])}
     assert {port["name"]: port["port"] for port in service["spec"]["ports"]} == ports
+    ports["health"] = int(own["ZCH_HEALTH_PORT"])
     assert {port["name"]: port["containerPort"] for port in CONTAINER["ports"]} == ports
     claim = {"claimName": OBJECTS["PersistentVolumeClaim"]["metadata"]["name"]}
     assert claim in [volume.get("persistentVolumeClaim") for volume in POD["volumes"]]

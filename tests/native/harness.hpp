@@ -93,5 +93,6 @@ void test_rounding();
 void test_rows();
 void test_shard_index();
 void test_share();
+void test_transfer();
 
 }  // namespace zch::test

@@ -5,7 +5,7 @@ import collections
 import torch
 
 import zch
-from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.batch_calls import BatchCalls
 
 TABLES = [zch.Table("item", 5, optimizer=zch.optim.Adam()), zch.Table("user", 5)]
 FEATURES = {
@@ -35,13 +35,13 @@ def test_any_world_size_and_a_resume(tmp_path):
 
 
 def test_over_grpc_with_one_lookup_per_worker(start_workers, monkeypatch):
-    calls, lookup = collections.Counter(), RemoteShard.lookup
+    calls, lookup = collections.Counter(), BatchCalls.lookup
 
     def counted(shard, *args, **kwargs):
         calls[id(shard)] += 1
         return lookup(shard, *args, **kwargs)
 
-    monkeypatch.setattr(RemoteShard, "lookup", counted)
+    monkeypatch.setattr(BatchCalls, "lookup", counted)
     with zch.connect(start_workers(2).addresses, TABLES) as store:
         assert train(store, range(4)) == train(zch.Store(TABLES), range(4))
     assert list(calls.values()) == [4, 4]

@@ -49,6 +49,7 @@ CALLS = [
     lambda client: client.restore(CHECKPOINT, None, False),
     assign(30),
     assign(40),
+    assign(50),
 ]
 
 
@@ -122,9 +123,12 @@ def first_disk():
 @functools.cache
 def digests():
     """Of an undisturbed run, after no call, after one, and so on."""
-    with Worker(first_disk().after_kill(), False) as worker:
+    with Worker(files := first_disk().after_kill(), False) as worker:
         found = [worker.digest(), *(worker.call(call) or worker.digest() for call in CALLS)]
         assert worker.journal.compactions >= 2 and len(set(found)) == len(found)
+        # The last steps are written over an old log.
+        log = files.contents[max(path for path in files.contents if path.name.startswith("log"))]
+        assert b'"salt"' in log[:200] and b'"version":[2,4,' in log
     return found
 
 

@@ -25,9 +25,9 @@ OPTIMIZERS = [
 INITS = [zch.init.Uniform(-0.3, 0.7), zch.init.Normal(0.1, 2.0), zch.init.Zeros()]
 
 
-def run(tables, universe, steps, seed, path, own_clock=False):
+def run(tables, universe, steps, seed, path, own_clock=False, served=None):
     rng = np.random.default_rng(seed)
-    store, model = zch.Store(tables, world_size=2, seed=seed), StoreModel(tables, seed)
+    store, model = served or zch.Store(tables, world_size=2, seed=seed), StoreModel(tables, seed)
 
     def draw(most):  # Skewed, so that counts differ.
         return [universe[int(len(universe) * x**2)] for x in rng.random(rng.integers(most))]
@@ -61,7 +61,7 @@ def run(tables, universe, steps, seed, path, own_clock=False):
             lr = {table.name: rng.random()} if dice < 0.5 else None
             store.update(gradients, lr=lr, clock=clock)
             model.update(gradients, lr=lr, clock=clock)
-        if step == steps // 3:
+        if step == steps // 3 and not served:
             store.save(path)
             store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])))
         if step % 10 == 0:
@@ -97,6 +97,17 @@ def test_bounded_tables(capacity, eviction, ttl_by, min_count, tmp_path):
     assert (stats.evicted > 0) == (eviction is not None)
     assert (stats.expired > 0) == (ttl is not None)
     assert (stats.rejected > 0) == (capacity is not None) or eviction
+
+
+@pytest.mark.parametrize(("world_size", "shared_memory"), [(1, "0"), (1, "1"), (2, "1")])
+def test_steps_in_pieces_on_workers(world_size, shared_memory, start_workers, monkeypatch):
+    monkeypatch.setenv("ZCH_SHARED_MEMORY", shared_memory)
+    for limit in ("PIECE_BYTES", "SHARED_PIECE_BYTES", "LEAST_SHARED_BYTES"):
+        monkeypatch.setattr(zch.limits, limit, 64)
+    tables = [zch.Table("a", 5, capacity=10, min_count=2), zch.Table("b", 16, optimizer=Adam(0.1))]
+    universe = [*range(20), *ref.ids_in_bucket(767, 40)]
+    with zch.connect(start_workers(world_size).addresses, tables, seed=3) as store:
+        assert run(tables, universe, 60, 3, None, served=store)["a"].evicted
 
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])

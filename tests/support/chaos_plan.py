@@ -15,7 +15,7 @@ METHODS = {
     "Claim": "start",
     "LookupBatch": "",
     "PrepareBatch": "",
-    "Commit": "",
+    "Commit": "several",  # A lone worker commits within its prepare.
     "Exchange": "team leader",
     "MeasureBatch": "team",
     "Dump": "no-root",
@@ -131,6 +131,7 @@ def _has(plan, role, rank, earlier):
     has = {
         "root" if plan.root else "no-root": True,
         "team": plan.trainers > 1,
+        "several": plan.workers > 1 and plan.new_workers != 1,
         "leader": rank == 0,
         "compaction": plan.compact_at,
         "resize": plan.new_workers,

@@ -19,6 +19,8 @@ MACHINE = "zch.shard.machine:StepMachine."
 SOURCE = "zch_server.resizing:ResizeSource."
 TARGET = "zch_server.resizing:ResizeTarget."
 REMOTE = "zch.transport.grpc.remote:RemoteShard."
+BATCHES = "zch.transport.grpc.batch_calls:BatchCalls."
+TRANSPORT = "zch.transport.grpc.transport:GrpcTransport."
 RECORD = "zch_server.journal.journal:Journal.record"
 FOLDER = "zch_server.journal.folder:"
 SEND_CHUNK = "zch.transport.grpc.codec:put_chunk"
@@ -34,12 +36,17 @@ class Point(NamedTuple):
     during: str | None = None
 
 
-def is_serving(machine):
+def is_serving(machine, *_):
     return machine.journal is not None and not machine.is_being_filled
 
 
-def is_arriving(machine):
+def is_arriving(machine, *_):
     return machine.journal is not None and machine.is_being_filled
+
+
+def is_for_the_last(_, header, *__):
+    """The calls to the other workers have begun."""
+    return header.buckets.stop == 768
 
 
 def second_is(kind):
@@ -64,10 +71,10 @@ WORKER = {
         FOLDER + "Folder.create", "after", lambda _, k, n, e: k == "log" and n > 1, "compaction"
     ),
     "compaction, mid-snapshot": Point(
-        FOLDER + "write_entry", "torn", lambda f, at, entry: bool(entry.arrays), "compaction"
+        FOLDER + "write_entry", "torn", lambda f, at, entry, *salt: bool(entry.arrays), "compaction"
     ),
     "compaction, before sweep": Point(
-        FOLDER + "Folder.sweep", "before", lambda _, number: number > 1, "compaction"
+        FOLDER + "Folder.sweep", "before", lambda _, number, *spares: number > 1, "compaction"
     ),
     "mid-recovery": Point("zch_server.replay:_apply", "after", second_is(Committed), "recovery"),
     "mid-restore": Point(RECORD, "after", needs="restore", during="restore"),
@@ -75,12 +82,12 @@ WORKER = {
 }
 TRAINER = {
     "after claim": Point(REMOTE + "claim", "after", needs="start leader"),
-    "after measure": Point(REMOTE + "measure", "after", needs="team"),
-    "before prepare": Point(REMOTE + "prepare", "before", lambda s, *_: s.buckets.start == 0),
-    "after one prepare": Point(REMOTE + "prepare", "after"),
+    "after measure": Point(TRANSPORT + "measure", "after", needs="team"),
+    "before prepare": Point(BATCHES + "prepare", "before", is_for_the_last),
+    "after one prepare": Point(BATCHES + "prepare", "after"),
     "before commit": Point("zch.client.writer:Writer._commit", "before"),
-    "mid-commit": Point(REMOTE + "commit", "before", lambda s, _: s.buckets.start == 0),
-    "mid-restore": Point(REMOTE + "commit", "before", needs="restore leader", during="restore"),
+    "mid-commit": Point(BATCHES + "commit", "before", is_for_the_last, "several"),
+    "mid-restore": Point(BATCHES + "commit", "before", needs="restore leader", during="restore"),
 }
 for save in ("full save", "delta save"):
     WORKER[f"{save}, streaming"] = Point(SEND_CHUNK, "after", needs="no-root", during=save)
@@ -140,7 +147,7 @@ def _maybe_die(board, number, point, original, *args, **kwargs):
     result = None if point.moment == "before" else original(*args, **kwargs)
     if applies and board.is_due(number):
         if point.moment == "torn":
-            file, start, _ = args
+            file, start, *_ = args
             file.resize((start + result) // 2)
         time.sleep(board.faults[number].seconds)  # The other threads get ahead.
         board.fired[number] = True

@@ -3,12 +3,12 @@
 import functools
 
 import numpy as np
+from one_by_one import OneByOne
 
 import zch
 import zch.store
 from zch.client.client import Client
 from zch.core.routing import buckets_of
-from zch.transport.transport import Transport
 
 SEED = 11
 TABLES = [
@@ -62,6 +62,6 @@ def rows_of(store):
 
 def store_over(shards, tables=(), seed=None, timeout=60):
     """A store whose shards are these objects of this process."""
-    client = Client(Transport(shards, timeout))
+    client = Client(OneByOne(shards, timeout))
     client.session.open({table.name: table for table in tables}, seed)
     return zch.store.store_over(client, zch.Store)

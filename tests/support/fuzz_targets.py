@@ -223,7 +223,7 @@ def _outcome(parse, *arguments):
 
 
 def run_wire(parts):
-    kinds = [type(sample.message) for sample in SAMPLES.values()]
+    kinds = list(SAMPLES)
     ours = [_outcome(_parsed_by_us, kind, parts[0]) for kind in kinds]
     assert ours == [_outcome(kind.FromString, parts[0]) for kind in kinds]
     return any(outcome is not None for outcome in ours)

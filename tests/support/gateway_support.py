@@ -11,6 +11,7 @@ import numpy as np
 from processes import PATIENCE
 
 import zch
+from zch.serving.gateway import answers
 from zch.transport.grpc import gateway_pb2 as pb
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -50,6 +51,11 @@ def lookup(address, *features, missing="INITIAL", **access):
     request = pb.GatewayLookupRequest(features=features, missing=missing)
     data = call(address, "Lookup", request.SerializeToString(), **access)
     return pb.GatewayLookupReply.FromString(data)
+
+
+def answer_of(upstream, request):
+    """Of a gateway in this process."""
+    return pb.GatewayLookupReply.FromString(answers.lookup(upstream, request, id).data)
 
 
 def tables_of(address, **access):

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 
-from processes import PATIENCE, free_ports, served_address
+from churn import SEED, TABLES, store_over, train
+from processes import PATIENCE, free_ports, served_address, wait_until
 from zch_server.journal.folder import Folder
 from zch_server.journal.frames import read_entries
 from zch_server.journal.journal import Journal
@@ -86,6 +87,17 @@ def fleet(directory, world_size=2, **options):
             stack.enter_context(journalled(directory, rank, world_size, **options))
             for rank in range(world_size)
         ]
+
+
+@contextlib.contextmanager
+def written_over(directory):
+    """A store that is two steps into a log which is written over an old one."""
+    with journalled(directory, compact_at=30_000) as shard:
+        store, journal = store_over([shard], TABLES, SEED), shard.machine.journal
+        while journal.compactions < 2:
+            train(store, store.step + 1)
+            wait_until(lambda: not journal._compacting)
+        yield train(store, store.step + 2)
 
 
 def folder_of(directory, rank=0):

@@ -80,6 +80,9 @@ class MemoryFiles:
             raise _error(errno.ENOENT, path)
         return bytes(self.contents[path])
 
+    def has_one_name(self, path):
+        return self.stamp(path) is not None
+
     def exists(self, path):
         return path in self.contents or path in self.directories
 

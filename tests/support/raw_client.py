@@ -38,6 +38,12 @@ def flat(values, dtype):
     return np.asarray(values, dtype).tobytes()
 
 
+def cut(data, number, count, unit=1):
+    """One of `count` pieces, which begins at a multiple of `unit`."""
+    start, stop = (len(data) * n // count // unit * unit for n in (number, number + 1))
+    return data[start : stop if number + 1 < count else None]
+
+
 def batch_of(*tables):
     """Each table is its name, its dim and its IDs."""
     return pb.Batch(
@@ -89,7 +95,7 @@ class RawClient:
 
     def call(self, rank, method, request):
         reply = getattr(self.stubs[rank], method)(request, timeout=_TIMEOUT)
-        return list(reply) if method in ("Dump", "Digest") else reply
+        return list(reply) if method in ("Dump", "Digest", "LookupPieces") else reply
 
     def describe(self):
         return [self.call(rank, "Describe", pb.DescribeRequest()) for rank in self.ranks]

@@ -7,6 +7,8 @@ import inspect
 
 import numpy as np
 from fuzz_support import IDS, TABLES
+from raw_client import cut
+from wire_samples import as_messages
 from zch_server.admission import Bounds, Call
 from zch_server.resizing import ResizeSource
 from zch_server.service import Service
@@ -23,7 +25,7 @@ from zch.shard.interface import Header, Redirect, ResizeMessage, Selection, Step
 from zch.shard.machine import StepMachine
 from zch.shard.shard import Shard
 from zch.tables import by_name
-from zch.transport.grpc import batch_codec, codec
+from zch.transport.grpc import codec, lookup_codec
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.array_codec import BFLOAT16, FLOAT32, put_array
 
@@ -96,13 +98,13 @@ def step_by_name(header, kind, version, streamed):
 
 
 def step_as_batch(header, step, dtype, count):
-    """A stream of `count` messages, which cuts the arrays anywhere."""
-    (whole,) = batch_codec.encode_step(header, step, 0, dtype, 2**20)
+    """A stream of `count` messages, which cuts the rows between values, and the rest anywhere."""
+    (whole,) = as_messages(header, step, dtype)
     first = pb.StepRequest.FromString(whole.SerializeToString())
     arrays = first.batch.ids, first.rows, first.counts, first.state
     requests = [first, *(pb.StepRequest() for _ in range(count - 1))]
     for n, request in enumerate(requests):
-        pieces = (a[len(a) * n // count : len(a) * (n + 1) // count] for a in arrays)
+        pieces = (cut(a, n, count, unit) for a, unit in zip(arrays, (1, 4, 1, 1), strict=True))
         request.batch.ids, request.rows, request.counts, request.state = pieces
         request.more = n + 1 < count
     return requests
@@ -145,10 +147,16 @@ class Worker:
                 for table in TABLES:
                     put_array(request.tables.add(name=table.name).ids, IDS)
                 return [request]
-            case "LookupBatch":
+            case "LookupBatch" | "LookupPieces":
                 share = share_of({t.name: IDS for t in TABLES}, self.shard.schema(self.header))
                 missing, dtype = random.choice(list(Missing)), random.choice([FLOAT32, BFLOAT16])
-                return [batch_codec.encode_lookup_request(header, share, missing, dtype)]
+                return [
+                    lookup_codec.encode_request(
+                        lookup_codec.Question(header, share, missing), dtype
+                    )
+                ]
+            case "OpenRegion":  # No one listens there.
+                return [pb.OpenRegionRequest(socket="zch-" + "0" * 32, size=2**16)]
             case "Dump":
                 table, buckets = random.choice([None, "adam"]), codec.encode_buckets(range(2))
                 since = None if table else random.choice([None, 1, self.state.step])

@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+import types
+import unittest.mock
 from pathlib import Path
 
 import torch
 from processes import PATIENCE
 
 import zch
+from zch.transport.grpc.batch_calls import BatchCalls
 
 SEED = 7
 TABLES = [
@@ -54,6 +57,25 @@ def frozen(process):
         yield
     finally:
         process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def losing(method, delivered=False):
+    """The last worker's answer to a "prepare" or a "commit" is lost, or even the request."""
+    begin = getattr(BatchCalls, method)
+
+    def lose(pending):
+        if pending is not None:
+            pending.result()
+        raise zch.Unavailable("lost")
+
+    def lossy(calls, header, *arguments, **options):
+        is_last = header.buckets.stop == 768
+        pending = begin(calls, header, *arguments, **options) if delivered or not is_last else None
+        return types.SimpleNamespace(result=lambda: lose(pending)) if is_last else pending
+
+    with unittest.mock.patch.object(BatchCalls, method, lossy):
+        yield
 
 
 def port_of(address):

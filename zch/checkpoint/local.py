@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,6 +65,10 @@ class LocalFiles:
     def stamp(self, path: Path) -> object:
         found = path.stat()
         return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
+    def has_one_name(self, path: Path) -> bool:
+        found = path.lstat()
+        return stat.S_ISREG(found.st_mode) and found.st_nlink == 1
 
     def exists(self, path: Path) -> bool:
         return os.path.lexists(path)

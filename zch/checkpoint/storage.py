@@ -46,6 +46,9 @@ class Files(Protocol):
     def stamp(self, path: Path) -> object:
         """Differs from an earlier stamp once the file has been written to or replaced."""
 
+    def has_one_name(self, path: Path) -> bool:
+        """Whether it is a regular file, and neither is a link nor has one. It must exist."""
+
     def exists(self, path: Path) -> bool:
         """Whether anything has that name, even a link that leads nowhere."""
 

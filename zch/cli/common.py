@@ -83,6 +83,12 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             type=click.IntRange(1, 65535),
         ),
         _option(
+            "--health-port",
+            "Serve health checks and reflection on this port instead, without TLS. It moves with "
+            "the rank as --port does.",
+            type=click.IntRange(1, 65535),
+        ),
+        _option(
             "--log-level",
             "The least severe events to log, as JSON lines on stderr.",
             type=click.Choice(["info", "warning", "error"], case_sensitive=False),
@@ -121,6 +127,36 @@ def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _path_option("--token-file", "Send the token in this file, in place of ZCH_TOKEN."),
     ]
     return with_options(with_credentials, options)
+
+
+def network_options(default: tuple[float, float] | None = None) -> Callable[[F], F]:
+    gbits, round_trip_ms = default or (None, None)
+
+    def within(least: float, most: float) -> Callable[..., float | None]:
+        def check(_: click.Context, flag: click.Parameter, value: float | None) -> float | None:
+            if value is not None and not least <= value <= most:  # FloatRange lets NaN pass.
+                raise click.BadParameter(f"it must be from {least:g} to {most:,g}")
+            return value
+
+        return check
+
+    options = [
+        click.option(
+            "--gbits",
+            type=float,
+            default=gbits,
+            callback=within(0.01, 100_000),
+            help="The bandwidth between trainers and workers, in Gbit/s.",
+        ),
+        click.option(
+            "--round-trip-ms",
+            type=float,
+            default=round_trip_ms,
+            callback=within(0, 1000),
+            help="The delay between them, there and back.",
+        ),
+    ]
+    return lambda command: with_options(command, options)
 
 
 def quiet_grpc() -> None:

@@ -27,6 +27,11 @@ def _option(flag: str, text: str, **settings: Any) -> Callable[[F], F]:
 @click.argument("addresses", envvar="ZCH_GATEWAY_ADDRESSES")
 @_option("--host", "The address to listen on.", default="127.0.0.1")
 @_option("--port", "The port, or 0 for any free one.", type=click.IntRange(0, 65535), default=50050)
+@_option(
+    "--health-port",
+    "Serve health checks and reflection on this port instead, without TLS.",
+    type=click.IntRange(1, 65535),
+)
 @_option("--timeout", "The seconds for which a call waits for a worker.", default=10.0)
 @_option(
     "--log-level",
@@ -52,6 +57,7 @@ def gateway(
     addresses: str,
     host: str,
     port: int,
+    health_port: int | None,
     timeout: float,
     log_level: str,
     insecure: bool,
@@ -72,7 +78,7 @@ def gateway(
             "--serve-token-file, or require mutual TLS with --serve-tls-client-ca, or pass "
             "--insecure"
         )
-    run(Upstream(addresses, timeout, credentials), host, port, access)
+    run(Upstream(addresses, timeout, credentials), host, port, access, health_port)
 
 
 def _access(

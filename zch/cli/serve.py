@@ -21,7 +21,12 @@ from zch.transport.grpc.credentials import read_token
     port_help="The first of the workers' consecutive ports, or 0 for any free ones.",
 )
 def serve(
-    world_size: int, port: int, metrics_port: int | None, checkpoint: str | None, **shared: Any
+    world_size: int,
+    port: int,
+    metrics_port: int | None,
+    health_port: int | None,
+    checkpoint: str | None,
+    **shared: Any,
 ) -> None:
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` starts us with SIGINT ignored.
@@ -40,7 +45,12 @@ def serve(
     with (
         contextlib.suppress(KeyboardInterrupt),
         local_workers(
-            world_size, port=port, metrics_port=metrics_port, checkpoint=checkpoint, flags=flags
+            world_size,
+            port=port,
+            metrics_port=metrics_port,
+            health_port=health_port,
+            checkpoint=checkpoint,
+            flags=flags,
         ) as workers,
     ):
         click.echo(f"serving on {','.join(workers.addresses)}")

@@ -86,10 +86,12 @@ class Client:
         return Batch(self.session.select(tables), bags, self.world_size)
 
     @contextlib.contextmanager
-    def lookup(self, batch: Batch, missing: Missing = Missing.INITIAL) -> Iterator[Lookup]:
+    def lookup(
+        self, batch: Batch, missing: Missing = Missing.INITIAL, placing: bool = False
+    ) -> Iterator[Lookup]:
         """The distinct IDs' rows, all of one step. Pool or copy them within the block."""
         with self.transport.reading():
-            yield reads.lookup(self.session, batch, missing)
+            yield reads.lookup(self.session, batch, missing, placing)
 
     def contains(self, table: str, ids: Int64s) -> Bools:
         with self.lookup(self.batch([table], Bags.unpooled([ids])), Missing.NO_ROWS) as found:

@@ -27,22 +27,22 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
+def lookup(session: Session, batch: Batch, missing: Missing, placing: bool) -> Lookup:
     deadline = deadlines.current(session.transport.timeout)
-    return deadline.run(lambda: _lookup(session, batch, missing))
+    return deadline.run(lambda: _lookup(session, batch, missing, placing))
 
 
-def _lookup(session: Session, batch: Batch, missing: Missing) -> Lookup:
+def _lookup(session: Session, batch: Batch, missing: Missing, placing: bool) -> Lookup:
     transport = session.transport
     try:
-        found = transport.following(lambda: transport.lookup(batch, missing))
+        found = transport.following(lambda: transport.lookup(batch, missing, placing))
     except InvalidInput:
         # A restore may have removed a table, or given it another dim.
         session.refresh()
         tables = session.select(table.name for table in batch.tables.by_feature)
         if tables.feature_dims == batch.tables.feature_dims:
             raise
-        return _lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing)
+        return _lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing, placing)
     session.keep_current()
     return found
 

@@ -54,12 +54,19 @@ class Writer:
             if not self._position.epoch:
                 # A call that is bound to be refused must not depose the writer.
                 self._clock = Clock.read(self._session)
-                self._checked(proposal, options)
+                _check_finite(self._checked(proposal, options))
                 self.settle()
-            proposal = self._checked(proposal, options)
+            checked = self._checked(proposal, options)
+            # Workers look at every value anyway, so a lone trainer spares itself a pass.
+            if not (self._transport.checks_values and self._team.alone):
+                _check_finite(checked)
         except InvalidInput as error:
             self.refuse(error)
-        self._send(proposal)
+        try:
+            self._send(checked)
+        except InvalidInput:
+            _check_finite(checked)  # It can say more than a worker.
+            raise
 
     def refuse(self, error: InvalidInput, measuring: bool = False) -> NoReturn:
         """Raises this trainer's error. In a team, the others first hear of it, rather than wait."""
@@ -97,13 +104,7 @@ class Writer:
         assert proposal.values is not None and proposal.counts is not None
         session, batch = self._session, proposal.batch
         tables = self._current_tables(batch)
-        gradients = Gradients(batch, proposal.counts, self._transport.ready(proposal.values))
-        for name, first in gradients.not_finite().items():
-            raise InvalidInput(
-                f"table {name!r}: the gradient of ID {first} is not finite (NaN or infinity), so "
-                "the step was refused. Lower the learning rate or use a GradScaler; to skip the "
-                "batch, call zero_grad() on the StoreOptimizer"
-            )
+        gradients = Gradients(batch, proposal.counts, proposal.values)
         # In a team, the workers also compare the rates of tables that this trainer does not use.
         named = options.lr.keys() if isinstance(options.lr, Mapping) else ()
         if not self._team.alone and (unused := [n for n in named if n not in tables.names]):
@@ -122,15 +123,16 @@ class Writer:
 
         def attempt() -> None:
             nonlocal sent
+            rejected = None
             if sent is None or not position.is_at(sent):  # Else it moved with the step in it.
                 header = position.header()
                 sent = self.last_sent = Version(header.epoch, self._attempt, number)
                 parts = proposal.routed(len(transport.shards)).parts(sent, self._team.trainer)
                 with self._preparing(header, sent):
-                    transport.prepare(header, parts)
+                    rejected = transport.prepare(header, parts)
             self._clock = clock_before.after(number, proposal.clock)
             if not position.is_at(sent):
-                self._commit(sent)
+                self._commit(sent, rejected)
 
         try:
             self._following(attempt)
@@ -153,10 +155,12 @@ class Writer:
                     self._transport.each(lambda shard: shard.abort(header, version))
             raise
 
-    def _commit(self, version: Version) -> None:
+    def _commit(self, version: Version, replies: list[Mapping[str, int]] | None = None) -> None:
+        """A transport that has committed within the prepare has given the `replies`."""
         self._position.advance(version)  # From here on, any call of ours implies the commit.
-        self._awaits_commit = True
-        replies = self._transport.commit(self._position.header())
+        if replies is None:
+            self._awaits_commit = True
+            replies = self._transport.commit(self._position.header())
         self._awaits_commit = False
         for name in sorted({name for reply in replies for name in reply} - self._warned):
             self._warned.add(name)
@@ -187,7 +191,7 @@ class Writer:
         batch, counts, sums = gradients
         try:
             proposal = Proposal(Kind.UPDATE, batch, sums.added_up(), counts)
-            proposal = self._with_rates(proposal, StepOptions(lr=0))
+            _check_finite(proposal := self._with_rates(proposal, StepOptions(lr=0)))
         except InvalidInput as error:
             self.refuse(error, measuring=True)
         if self._team.alone:
@@ -320,6 +324,19 @@ class Writer:
             _report_overtaken(resumes_from, header.version.step, landed)
         status = reads.statuses(self._session, with_tables=False)[0]
         return epoch, status.version, status.clock, status.own_clock
+
+
+def _check_finite(proposal: Proposal) -> None:
+    if proposal.counts is None or proposal.values is None:  # Only an update has both.
+        return
+    for name, first in (
+        Gradients(proposal.batch, proposal.counts, proposal.values).not_finite().items()
+    ):
+        raise InvalidInput(
+            f"table {name!r}: the gradient of ID {first} is not finite (NaN or infinity), so the "
+            "step was refused. Lower the learning rate or use a GradScaler; to skip the batch, "
+            "call zero_grad() on the StoreOptimizer"
+        ) from None
 
 
 def _report_overtaken(told: int | None, step: int, landed_now: bool) -> None:

@@ -1,15 +1,23 @@
 """Who may touch a shard when."""
 
 import contextlib
+import operator
 import threading
 import time
+import weakref
 from collections.abc import Iterator
+from typing import Protocol
 
 from zch.errors import ZchError
 
 
 class LockTimeout(Exception):
     """A lock was not free in time."""
+
+
+class UnfinishedRead(Protocol):
+    def finish(self) -> None:
+        """It never raises."""
 
 
 class ReadWriteLock:
@@ -25,10 +33,20 @@ class ReadWriteLock:
         # A set, not a count, so that leaving is right wherever a KeyboardInterrupt struck.
         self._readers: set[int] = set()
         self._writing = False
+        self._unfinished: list[weakref.ref[UnfinishedRead]] = []
 
     @property
     def is_read_here(self) -> bool:
         return threading.get_ident() in self._readers
+
+    def finish_before_writing(self, read: UnfinishedRead) -> None:
+        """Lets a read go on without the lock. The next writer finishes it, if it still exists."""
+        with self._changed:
+            self._unfinished = [*filter(operator.call, self._unfinished), weakref.ref(read)]
+
+    def is_free(self, to_write: bool) -> bool:
+        """Only a hint, as another thread may take it the next moment."""
+        return not (self._writing or (to_write and self._readers))
 
     @contextlib.contextmanager
     def reading(self, timeout: float | None = None) -> Iterator[None]:
@@ -60,6 +78,10 @@ class ReadWriteLock:
                     with self._changed:
                         if not self._changed.wait_for(lambda: not self._readers, left):
                             raise LockTimeout
+                while self._unfinished:
+                    if (read := self._unfinished.pop()()) is not None:
+                        read.finish()
+                        del read  # Or its rows would last as long as this write.
                 yield
             finally:
                 self._writing = False

@@ -18,7 +18,8 @@ _NO_WINNERS: Int32s = np.empty(0, np.int32)
 
 class Pooled(NamedTuple):
     floats: list[Floats]  # By feature, and flat.
-    winners: Int32s  # For the gradients of max pooling: the position that gave each float.
+    # For the gradients of max pooling: the position that gave each float.
+    winners: Int32s = _NO_WINNERS
 
 
 def pool(batch: Batch, rows: list[Rows], weights: Floats | None = None) -> Pooled:
@@ -75,7 +76,7 @@ class HostSums:
         return HostSums(self._batch, self._values, finite)
 
     def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
-        return sum_parts(batch, parts, where)
+        return _sum_parts(batch, parts, where)
 
 
 class DeferredSums:
@@ -137,8 +138,8 @@ class DeferredSums:
         return self.added_up().divided(divisor)
 
     def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
-        return sum_parts(batch, parts, where)
+        return _sum_parts(batch, parts, where)
 
 
-def sum_parts(batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+def _sum_parts(batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
     return DeferredSums(batch, [part.flat() for part in parts], where=where).added_up()

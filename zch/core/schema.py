@@ -84,6 +84,10 @@ class Schema:
         return self.select(tuple(map(self._names.__getitem__, numbers.tolist())))
 
     @functools.cached_property
+    def has_ttl(self) -> bool:
+        return any(table.ttl for table in self.tables.values())
+
+    @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {number: table.name for number, table in self.by_number.items()}
 

@@ -7,7 +7,7 @@ where a slot's row is, and in the kernels that read and update it.
 import abc
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from zch.engine.records import TableRecords, TableRows, TableStats, Watcher
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
 from zch.tables import Table, find_table
+
+# Told what a commit will return, before the commit has ended. It may not be called at all.
+Announce: TypeAlias = Callable[[Mapping[str, int]], object]
 
 
 class PreparedStep(NamedTuple):
@@ -65,8 +68,11 @@ class Engine(abc.ABC):
         """Takes all the memory that the commit needs. Raises MemoryError, and loses nothing."""
 
     @abc.abstractmethod
-    def _commit(self, step: PreparedStep, watched: int | None) -> None:
-        """If a step is `watched`, it calls `_hand_over` between the index and the rows."""
+    def _commit(self, step: PreparedStep, watched: int | None, announce: Announce | None) -> None:
+        """If a step is `watched`, it calls `_hand_over` between the index and the rows.
+
+        It may `announce` once nothing that is left to do can fail.
+        """
 
     @abc.abstractmethod
     def _rows_of(self, table: core.OpenTable) -> TableRows: ...
@@ -120,16 +126,19 @@ class Engine(abc.ABC):
         self._next_clock, self._next_removal = clock, share if kind == Kind.REMOVE else None
         return self._reserve(PreparedStep(kind, step, change, plan))
 
-    def commit(self, step: PreparedStep) -> Mapping[str, int]:
+    def commit(self, step: PreparedStep, announce: Announce | None = None) -> Mapping[str, int]:
         """Returns how many new IDs found no room, for the tables where any did."""
         watched = max([w.step for w in list(self._watchers)]) if self._watchers else None
-        self._commit(step, watched)
+        self._commit(step, watched, announce)
         self._next_removal = None
         if self._index.wants_compaction:
             self._compact(all_tables=False)
         if self.max_memory is not None and self.memory > self.max_memory:
             self._return_within_limit(step.step)
-        return {self.schema.by_number[number].name: n for number, n in step.plan.rejected()}
+        return self._rejected(step.plan)
+
+    def _rejected(self, plan: core.StepPlan) -> Mapping[str, int]:
+        return {self.schema.by_number[number].name: n for number, n in plan.rejected()}
 
     def _hand_over(self, plan: core.StepPlan) -> None:
         for ordinal in plan.changed:

@@ -1,12 +1,13 @@
 """The native engine: rows in host memory, on the C++ kernels of csrc/host/engine.cpp."""
 
+import contextlib
 from collections.abc import Iterable
 
 from zch.core.batch import Share
 from zch.core.native import Floats, Int32s, core, empty_rows
 from zch.core.rows import Rows
 from zch.core.schema import Schema
-from zch.engine.engine import Engine, PreparedStep
+from zch.engine.engine import Announce, Engine, PreparedStep
 from zch.engine.records import TableRecords, TableRows
 from zch.tables import Table
 
@@ -37,8 +38,17 @@ class HostEngine(Engine):
         self._native.reserve(step.plan)
         return step
 
-    def _commit(self, step: PreparedStep, watched: int | None) -> None:
-        self._native.commit(step.plan, *step.change[1:], watched, self._hand_over)
+    def _commit(self, step: PreparedStep, watched: int | None, announce: Announce | None) -> None:
+        def before_rows(plan: core.StepPlan) -> None:
+            self._hand_over(plan)
+            if announce is not None:
+                with contextlib.suppress(MemoryError):
+                    announce(self._rejected(plan))
+
+        is_needed = watched is not None or announce is not None
+        self._native.commit(
+            step.plan, *step.change[1:], watched, before_rows if is_needed else None
+        )
 
     def _rows_of(self, table: core.OpenTable) -> TableRows:
         return _HostTableRows(self.schema.by_number[table.number], table.rows)

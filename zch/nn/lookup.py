@@ -44,7 +44,8 @@ class Request:
 
     def fetch(self) -> Fetched:
         inputs = self.inputs
-        with self.pending.client.lookup(self._batch) as found:
+        placing = tensors.is_host(self.device) and inputs.weights is None and not inputs.learned
+        with self.pending.client.lookup(self._batch, placing=placing) as found:
             outputs, pooled = tensors.pool(found, inputs.weights, inputs.shapes, self.device)
             rows = [tensor_of(part, self.device) for part in found.rows()] if inputs.learned else []
         return Fetched(found.batch, outputs, pooled, rows)
@@ -124,7 +125,7 @@ class _Lookup(torch.autograd.Function):
         overflows = []
         if trained:
             grads = _float32_gradients(given, batch, device, ctx.converts)
-            sums = ctx.pending.client.transport.ready(pooled.sums(grads)).lasting()
+            sums = pooled.sums(grads).lasting()
             gradients = Gradients(batch, batch.native.counts, sums)
             if len(trained) < len(anchors):
                 gradients = merged(

@@ -13,7 +13,8 @@ from zch.transport.grpc.credentials import read_authorities, read_key_pair, read
 from zch.transport.grpc.status import Forbidden
 
 # A list of what is allowed, so that a new method is closed to readers until it is added here.
-READ_METHODS = frozenset({"Describe", "Open", "Status", "LookupBatch", "Lookup", "Dump", "Digest"})
+LOOKUP_METHODS = frozenset({"LookupBatch", "LookupPieces", "Lookup"})
+READ_METHODS = LOOKUP_METHODS | {"Describe", "Open", "Status", "OpenRegion", "Dump", "Digest"}
 
 
 @dataclass(frozen=True)

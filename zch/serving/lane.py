@@ -17,6 +17,9 @@ class Lane:
         self._held: dict[object, int] = {}
         self._lock = threading.Lock()
 
+    def has_room(self) -> bool:
+        return self.calls < self._most_calls and self.bytes < self._most_bytes
+
     def enter(self, call: object) -> None:
         with self._lock:
             if self.calls >= self._most_calls:

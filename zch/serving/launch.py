@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,14 @@ from zch.errors import Unavailable
 
 _STOP_SECONDS = 10.0
 # These would override, or add to, what the launcher decides.
-_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ZCH_CHECKPOINT", "ZCH_METRICS_PORT")
+_NOT_INHERITED = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "ZCH_CHECKPOINT",
+    "ZCH_METRICS_PORT",
+    "ZCH_HEALTH_PORT",
+)
 
 
 @dataclass(frozen=True)
@@ -31,17 +38,20 @@ def local_workers(
     *,
     port: int = 0,
     metrics_port: int | None = None,
+    health_port: int | None = None,
     checkpoint: Path | str | None = None,
     flags: Sequence[str] = (),
+    variables: Mapping[str, str] = {},
 ) -> Iterator[Workers]:
     """Workers that are serving, on ports from `port` up, or on free ones. None outlives us."""
     check_world_size(world_size)
     checks.integer(f"the first of {world_size} ports", port, 0, 65536 - world_size)
-    if metrics_port is not None:
-        checks.integer(
-            f"the first of {world_size} metrics ports", metrics_port, 1, 65536 - world_size
-        )
+    wanted = {"metrics": metrics_port, "health": health_port}
+    first_ports = {kind: first for kind, first in wanted.items() if first is not None}
+    for kind, first in first_ports.items():
+        checks.integer(f"the first of {world_size} {kind} ports", first, 1, 65536 - world_size)
     environment = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+    environment |= variables
     environment.setdefault("ZCH_THREADS", str(min(8, max(1, usable_cpus() // world_size))))
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool is of no use to a worker.
     shared = [f"--world-size={world_size}", "--launched", *flags]
@@ -52,8 +62,7 @@ def local_workers(
     try:
         for rank in range(world_size):
             own = [f"--rank={rank}", f"--port={port and port + rank}"]
-            if metrics_port is not None:
-                own.append(f"--metrics-port={metrics_port + rank}")
+            own += [f"--{kind}-port={first + rank}" for kind, first in first_ports.items()]
             processes.append(
                 subprocess.Popen(
                     # -P keeps the working directory, which may hold any module, off the path.

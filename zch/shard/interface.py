@@ -205,8 +205,6 @@ class ShardHandle(ShardReader, Protocol):
 
     def claim(self, header: Header, writer: str) -> ShardInfo: ...
 
-    def prepare(self, header: Header, step: Step) -> None: ...
-
     def prepare_load(
         self,
         header: Header,

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from zch.core.batch import Share
-from zch.core.change import split_tables
+from zch.core.change import Kind, split_tables
 from zch.core.locks import ReadWriteLock
 from zch.core.records import StoreState
 from zch.core.routing import buckets_of_rank
 from zch.core.rows import Found, Missing
+from zch.engine.engine import Announce
 from zch.engine.placement import Placement
 from zch.errors import InvalidInput, OutOfStep, Unavailable, ZchError
 from zch.shard.events import Aborted, Committed, Completed, Declared, Event, Journal, Prepared
@@ -65,6 +67,19 @@ class StepMachine:
         """By a resize."""
         return self.tables is None and bool(self.ownership.source)
 
+    def work_of(self, kind: int, floats: float) -> float:
+        """About how much a step of so many floats takes. It needs no lock, and is only a hint."""
+        # To expire or remove records, and to compact after that, may take a whole table.
+        expires = (tables := self.tables) is not None and tables.engine.schema.has_ttl
+        return math.inf if expires or kind == Kind.REMOVE else floats
+
+    def work_of_commit(self) -> float:
+        if (staged := self.staged) is None:
+            return 0
+        if staged.step is None:
+            return math.inf
+        return self.work_of(staged.step.prepared.kind, staged.step.prepared.change.share.floats)
+
     def check(self, header: Header, writes: bool = False) -> ShardTables:
         """Returns the tables, if the caller may use them."""
         self.check_caller(header, writes)
@@ -114,15 +129,16 @@ class StepMachine:
             )
         self.stage(step)
 
-    def commit(self, header: Header) -> Mapping[str, int]:
+    def commit(self, header: Header, announce: Announce | None = None) -> Mapping[str, int]:
         self.check_caller(header)
-        self.catch_up(header.version)
+        self.catch_up(header.version, announce)
         return self._rejected if header.version == self.version else {}
 
     def abort(self, header: Header, version: Version) -> None:
         self.check_caller(header, writes=True)
         if version.epoch > header.epoch:
             raise InvalidInput("a writer cannot abort a version of a later epoch")
+        self._shut_out(version)  # Even if the journal is full.
         self.record(Aborted(version))
         self.discard(version)
 
@@ -171,10 +187,13 @@ class StepMachine:
     def discard(self, version: Version) -> None:
         if self._has_staged(version):
             self.staged = None
-        # A copy of the request may still be on its way.
+        self._shut_out(version)
+
+    def _shut_out(self, version: Version) -> None:
+        """A copy of its request may still be on its way."""
         self._last_attempt = max(self._last_attempt, version._replace(step=version.step + 1))
 
-    def catch_up(self, version: Version) -> None:
+    def catch_up(self, version: Version, announce: Announce | None = None) -> None:
         """Whoever names a version has seen it prepared everywhere, so it is safe to commit."""
         if version <= self.version:
             return
@@ -188,9 +207,9 @@ class StepMachine:
                 "a save, export, digest or resize has kept as many old rows as --max-memory "
                 "allows, and steps wait until it ends; raise that, or the timeout"
             )
-        self.commit_staged()
+        self.commit_staged(announce)
 
-    def commit_staged(self) -> None:
+    def commit_staged(self, announce: Announce | None = None) -> None:
         assert self.staged is not None
         version, step, tables = self.staged
         if self.journal is not None:
@@ -200,7 +219,7 @@ class StepMachine:
                 self._unrecorded = Committed(version)
         self._half_committed = True
         self.tables = tables or self.tables
-        self._rejected = self.tables.commit(step) if step and self.tables else {}
+        self._rejected = self.tables.commit(step, announce) if step and self.tables else {}
         self.version, self.staged, self.incoming = version, None, None
         self._half_committed = False
         self.compact_if_due()

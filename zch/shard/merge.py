@@ -1,21 +1,89 @@
 """Makes one step of the trainers' parts. The order of their arrival plays no role."""
 
+import contextlib
+import operator
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from zch.core.batch import Share, batch_of_ids
+from zch.core.batch import Share, batch_of_ids, check_batch_size
 from zch.core.change import Change, Kind, TableChange, join_tables, split_tables
-from zch.core.gradients import Gradients, merged_batch
-from zch.core.native import Float64s
-from zch.core.pooling import sum_parts
-from zch.core.rows import Rows
-from zch.core.schema import Schema, TableSet
+from zch.core.native import core
+from zch.core.rows import HostRows, Rows
+from zch.core.schema import Schema
 from zch.errors import InvalidInput
 from zch.shard.interface import Step, TrainerRank
 
 
-def merge_parts(parts: Sequence[Step], schema: Schema) -> Step:
+class Merge:
+    """Adds up the parts of an update as they come, but in rank order. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._offered: dict[int, Step] = {}
+        self._adding = threading.Lock()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._sums = core.UpdateMerger()
+        self._added: list[Step] = []
+
+    def offer(self, part: Step) -> int | None:
+        """Returns the floats that `advance` can now add, if it has anything to do."""
+        if part.kind == Kind.UPDATE and not part.refusal:
+            self._offered[part.trainer.rank] = part
+        ready = self._ready()
+        return sum(part.change.share.floats for part in ready) if ready else None
+
+    def _ready(self) -> list[Step]:
+        ready: list[Step] = []
+        first = len(self._added)
+        while (part := self._offered.get(first + len(ready))) is not None:
+            ready.append(part)
+        return ready
+
+    def advance(self) -> None:
+        """It only gets ahead with the work, so it neither waits nor fails."""
+        if self._adding.acquire(blocking=False):
+            try:
+                with contextlib.suppress(InvalidInput, MemoryError):
+                    while ready := self._ready():
+                        self._add(ready)
+            finally:
+                self._adding.release()
+
+    def _add(self, parts: Sequence[Step]) -> None:
+        try:
+            for part in parts:
+                share, values, counts, lr, momentum, *_ = part.change
+                assert not (values is None or counts is None or lr is None or momentum is None)
+                self._sums.add(share, values, counts, lr, momentum)
+                self._added.append(part)
+        except BaseException as error:
+            self._begin()
+            if isinstance(error, ValueError):
+                raise InvalidInput(f"{error}; connect again") from None
+            raise
+
+    def averaged(self, parts: Sequence[Step], schema: Schema) -> Change:
+        """Of these parts, whatever was offered: a trainer may have sent another since."""
+        check_batch_size(sum(part.change.share.size for part in parts))
+        with self._adding:
+            if not all(map(operator.is_, self._added, parts)):
+                self._begin()
+            self._add(parts[len(self._added) :])
+            if (disputed := self._sums.disputed) is not None:
+                _agree_on_rates(parts, disputed, schema)
+            share, gradients, counts, lr, momentum, overflowed = self._sums.averaged()
+        if overflowed is not None:
+            raise InvalidInput(
+                f"table {schema.by_number[overflowed].name!r}: the trainers' gradients overflow "
+                "when summed; clip them"
+            )
+        return Change(share, HostRows(gradients), counts, lr, momentum)
+
+
+def merge_parts(parts: Sequence[Step], schema: Schema, begun: Merge | None = None) -> Step:
     """`parts` are valid, and in rank order."""
     for rank, part in enumerate(parts):
         if part.refusal:
@@ -24,8 +92,10 @@ def merge_parts(parts: Sequence[Step], schema: Schema) -> Step:
         return parts[0]
     _agree("the call", {rank: part.kind.name.lower() for rank, part in enumerate(parts)})
     _agree("the clock", {rank: part.clock for rank, part in enumerate(parts)})
-    kind, changes = parts[0].kind, [part.change for part in parts]
-    change = _average(changes, schema) if kind == Kind.UPDATE else _unite(kind, changes, schema)
+    if (kind := parts[0].kind) == Kind.UPDATE:
+        change = (begun or Merge()).averaged(parts, schema)
+    else:
+        change = _unite(kind, [part.change for part in parts], schema)
     return parts[0]._replace(change=change, trainer=TrainerRank())
 
 
@@ -39,36 +109,14 @@ def _agree(what: str, by_rank: dict[int, object]) -> None:
             )
 
 
-def _average(changes: list[Change], schema: Schema) -> Change:
-    shares = [change.share for change in changes]
-    numbers = np.concatenate([share.tables for share in shares])
-    tables = schema.select_numbers(np.unique(numbers)).for_features(numbers)
-    lr = _common("lr", tables, shares, [change.lr for change in changes])
-    momentum = _common("momentum", tables, shares, [change.momentum for change in changes])
-
-    counts = [change.counts for change in changes if change.counts is not None]
-    batch, totals, where = merged_batch([[share] for share in shares], counts, tables, 1)
-    sums = sum_parts(batch, [c.values for c in changes if c.values is not None], where)
-    for name in Gradients(batch, totals, sums).not_finite():
-        raise InvalidInput(
-            f"table {name!r}: the trainers' gradients overflow when summed; clip them"
-        )
-    return Change(batch.shares[0], sums.divided(len(changes)), totals, lr, momentum)
-
-
-def _common(
-    what: str, tables: TableSet, shares: list[Share], by_rank: list[Float64s | None]
-) -> Float64s:
-    """Each table's rate. `tables` has a feature for each table of each share."""
-    rates = np.concatenate([own for own in by_rank if own is not None])
-    common = np.empty(len(tables.names))
-    common[tables.of_feature] = rates
-    for table in tables.of_feature[rates != common[tables.of_feature]][:1]:
-        ranks = np.repeat(range(len(shares)), [len(share.tables) for share in shares])
-        named = tables.of_feature == table
-        given = dict(zip(ranks[named].tolist(), rates[named].tolist(), strict=True))
-        _agree(f"the {what} of table {tables.names[table]!r}", given)
-    return common
+def _agree_on_rates(parts: Sequence[Step], table: int, schema: Schema) -> None:
+    for what in ("lr", "momentum"):
+        given: dict[int, object] = {
+            rank: float(getattr(part.change, what)[at])
+            for rank, part in enumerate(parts)
+            for at in np.flatnonzero(part.change.share.tables == np.uint64(table))
+        }
+        _agree(f"the {what} of table {schema.by_number[table].name!r}", given)
 
 
 def _unite(kind: Kind, changes: list[Change], schema: Schema) -> Change:

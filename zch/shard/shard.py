@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from zch.checkpoint.reader import Checkpoint
 from zch.core.batch import Share
 from zch.core.records import Chunk, StoreState
-from zch.core.rows import Found, HostRows, Missing
+from zch.core.rows import Missing
 from zch.core.schema import Schema
+from zch.engine.engine import Announce
 from zch.errors import OutOfStep, Unavailable
 from zch.shard.events import Expected, Received
 from zch.shard.interface import (
@@ -36,7 +37,7 @@ class Shard:
 
     def __init__(self, machine: StepMachine) -> None:
         self.machine, self.name, self.buckets = machine, machine.name, machine.buckets
-        self._lock, self._restoring = machine.lock, threading.Lock()
+        self.lock, self._restoring = machine.lock, threading.Lock()
 
     def start_from(
         self, origin: str, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool = False
@@ -46,7 +47,7 @@ class Shard:
         self.machine.ownership = dataclasses.replace(self.machine.ownership, origin=origin)
 
     def describe(self) -> ShardInfo:
-        with self._lock.reading():
+        with self.lock.reading():
             return self._info()
 
     def open(
@@ -54,7 +55,7 @@ class Shard:
     ) -> ShardInfo:
         """A provisional identity yields to any other, so a reader cannot lock the trainers out."""
         machine = self.machine
-        with self._lock.writing():
+        with self.lock.writing():
             if firm := bool(machine.ownership.identity) and not machine.ownership.provisional:
                 machine.check_caller(Header(identity, 0, machine.version))
             machine.declare(seed, tables)
@@ -62,12 +63,12 @@ class Shard:
             return self._info()
 
     def status(self, header: Header, with_tables: bool) -> Status:
-        with self._reading(header) as tables:
+        with self.reading(header) as tables:
             return tables.status(self.machine.version, self._staged_version(), with_tables)
 
     def own_status(self) -> Status | None:
         """For the worker's metrics: a loaded shard has no identity until a client connects."""
-        with self._lock.reading():
+        with self.lock.reading():
             tables = self.machine.tables
             return (
                 tables.status(self.machine.version, self._staged_version(), True)
@@ -77,12 +78,12 @@ class Shard:
 
     def schema(self, header: Header) -> Schema:
         """The tables against which a request with this header is checked."""
-        with self._reading(header) as tables:
+        with self.reading(header) as tables:
             return tables.engine.schema
 
     def check_committed(self, header: Header) -> None:
         """Raises if to answer at the header's version would commit it."""
-        with self._lock.reading():
+        with self.lock.reading():
             if header.version <= self.machine.version:
                 return
             self.machine.ownership.check_not_moved()
@@ -94,12 +95,11 @@ class Shard:
         )
 
     def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:
-        with self._reading(header), allocating(self.name):
-            rows, flags = self.machine.lookup(header, share, missing)
-            return LookupReply(self.machine.version, Found(HostRows(rows.flat()), flags))
+        """Call it within `reading`. The rows may be the tables' own, and are good that long."""
+        return LookupReply(self.machine.version, self.machine.lookup(header, share, missing))
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
-        with self._reading(header) as tables, allocating(self.name):
+        with self.reading(header) as tables, allocating(self.name):
             dump = self.machine.streams.open(tables, self.machine.version, selection)
         # Or a power loss could take the journal back to before the checkpoint.
         if selection.for_save and (journal := self.machine.journal):
@@ -114,7 +114,7 @@ class Shard:
         return written(dump, self.buckets, order)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
-        with self._lock.writing():
+        with self.lock.writing():
             self.machine.check_caller(header._replace(epoch=0))
             held = self.machine.ownership
             if header.epoch <= held.epoch and (header.epoch, writer) != (held.epoch, held.writer):
@@ -124,16 +124,16 @@ class Shard:
 
     def has_prepared(self, header: Header, version: Version) -> bool:
         """Whether a request for `version` is a repeat of one that succeeded."""
-        with self._lock.reading():
+        with self.lock.reading():
             self.machine.check_caller(header)
             return self.machine.holds(version) and version.epoch == header.epoch > 0
 
     def check_writer(self, header: Header) -> None:
-        with self._lock.reading():
+        with self.lock.reading():
             self.machine.check_caller(header, writes=True)
 
     def prepare(self, header: Header, step: Step) -> None:
-        with self._lock.writing():
+        with self.lock.writing():
             self.machine.prepare(header, step)
 
     def prepare_load(
@@ -166,29 +166,30 @@ class Shard:
                 machine.record(Received(chunk))  # Only one that loaded.
 
         with self._restoring:
-            with self._lock.writing():
+            with self.lock.writing():
                 if not machine.begin(header, version):
                     return
             # Lookups go on meanwhile, from the old tables.
             tables = self._loaded(state, recorded(), allow_drop)
-            with self._lock.writing():
+            with self.lock.writing():
                 if machine.begin(header, version):
                     machine.stage_tables(version, tables)
 
-    def commit(self, header: Header) -> Mapping[str, int]:
-        with self._lock.writing():
-            rejected = self.machine.commit(header)
+    def commit(self, header: Header, announce: Announce | None = None) -> Mapping[str, int]:
+        """After `announce` it still has the lock, so any later read waits, and sees the step."""
+        with self.lock.writing():
+            rejected = self.machine.commit(header, announce)
             self.machine.record_switch()
             return rejected
 
     def abort(self, header: Header, version: Version) -> None:
-        with self._lock.writing():
+        with self.lock.writing():
             self.machine.abort(header, version)
             if self.machine.staged is None and not self._restoring.locked():
                 self.machine.compact_if_due()  # A refused restore has logged its records.
 
     def close(self) -> None:
-        with self._lock.writing():
+        with self.lock.writing():
             self.machine.tables = self.machine.staged = None
 
     def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> ShardTables:
@@ -208,10 +209,10 @@ class Shard:
         )
 
     @contextlib.contextmanager
-    def _reading(self, header: Header) -> Iterator[ShardTables]:
+    def reading(self, header: Header) -> Iterator[ShardTables]:
         """To name a staged version is to commit it."""
         if header.version > self.machine.version:
-            with self._lock.writing():
+            with self.lock.writing():
                 self.machine.commit(header)
-        with self._lock.reading():
+        with self.lock.reading():
             yield self.machine.check(header)

@@ -10,7 +10,7 @@ from zch.core.history import extended
 from zch.core.native import core
 from zch.core.records import Chunk, StoreState, check_chunk
 from zch.core.schema import shared_schema
-from zch.engine.engine import Engine, PreparedStep
+from zch.engine.engine import Announce, Engine, PreparedStep
 from zch.errors import InvalidInput, OutOfMemory
 from zch.shard.interface import Status, Step, Version
 from zch.tables import Tables, by_name
@@ -51,8 +51,8 @@ class ShardTables:
         prepared = self.engine.prepare(step.kind, step.change, number, clock)
         return PlannedStep(prepared, clock, self._own_clock or step.clock is not None, author)
 
-    def commit(self, step: PlannedStep) -> Mapping[str, int]:
-        rejected = self.engine.commit(step.prepared)
+    def commit(self, step: PlannedStep, announce: Announce | None = None) -> Mapping[str, int]:
+        rejected = self.engine.commit(step.prepared, announce)
         self._step, self._clock, self._own_clock = step.prepared.step, step.clock, step.own_clock
         self._history = extended(self._history, step.author, self._step)
         self._own_steps += 1

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from zch.core import native
 from zch.core.batch import Batch
 from zch.core.locks import ReadWriteLock
-from zch.core.pooling import Sums
 from zch.core.routing import check_world_size
 from zch.core.rows import NOTHING_FOUND, Missing
 from zch.engine.placement import Placement
@@ -22,7 +21,7 @@ from zch.transport.transport import Lookup, Transport
 
 class LocalTransport(Transport):
     kind = "embedded"
-    may_lose_steps = False
+    may_lose_steps = checks_values = False
 
     def __init__(
         self, world_size: int, placement: Placement, max_memory: int | None = None
@@ -42,7 +41,7 @@ class LocalTransport(Transport):
             self.commit(header)
         return self._lock.reading()
 
-    def lookup(self, batch: Batch, missing: Missing) -> Lookup:
+    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
         self.check_open()
         header = self.position.header()
         found = [
@@ -53,10 +52,6 @@ class LocalTransport(Transport):
 
     def writing(self) -> AbstractContextManager[None]:
         return uninterrupted()
-
-    def ready(self, sums: Sums) -> Sums:
-        """The engines can add them up as they apply them."""
-        return sums
 
     def prepare(self, header: Header, parts: Sequence[Step]) -> None:
         with self._lock.writing():

@@ -11,7 +11,7 @@ Reads that need that replica then wait until it has caught up.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 from zch.core.batch import Bags, Batch
 from zch.core.rows import Missing
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from zch.transport.transport import Transport
 
 V = TypeVar("V", bound=Versioned)
+# Asks some shards at once. Even if it raises, it has put in the replies of those that answered.
+Ask: TypeAlias = Callable[[Sequence[ShardHandle], Header, dict[ShardHandle, V]], None]
 
 # A replica that the read does not need counts as down after so long.
 _BYSTANDER_SECONDS = 0.5
@@ -38,13 +40,13 @@ class ReplicaRead(Generic[V]):
     def __init__(
         self,
         transport: "Transport",
-        call: Callable[[ShardHandle, Header], V],
+        ask: Ask[V],
         owners: Sequence[ShardHandle],
         replies: dict[ShardHandle, V],
         discard: Callable[[V], object],
     ) -> None:
         self._transport, self._position = transport, transport.position
-        self._call, self._owners, self._replies, self._discard = call, owners, replies, discard
+        self._ask, self._owners, self._replies, self._discard = ask, owners, replies, discard
         self._deadline = deadlines.current(transport.timeout)
         # Where each replica last answered, for those that have in this attempt.
         self._at: dict[ShardHandle, Version] = {}
@@ -110,15 +112,12 @@ class ReplicaRead(Generic[V]):
 
     def _ask_owners(self, version: Version) -> None:
         """A replica that lacks the version, or is named none, answers at its newest."""
-        header = Header(self._position.identity, 0, version)
-
-        def ask(shard: ShardHandle) -> None:
+        asked = [shard for shard in self._owners if self._at.get(shard) != version]
+        for shard in asked:
             if shard in self._replies:
                 self._discard(self._replies.pop(shard))
-            self._replies[shard] = reply = self._call(shard, header)
-            self._at[shard] = reply.version
-
-        self._transport.each(ask, [s for s in self._owners if self._at.get(s) != version])
+        self._ask(asked, Header(self._position.identity, 0, version), self._replies)
+        self._at |= {shard: self._replies[shard].version for shard in asked}
 
     def _ask_bystanders(self, shards: Sequence[ShardHandle], version: Version) -> None:
         """With a lookup of no IDs."""

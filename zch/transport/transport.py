@@ -1,9 +1,10 @@
 """The `Transport` seam: one call to all shards of a store, and agreement among its trainers.
 
-This class asks the shards one by one, and knows how to get their answers at one version.
-`LocalTransport` and `GrpcTransport` replace what they can do better.
+This class knows how to get the shards' answers at one version. `LocalTransport` and `GrpcTransport`
+add how lookups and steps reach them.
 """
 
+import abc
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,24 +13,27 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from zch.core.batch import Batch
-from zch.core.native import Bools
-from zch.core.pooling import Sums
-from zch.core.rows import NOTHING_FOUND, Found, Missing, Rows
+from zch.core.native import Bools, Floats
+from zch.core.rows import Found, Missing, Rows
 from zch.errors import InvalidInput, OutOfStep, Unavailable
 from zch.shard.interface import Header, ShardHandle, Step, TrainerRank, Version
 from zch.transport import deadlines
 from zch.transport.position import Position, Versioned
-from zch.transport.replicas import ReplicaRead
+from zch.transport.replicas import Ask, ReplicaRead
 from zch.transport.retry import attempts
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Versioned)
+
+_ASKS_IN_A_ROW = 3
 
 
 class Lookup(NamedTuple):
     batch: Batch  # As it was routed.
     version: Version
     found: list[Found]  # By rank.
+    # By feature, if the rows were placed as they arrived. Then `found` has only the flags.
+    placed: list[Floats] | None = None
 
     def rows(self) -> list[Rows]:
         return [found.rows for found in self.found]
@@ -43,35 +47,30 @@ class Lookup(NamedTuple):
         return flags
 
 
-class Transport:
+class Transport(abc.ABC):
     kind = "connected"
     may_lose_steps = True  # Its shards may have come back from an old journal.
+    checks_values = True  # Its shards refuse values that are not finite.
 
     def __init__(self, shards: Sequence[ShardHandle], timeout: float) -> None:
         self.shards = list(shards)  # By rank, once they have been described.
         self.timeout, self.position = timeout, Position()
         self._closed = False
 
-    def lookup(self, batch: Batch, missing: Missing) -> Lookup:
-        """One call per shard that owns any of the IDs. Call it within `reading`."""
-        batch = batch.routed(len(self.shards))
-        shares = dict(zip(self.shards, batch.shares, strict=True))
-        owners = [shard for shard, share in shares.items() if share.size]
-        replies = self.read(lambda shard, h: shard.lookup(h, shares[shard], missing), owners)
-        found = {shard: reply.found for shard, reply in zip(owners, replies, strict=True)}
-        version = replies[0].version if replies else self.position.version
-        return Lookup(batch, version, [found.get(shard, NOTHING_FOUND) for shard in self.shards])
+    @abc.abstractmethod
+    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
+        """One call per shard that owns any of the IDs. Call it within `reading`.
 
-    def prepare(self, header: Header, parts: Sequence[Step]) -> None:
-        pairs = list(zip(self.shards, parts, strict=True))
-        self.each(lambda pair: pair[0].prepare(header, pair[1]), pairs)
+        A caller that will only pool the rows, on the host and with no weights, passes `placing`.
+        """
 
+    @abc.abstractmethod
+    def prepare(self, header: Header, parts: Sequence[Step]) -> list[Mapping[str, int]] | None:
+        """If it has committed the step as well, it returns what `commit` would."""
+
+    @abc.abstractmethod
     def commit(self, header: Header) -> list[Mapping[str, int]]:
-        return self.each(lambda shard: shard.commit(header))
-
-    def ready(self, sums: Sums) -> Sums:
-        """The sums in the form in which they reach the shards."""
-        return sums.added_up()
+        """By rank, how many new IDs the step rejected, for the tables where it did."""
 
     def measure(self, header: Header, parts: Sequence[Step]) -> list[list[float]]:
         """By rank, each bucket's squares of all trainers' averaged gradients."""
@@ -114,14 +113,26 @@ class Transport:
         shards: Sequence[ShardHandle] | None = None,
         discard: Callable[[V], object] = lambda reply: None,
     ) -> list[V]:
-        """The shards' replies at one version. Those that are behind are asked again."""
-        shards = self.shards if shards is None else shards
+        """The shards' replies to `call`, at one version."""
+
+        def ask(asked: Sequence[ShardHandle], header: Header, replies: dict[Any, V]) -> None:
+            self.each(lambda shard: replies.update({shard: call(shard, header)}), asked)
+
+        return self.at_one_version(ask, self.shards if shards is None else shards, discard)
+
+    def at_one_version(
+        self,
+        ask: Ask[V],
+        shards: Sequence[ShardHandle],
+        discard: Callable[[V], object] = lambda reply: None,
+    ) -> list[V]:
+        """The shards that are behind the others are asked again."""
         replies: dict[ShardHandle, V] = {}
         try:
             if self.position.on_replicas and shards:
-                ReplicaRead(self, call, shards, replies, discard).run()
+                ReplicaRead(self, ask, shards, replies, discard).run()
             else:
-                self._read_one_step(call, shards, replies, discard)
+                self._read_one_step(ask, shards, replies, discard)
             return [replies[shard] for shard in shards]
         except BaseException:
             for reply in list(replies.values()):
@@ -130,38 +141,43 @@ class Transport:
 
     def _read_one_step(
         self,
-        call: Callable[[ShardHandle, Header], V],
+        ask: Ask[V],
         shards: Sequence[ShardHandle],
         replies: dict[ShardHandle, V],
         discard: Callable[[V], object],
     ) -> None:
-        position = self.position
-
-        def ask(shard: ShardHandle) -> None:
-            # A loop: a closure that calls itself is a cycle, which would keep the rows alive.
-            while shard not in replies:
-                header = position.header()
-                try:
-                    replies[shard] = call(shard, header)
-                except OutOfStep:
-                    # Else the new writer is this very client, on another thread.
-                    if header.epoch in (0, position.epoch):
-                        raise
-
+        self.check_open()
         for _ in attempts(deadlines.current(self.timeout).left()):
-            self.each(ask, [shard for shard in shards if shard not in replies])
-            versions = {reply.version for reply in replies.values()}
-            position.advance(wanted := max(versions, default=position.version))
-            if len(versions) < 2:
-                return
-            steps = {shard.name: reply.version.step for shard, reply in replies.items()}
-            for shard in [s for s, reply in replies.items() if reply.version != wanted]:
-                discard(replies.pop(shard))
+            # Those that were behind are asked at once, in the hope that training has not gone on.
+            # After a pause it has, so then all are asked again.
+            for _ in range(_ASKS_IN_A_ROW):
+                self._ask_the_rest(ask, shards, replies)
+                versions = {reply.version for reply in replies.values()}
+                self.position.advance(wanted := max(versions, default=self.position.version))
+                if len(versions) < 2:
+                    return
+                steps = {shard.name: reply.version.step for shard, reply in replies.items()}
+                for shard in [s for s, reply in replies.items() if reply.version != wanted]:
+                    discard(replies.pop(shard))
+            while replies:
+                discard(replies.popitem()[1])
         slowest = min(steps, key=steps.__getitem__)
         raise Unavailable(
             f"the workers were not at one step within {self.timeout:g} s: {slowest} is at step "
             f"{steps[slowest]}; raise the timeout"
         )
+
+    def _ask_the_rest(
+        self, ask: Ask[V], shards: Sequence[ShardHandle], replies: dict[ShardHandle, V]
+    ) -> None:
+        while lacking := [shard for shard in shards if shard not in replies]:
+            header = self.position.header()
+            try:
+                ask(lacking, header, replies)
+            except OutOfStep:
+                # Else the new writer is this very client, on another thread.
+                if header.epoch in (0, self.position.epoch):
+                    raise
 
     def copied(self) -> "Transport":
         """New shards with the same records, which no client has opened."""

@@ -1,7 +1,12 @@
-"""One worker's journal files. `snapshot-N` is the shard as it was when `log-N` began."""
+"""One worker's journal files. `snapshot-N` is the shard as it was when `log-N` began.
+
+A log and a snapshot that are no longer needed stay as *spares*, and the next ones are written over
+them. To write into a file's cached pages takes a fraction of the time that fresh ones do.
+"""
 
 import contextlib
 import re
+import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,10 +16,11 @@ from zch.checkpoint.storage import Files, Mode
 from zch.errors import CheckpointError
 from zch.shard.events import Event
 from zch_server.journal import entries
-from zch_server.journal.frames import Entry, damaged, read_entries, write_entry
+from zch_server.journal.frames import Entry, damaged, end_mark, read_entries, salt_of, write_entry
 from zch_server.rendezvous import Met
 
-FORMAT_VERSION = 1
+# Only a file that is written over a spare needs the second.
+FORMAT_VERSION = 2
 LOG, SNAPSHOT = "log", "snapshot"
 
 _FORMAT = "zch-journal"
@@ -92,6 +98,11 @@ class Folder:
         except OSError:
             return False
 
+    def has_at(self, path: Path, offset: int, data: bytes) -> bool:
+        with contextlib.suppress(CheckpointError), File.open(path, Mode.READ, self._files) as file:
+            return file.read(offset, len(data)) == data
+        return False
+
     def file(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:010}"
 
@@ -99,16 +110,22 @@ class Folder:
         return sorted(int(m[2]) for m in self._names() if m[1] == kind and not m[3])
 
     def create(self, kind: str, number: int, events: Iterable[Event | Met]) -> int:
-        """The file appears whole or not at all. Returns its size."""
+        """The file appears whole or not at all. Returns where its last entry ends."""
         path = self.file(kind, number)
         part = path.with_suffix(".part")
         try:
-            with File.open(part, Mode.OVERWRITE, self._files) as file:
-                end = write_entry(file, 0, self._opening(kind, number))
+            reused = self._take_spare(kind, part)
+            salt = 1 + secrets.randbelow(2**64 - 1) if reused else 0
+            with File.open(part, Mode.UPDATE if reused else Mode.OVERWRITE, self._files) as file:
+                end = write_entry(file, 0, self._opening(kind, number, salt))
                 for event in events:
-                    end = write_entry(file, end, entries.encode(event))
+                    end = write_entry(file, end, entries.encode(event), salt)
                 if kind == SNAPSHOT:
-                    end = write_entry(file, end, _END)
+                    end = write_entry(file, end, _END, salt)
+                if reused and kind == SNAPSHOT:
+                    file.resize(end)
+                elif reused:
+                    file.write(end_mark(salt), end)
                 if self._fsync:
                     file.sync()
             with naming(path, "write"):
@@ -120,6 +137,28 @@ class Folder:
             with naming(self.path, "write"):
                 self._files.sync_directory(self.path)
         return end
+
+    def _spare(self, kind: str) -> Path:
+        """Named as a half-written file, which a start deletes."""
+        return self.file(kind, 0).with_suffix(".part")
+
+    def _take_spare(self, kind: str, target: Path) -> bool:
+        with contextlib.suppress(OSError):
+            # A backup may be a hard link, and must stay as it is.
+            if self._files.has_one_name(spare := self._spare(kind)):
+                self._files.rename(spare, target)
+                return True
+        return False
+
+    def drop_spares(self) -> bool:
+        """Returns whether there were any."""
+        dropped = False
+        for kind in (LOG, SNAPSHOT) if self._lock and not self.first_changed({}) else ():
+            with contextlib.suppress(OSError):
+                if self._files.exists(spare := self._spare(kind)):
+                    self._files.delete(spare)
+                    dropped = True
+        return dropped
 
     def sync(self) -> None:
         """A compaction may replace a file meanwhile. A power loss then leaves a journal that is
@@ -157,7 +196,7 @@ class Folder:
         with File.open(path, Mode.READ, self._files) as file:
             for entry, end in read_entries(file, may_be_torn):
                 if last is None:
-                    self._check_opening(path, entry, self._opening(kind, number))
+                    self._check_opening(path, entry, kind, number)
                 yield (
                     (None if last is None or entry.head == _END.head else _decode(path, entry)),
                     end,
@@ -166,31 +205,44 @@ class Folder:
         if last is None or (kind == SNAPSHOT and last != _END.head):
             raise damaged(path, "it ends early")
 
-    def sweep(self, number: int) -> None:
-        """Deletes what `snapshot-number` has replaced, and what a kill left half written."""
+    def sweep(self, number: int, spare_bytes: float = 0) -> None:
+        """Deletes what `snapshot-number` has replaced, and what a kill left half written.
+
+        A replaced file of up to `spare_bytes` stays as a spare.
+        """
         with naming(self.path, "delete from"):
-            if self._fsync:  # An earlier process may have died between its rename and its fsync.
+            # An earlier process may have died between its rename and its fsync. And no power loss
+            # may bring back a file, in its old role, that has since been written over.
+            if self._fsync or spare_bytes:
                 self._files.sync_directory(self.path)
-            for match in self._names():
-                if int(match[2]) < number or match[3]:
+            names = self._names()
+            for match in names:
+                if match[3]:
                     self._files.delete(self.path / match[0])
+            for match in sorted(names, key=lambda match: match[0]):
+                if int(match[2]) >= number or match[3]:
+                    continue
+                if 0 < (self._files.size(path := self.path / match[0]) or 0) <= spare_bytes:
+                    self._files.rename(path, self._spare(match[1]))
+                else:
+                    self._files.delete(path)
 
     def _names(self) -> list[re.Match[str]]:
         with naming(self.path, "read"):
             return list(filter(None, map(_FILE_NAME.fullmatch, self._files.names(self.path))))
 
-    def _opening(self, kind: str, number: int) -> Entry:
-        format_ = {"format": _FORMAT, "format_version": FORMAT_VERSION}
-        return Entry({"kind": kind, **format_, **self._owner, "number": number})
+    def _opening(self, kind: str, number: int, salt: int) -> Entry:
+        format_ = {"format_version": 2, "salt": salt} if salt else {"format_version": 1}
+        return Entry({"kind": kind, "format": _FORMAT, **format_, **self._owner, "number": number})
 
-    def _check_opening(self, path: Path, found: Entry, expected: Entry) -> None:
+    def _check_opening(self, path: Path, found: Entry, kind: str, number: int) -> None:
         version = found.head.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise CheckpointError(
                 f"the journal {path} has format version {version}, newer than the "
                 f"{FORMAT_VERSION} that this release reads; upgrade zch"
             )
-        if found.head != expected.head:
+        if found.head != self._opening(kind, number, salt_of(path, found)).head:
             raise damaged(path, "it is another worker's, or was renamed")
 
 

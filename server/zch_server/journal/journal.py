@@ -20,7 +20,7 @@ from zch.shard.interface import Stream, Version
 from zch.shard.ownership import Ownership
 from zch_server.journal import entries
 from zch_server.journal.folder import LOG, SNAPSHOT, Folder
-from zch_server.journal.frames import damaged
+from zch_server.journal.frames import Entry, damaged
 from zch_server.journal.log import Log
 from zch_server.rendezvous import Met
 
@@ -46,7 +46,7 @@ class Journal:
 
     def __init__(self, folder: Folder, fsync: bool, compact_at: int | None) -> None:
         self.last_met: Met | None = None
-        self.compactions = 0
+        self.compactions, self.waits_for_disk = 0, fsync
         # The bytes logged since the newest snapshot, or since the first try at one that is owed.
         self.backlog = 0
         self._folder, self._fsync, self._compact_at = folder, fsync, compact_at
@@ -63,7 +63,7 @@ class Journal:
         self._retry_at = 0.0
         self._appending = threading.Lock()
         self._compaction: tuple[threading.Thread, Stream[Chunk]] | None = None
-        self._closing = False
+        self._closing, self._keeps_spares = False, True
 
     @property
     def exists(self) -> bool:
@@ -102,7 +102,7 @@ class Journal:
                 elif event is not None:
                     yield event
         self._needed = folder.stamps(folder.file(*file) for file in files[:-1])
-        self._log = Log(folder, last, start, self._fsync)
+        self._log = Log(folder, last, start, self._fsync, is_new=False)
         if dropped := self._log.dropped:
             logs.event(logging.WARNING, "dropped the journal's torn last entry", bytes=dropped)
         folder.sweep(first)
@@ -121,7 +121,7 @@ class Journal:
             compacting = self._compacting
             try:
                 self._discard_unused_log()
-                self.backlog += max(log.append(entry), _LEAST_ENTRY_BYTES)
+                self.backlog += max(self._append(log, entry), _LEAST_ENTRY_BYTES)
             except CheckpointError as error:
                 logs.refusal(logging.ERROR, "journal", "DATA_LOSS", str(error), "")
                 if compacting and isinstance(event, Prepared):  # However that ends, it makes room.
@@ -131,6 +131,14 @@ class Journal:
                 self._check_whole(log)
             if isinstance(event, Met):
                 self.last_met = event
+
+    def _append(self, log: Log, entry: Entry) -> int:
+        try:
+            return log.append(entry)
+        except CheckpointError:
+            if not self._give_back_room():
+                raise
+        return log.append(entry)
 
     def sync(self) -> None:
         """A save goes on even if this fails, as it may be the rescue from that very disk."""
@@ -206,7 +214,7 @@ class Journal:
     def _begin_log(self, number: int) -> None:
         try:
             end = self._folder.create(LOG, number, [self.last_met] if self.last_met else [])
-            log = Log(self._folder, number, end, self._fsync)
+            log = Log(self._folder, number, end, self._fsync, is_new=True)
         except CheckpointError:
             self._unused_log = number
             with contextlib.suppress(CheckpointError):
@@ -229,7 +237,8 @@ class Journal:
             size = folder.create(SNAPSHOT, number, rebuilding(ownership, stream))
             with self._appending:
                 self._needed, self._lost = folder.stamps([folder.file(SNAPSHOT, number)]), None
-            folder.sweep(number)
+            # A far larger file held a restore, or tables that have since shrunk.
+            folder.sweep(number, 2 * max(self._most_backlog, size) if self._keeps_spares else 0)
         except ZchError as error:
             with self._appending:
                 self._failed(error)
@@ -249,6 +258,19 @@ class Journal:
         if not self._closing and (retry_at, str(error)) != (self._retry_at, self._failure):
             logs.event(logging.ERROR, "journal not compacted", reason=str(error))
         self._retry_at, self._failure = retry_at, str(error)
+        self._give_back_room()
+
+    def _give_back_room(self) -> bool:
+        """What is only kept to be written over. Returns whether there were spares.
+
+        The disk may be short of that room, so none are kept from now on.
+        """
+        if self._log is None:  # A start that has failed must change nothing.
+            return False
+        self._keeps_spares = False
+        with contextlib.suppress(CheckpointError):
+            self._log.trim()
+        return self._folder.drop_spares()
 
     def _close_log(self) -> None:
         if self._log is not None:
@@ -258,9 +280,11 @@ class Journal:
     def close(self) -> None:
         self._closing = True
         with self._appending:
+            self._give_back_room()
             self._close_log()
         if self._compaction is not None:
             thread, stream = self._compaction
             stream.close()
             thread.join()
+            self._folder.drop_spares()
         self._folder.close()

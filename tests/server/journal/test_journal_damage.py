@@ -7,6 +7,7 @@ from churn import SEED, TABLES, store_over, train, undisturbed
 from journal_support import Worker, entries_of, files_of, journalled, newest
 from processes import PATIENCE, wait_until
 from zch_server.journal import folder
+from zch_server.journal.frames import Entry
 
 import zch
 
@@ -91,7 +92,8 @@ def test_the_journal_of_another_rank_or_world_size_is_refused(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "FORMAT_VERSION", folder.FORMAT_VERSION + 1)
+        newer = Entry({"format_version": folder.FORMAT_VERSION + 1})
+        patch.setattr(folder.Folder, "_opening", lambda *_: newer)
         with journalled(tmp_path):
             pass
     assert "upgrade zch" in refusal(tmp_path)

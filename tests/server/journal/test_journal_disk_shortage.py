@@ -104,4 +104,4 @@ def test_a_short_shortage_holds_up_no_step(tmp_path):
         while not journal.compactions:
             take_step(store, store.step)
             wait_until(lambda: not journal._compacting)
-        assert len(files_of(tmp_path)) == 3
+        assert len(list(tmp_path.glob("*/*[0-9]"))) == 2

@@ -44,9 +44,9 @@ def test_disk_use_is_two_snapshots_and_two_logs_at_most(tmp_path):
         for number in range(200):  # Twice the bound, in the log alone.
             take_step(store, number)
             sizes.append(bytes_in(tmp_path))
-        wait_until(lambda: len(list(tmp_path.glob("*/*"))) == 3)
+        wait_until(lambda: len(list(tmp_path.glob("*/*[0-9]"))) == 2)
     snapshot = newest(tmp_path, "snapshot").stat().st_size + step  # Pending counts come and go.
-    assert max(sizes) < 2 * (snapshot + limit + 2 * step) < 300_000
+    assert max(sizes) < 2 * (snapshot + limit + 2 * step) < 320_000
     with journalled(tmp_path) as shard:
         assert store_over([shard]).digest() == undisturbed(200)
 

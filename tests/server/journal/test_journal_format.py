@@ -1,9 +1,10 @@
-"""Journals of format 1 open in every release. Never write fixtures/v1 anew."""
+"""Journals of each format open in every release. Never write the fixtures anew."""
 
 import shutil
 from pathlib import Path
 
 import pytest
+from churn import store_over
 from journal_support import entries_of, journalled
 from zch_server.replay import events_of
 
@@ -25,6 +26,7 @@ EXPECTED = {
         "0aa8c4734c45b414681753748d8735bba9a4ce0094bd0664bb7a6ca69cd6e08e",
     ),
 }
+V2 = (13, "7cb1feda71a3d826ed9dbfcbbbbdef752ca357463c33e9cbe9bf9610dc7e0cb7")
 
 
 def test_the_fixture_has_every_kind_of_entry():
@@ -43,3 +45,10 @@ def test_it_gives_the_same_store(name, tmp_path):
         chunks = [event.chunk for event in events_of(shard.machine) if isinstance(event, Received)]
     parts = digest_chunks(chunks, info.state, shard.buckets)
     assert store_digest(info.state, [b"".join(parts)]) == digest
+
+
+def test_a_log_that_was_written_over_an_old_one(tmp_path):
+    """As a kill left it: with an end mark, and the old log's entries behind that."""
+    with journalled(shutil.copytree(FIXTURE.with_name("v2"), tmp_path / "v2")) as shard:
+        store = store_over([shard])
+        assert (store.step, store.digest()) == V2

@@ -20,6 +20,7 @@ from zch.core.change import share_of
 from zch.core.rows import Missing
 from zch.core.schema import Schema
 from zch.limits import MAX_REQUEST_BYTES
+from zch.shard.interface import Header, Version
 from zch.transport.grpc import credentials
 from zch.transport.grpc.remote import RemoteShard
 
@@ -88,4 +89,4 @@ def test_an_oversized_message_is_refused_unread(start_workers):
     ids = {"t": np.zeros(MAX_REQUEST_BYTES // 8 + 1, np.int64)}
     share = share_of(ids, Schema({"t": zch.Table("t", 1)}, 0))
     with contextlib.closing(shard), pytest.raises(zch.InvalidInput, match="split the batch"):
-        shard.lookup(None, share, Missing.NO_ROWS)
+        shard.lookup(Header("", 0, Version(0, 0, 0)), share, Missing.NO_ROWS)

@@ -58,7 +58,10 @@ def test_the_read_only_token_allows_just_what_the_proto_lists(address):
             call = channel.unary_stream(f"/zch.v1.Shard/{method.name}")
             if code_of(list, call(b"", timeout=PATIENCE, metadata=token)) != "PERMISSION_DENIED":
                 allowed.add(method.name)
-    assert allowed == {"Describe", "Open", "Status", "Lookup", "LookupBatch", "Dump", "Digest"}
+    assert allowed == {
+        *("Describe", "Open", "Status", "OpenRegion", "Dump", "Digest"),
+        *("Lookup", "LookupBatch", "LookupPieces"),
+    }
 
 
 def test_the_variable_is_read_at_each_connect(address, monkeypatch):
@@ -121,7 +124,7 @@ def test_the_read_only_token_cannot_commit_a_staged_step(address):
     staged = info.version._replace(epoch=header.epoch, step=info.version.step + 1)
     writer.claim(header, "writer")
     nothing = join_tables(Kind.UPDATE, {}, Schema({}, 0))
-    writer.prepare(header, Step(Kind.UPDATE, staged, None, nothing))
+    writer.batches.prepare(writer.named(header), Step(Kind.UPDATE, staged, None, nothing)).result()
     assert reader.describe().staged == staged
     with pytest.raises(zch.Unavailable, match="no writer has committed"):
         reader.status(Header(info.identity, 0, staged), False)

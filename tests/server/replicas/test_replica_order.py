@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gateway_support import answer_of
 from processes import served_address, wait_until
 from replica_support import following
 from service_helpers import frozen, running
@@ -15,7 +16,6 @@ from zch_server import follower as follower_module
 
 import zch
 from zch.core.routing import BUCKETS, buckets_of
-from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.store import client_of
 from zch.transport.grpc import gateway_pb2 as pb
@@ -125,8 +125,8 @@ def test_once_the_shared_save_is_gone_reads_wait_for_the_slow_replica(tmp_path, 
 def test_a_lookup_that_another_overtakes_does_not_take_the_client_back(tmp_path, monkeypatch):
     publisher = Publisher(tmp_path)
     store, followers = following(tmp_path, 2)
-    second = client_of(store).transport.shards[1]
-    lookup = second.lookup
+    transport = client_of(store).transport
+    lookup = transport.copied_rows
     assert seen(store, [0, 1]) == 0
 
     def publish():
@@ -134,14 +134,16 @@ def test_a_lookup_that_another_overtakes_does_not_take_the_client_back(tmp_path,
         assert all(follower.poll() for follower in followers)
 
     def overtaken(*arguments):
-        monkeypatch.undo()
         reply = lookup(*arguments)
+        if arguments[0] is not transport.shards[1]:
+            return reply
+        monkeypatch.undo()
         publish()
         assert seen(store, [0, 1]) == 2
         return reply
 
     publish()
-    monkeypatch.setattr(second, "lookup", overtaken)
+    monkeypatch.setattr(transport, "copied_rows", overtaken)
     assert seen(store, [0, 1]) == 2
 
 
@@ -171,7 +173,7 @@ def through_gateway(upstream, ranks):
     request = pb.GatewayLookupRequest(
         features=[{"table": "save", "ids": ids_on(ranks, 2).tolist()}]
     )
-    (number,) = set(answers.lookup(upstream, request, id).features[0].values)
+    (number,) = set(answer_of(upstream, request).features[0].values)
     return number
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from churn import IDS, TABLES, embedded, rows_of, train
 from click.testing import CliRunner
+from gateway_support import answer_of
 from processes import free_ports, wait_until
 from replica_support import same_exports
 
 import zch
 from zch.cli.main import main
-from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.serving.launch import local_workers
 from zch.transport.grpc import gateway_pb2 as pb
@@ -78,8 +78,8 @@ def test_the_gateway_answers_from_replicas_and_follows_them(served):
     with contextlib.closing(Upstream(addresses, 30, Credentials.load())) as upstream:
         for _ in range(2):
             train(trained, trained.step + 1).save(path, delta=True)
-            wait_until(lambda: answers.lookup(upstream, request, id).step == trained.step)
-            (feature,) = answers.lookup(upstream, request, id).features
+            wait_until(lambda: answer_of(upstream, request).step == trained.step)
+            (feature,) = answer_of(upstream, request).features
             assert feature.values == trained.lookup({"adam": IDS})["adam"].flatten().tolist()
 
 

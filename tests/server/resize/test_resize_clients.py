@@ -5,15 +5,14 @@ import contextlib
 import pytest
 import torch
 from churn import IDS, SEED, TABLES, embedded, rows_of, train, undisturbed
+from gateway_support import answer_of
 from resize_support import command, kill
 
 import zch
 from zch.client.session import Session
-from zch.serving.gateway import answers
 from zch.serving.gateway.upstream import Upstream
 from zch.transport.grpc import gateway_pb2 as pb
 from zch.transport.grpc.credentials import Credentials
-from zch.transport.grpc.remote import RemoteShard
 from zch.transport.grpc.transport import GrpcTransport
 
 READ_TOKEN = "the-reader-token-0123456789"
@@ -32,7 +31,7 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
         contextlib.closing(Upstream(",".join(old.addresses), 5, credentials)) as gateway,
         contextlib.closing(GrpcTransport(old.addresses, 30)) as stranger,
     ):
-        assert answers.lookup(gateway, request, id).step == 4
+        assert answer_of(gateway, request).step == 4
         Session(stranger).open({}, None)
         with monkeypatch.context() as patch:
             patch.setenv("ZCH_TOKEN", READ_TOKEN)
@@ -45,7 +44,7 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
         assert rows_of(guest) == rows_of(embedded(4))
         train(trainer, 7)
         assert reader.digest() == undisturbed(7)
-        assert answers.lookup(gateway, request, id).step == 7
+        assert answer_of(gateway, request).step == 7
         for token in (None, READ_TOKEN):
             with zch.connect(old.addresses, TABLES, token=token) as late:
                 assert (late.world_size, late.digest()) == (1, undisturbed(7))
@@ -56,7 +55,7 @@ def test_readers_the_gateway_and_new_clients_follow(start_workers, monkeypatch, 
         trainer.save(tmp_path / "ckpt")
         kill(*new.processes)
         start_workers(1, port=int(new.addresses[0].split(":")[1]), checkpoint=tmp_path / "ckpt")
-        assert answers.lookup(gateway, request, id).step == 7
+        assert answer_of(gateway, request).step == 7
 
 
 def lost(*_):
@@ -64,10 +63,10 @@ def lost(*_):
 
 
 def test_a_step_whose_commit_was_lost_before_a_resize_is_not_counted(start_workers, monkeypatch):
-    old, new = start_workers(1), start_workers(2)
+    old, new = start_workers(2), start_workers(1)
     with train(zch.connect(old.addresses, TABLES, seed=SEED), 2) as trainer:
         with monkeypatch.context() as patch:
-            patch.setattr(RemoteShard, "commit", lost)
+            patch.setattr(GrpcTransport, "commit", lost)
             with pytest.raises(zch.Unavailable):
                 train(trainer, 3)
         command(old.addresses, new.addresses)
@@ -76,13 +75,13 @@ def test_a_step_whose_commit_was_lost_before_a_resize_is_not_counted(start_worke
 
 
 def test_an_optimizer_repeats_a_step_that_a_resize_left_behind(start_workers, monkeypatch):
-    old, new = start_workers(1), start_workers(2)
+    old, new = start_workers(2), start_workers(1)
     table = zch.Table("t", 1, optimizer=zch.optim.SGD(lr=1), init=zch.init.Zeros())
     with zch.connect(old.addresses, [table]) as store:
         embedding, optimizer = zch.Embedding(store, "t"), zch.StoreOptimizer(store)
         embedding(torch.tensor([7])).sum().backward()
         with monkeypatch.context() as patch:
-            patch.setattr(RemoteShard, "commit", lost)
+            patch.setattr(GrpcTransport, "commit", lost)
             with pytest.raises(zch.Unavailable):
                 optimizer.step()
         command(old.addresses, new.addresses)

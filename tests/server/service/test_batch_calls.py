@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from raw_client import RawBatchClient, RawClient, batch_of, flat, unpack
+from raw_client import RawBatchClient, RawClient, batch_of, cut, flat, unpack
 from service_helpers import IDS, TABLES, tallies
 
 from zch.transport.grpc import shard_pb2 as pb
@@ -56,11 +56,11 @@ def step(raw, kind, rows=None, **fields):
 
 
 def stream_of(request, count):
-    """It cuts the arrays anywhere, also within an item."""
+    """It cuts the rows within a row, and the other arrays also within an item."""
     arrays = request.batch.ids, request.rows, request.counts, request.state
     for n in range(count):
         piece = pb.StepRequest() if n else pb.StepRequest.FromString(request.SerializeToString())
-        parts = (a[len(a) * n // count : len(a) * (n + 1) // count] for a in arrays)
+        parts = (cut(a, n, count, unit) for a, unit in zip(arrays, (1, 4, 1, 1), strict=True))
         piece.batch.ids, piece.rows, piece.counts, piece.state = parts
         piece.more = n + 1 < count
         yield piece

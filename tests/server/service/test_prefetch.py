@@ -127,9 +127,9 @@ def test_a_child_forked_during_a_prefetch_has_its_rows_and_can_write(slow_lookup
 def test_stuck_prefetches_hold_up_no_other_store(monkeypatch):
     released, lookup = threading.Event(), reads.lookup
 
-    def stuck_on_two_shards(session, batch, missing):
+    def stuck_on_two_shards(session, batch, *options):
         assert batch.world_size == 1 or released.wait(60)
-        return lookup(session, batch, missing)
+        return lookup(session, batch, *options)
 
     monkeypatch.setattr(reads, "lookup", stuck_on_two_shards)
     stuck, other = zch.Store(TABLES, world_size=2), zch.Store(TABLES)

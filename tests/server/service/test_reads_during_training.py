@@ -1,6 +1,7 @@
 """One read sees one step, and readers do not disturb the writer."""
 
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +11,9 @@ from service_helpers import IDS, count_up, tallies
 
 import zch
 from zch.shard.interface import Version
-from zch.transport.grpc import codec
+from zch.transport.grpc import codec, lookup_codec
 from zch.transport.grpc import shard_pb2 as pb
+from zch.transport.grpc.batch_calls import BatchCalls
 from zch.transport.grpc.remote import RemoteShard
 
 
@@ -72,14 +74,14 @@ def test_a_lookup_survives_a_restore_on_another_thread(store, tmp_path, monkeypa
     count_up(store)
     store.save(tmp_path / "ckpt")
     count_up(store)
-    real, pending = RemoteShard.lookup, [tmp_path / "ckpt"]
+    real, pending = BatchCalls.lookup, [tmp_path / "ckpt"]
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **options):
         if pending:
             store.restore(pending.pop())
-        return real(*arguments)
+        return real(*arguments, **options)
 
-    monkeypatch.setattr(RemoteShard, "lookup", overtaken)
+    monkeypatch.setattr(BatchCalls, "lookup", overtaken)
     assert store.lookup({"tally": [0]})["tally"].tolist() == [[1, 1]]
 
 
@@ -93,7 +95,7 @@ def test_the_tables_never_vanish_during_a_restore(store, tmp_path, monkeypatch):
 
 def test_a_lookup_cannot_take_the_writer_back_a_step(store, monkeypatch):
     count_up(store)
-    real, step = RemoteShard.lookup, threading.Thread(target=count_up, args=[store])
+    real, step = lookup_codec.decode_reply, threading.Thread(target=count_up, args=[store])
 
     class Preempted(Version):
         """Lets another thread take a step just as the lookup compares versions."""
@@ -111,7 +113,25 @@ def test_a_lookup_cannot_take_the_writer_back_a_step(store, monkeypatch):
         reply = real(*arguments)
         return type(reply)(Preempted(*reply.version), reply.found)
 
-    monkeypatch.setattr(RemoteShard, "lookup", lookup)
+    monkeypatch.setattr(lookup_codec, "decode_reply", lookup)
     store.lookup({"tally": [0]})
     step.join()
     assert store.step == 2
+
+
+def test_a_read_that_training_keeps_overtaking_asks_all_workers_again(store, reader, monkeypatch):
+    """To ask only those that are behind would never end, as each then is ahead."""
+    real, asked = BatchCalls.lookup, []
+
+    def overtaken(calls, question, place, alone):
+        if len(asked) < 7:
+            count_up(store)
+        asked.append(question.again)
+        reply = real(calls, question, place, alone).result()
+        if len(asked) >= 7 and question.header.buckets.stop == 768:
+            count_up(store)
+        return types.SimpleNamespace(result=lambda: reply)
+
+    monkeypatch.setattr(BatchCalls, "lookup", overtaken)
+    assert len(tallies(reader)) == 1
+    assert asked[:4] == [False, False, False, True] and len(asked) == 10

@@ -3,6 +3,7 @@
 import collections
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -10,13 +11,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from processes import PATIENCE
+from operation_helpers import scrape
+from processes import PATIENCE, free_ports, wait_until
 from raw_client import RawClient, unpack
-from service_helpers import IDS, TABLES, count_up, tallies
+from service_helpers import IDS, TABLES, count_up, frozen, tallies
 
 import zch
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc.remote import RemoteShard
+from zch.transport.grpc.transport import GrpcTransport
+from zch.transport.threads import Threads
 
 
 def test_a_client_written_from_the_comments_reads_and_writes(start_workers, closing):
@@ -60,18 +63,38 @@ def test_health_and_reflection(raw):
     assert {"Lookup", "Prepare", "Commit", "LookupBatch", "PrepareBatch"} <= names
 
 
-@pytest.mark.parametrize("method", ["prepare", "commit", "lookup"])
-def test_calls_to_workers_are_under_way_together(method, store, monkeypatch):
-    real, all_calling, places = getattr(RemoteShard, method), threading.Barrier(3), []
-
-    def meet_then_call(*arguments):
-        places.append(all_calling.wait(PATIENCE))
-        return real(*arguments)
-
-    monkeypatch.setattr(RemoteShard, method, meet_then_call)
+@pytest.mark.parametrize("method", ["Prepare", "Commit", "Lookup"])
+def test_calls_to_workers_are_under_way_together(method, start_workers, closing, monkeypatch):
+    """The later workers answer while the client still waits for the first."""
+    workers = start_workers(3, metrics_port=(port := free_ports(3)))
+    store = closing(zch.connect(workers.addresses, TABLES))
     count_up(store)
-    assert tallies(store) == [1]
-    assert sorted(places) == [0, 1, 2]
+    tallies(store)
+    real = getattr(GrpcTransport, method.lower())
+
+    def answered(rank):
+        return scrape(port + rank)["zch_calls_total", "OK", method]
+
+    def with_the_first_frozen(*arguments):
+        with ThreadPoolExecutor(1) as pool, frozen(workers.processes[0]):
+            outcome = pool.submit(real, *arguments)
+            wait_until(lambda: answered(1) == answered(2) == 2)
+            assert not outcome.done()
+        return outcome.result()
+
+    monkeypatch.setattr(GrpcTransport, method.lower(), with_the_first_frozen)
+    count_up(store)
+    assert tallies(store) == [2]
+
+
+def test_small_calls_to_several_workers_start_no_thread(store, monkeypatch):
+    count_up(store)
+    tallies(store)
+    with monkeypatch.context() as patch:
+        patch.delattr(threading.Thread, "start")
+        patch.delattr(Threads, "running")
+        count_up(store)
+        assert tallies(store) == [2]
 
 
 @pytest.fixture
@@ -79,10 +102,12 @@ def calls(monkeypatch):
     """The method of every unary call on the channels that are made from now on."""
     seen, real = [], grpc.insecure_channel
 
-    class Recorder(grpc.UnaryUnaryClientInterceptor):
+    class Recorder(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
         def intercept_unary_unary(self, proceed, details, request):
             seen.append(details.method.rpartition("/")[2])
             return proceed(details, request)
+
+        intercept_unary_stream = intercept_unary_unary
 
     monkeypatch.setattr(
         grpc, "insecure_channel", lambda *given: grpc.intercept_channel(real(*given), Recorder())
@@ -98,4 +123,4 @@ def test_start_up_makes_two_calls_per_worker(count, addresses, calls, closing):
     assert len(store.tables) == len(TABLES) + count
     calls.clear()
     store.lookup({table.name: IDS for table in tables})
-    assert calls == ["LookupBatch"] * 3
+    assert [call for call in calls if call != "OpenRegion"] == ["LookupBatch"] * 3

@@ -41,3 +41,12 @@ def test_the_largest_gradient_stays_finite(start_workers):
 def test_another_dtype_is_refused_before_dialling(start_workers):
     with pytest.raises(zch.InvalidInput, match=r"wire_dtype.*bfloat16"):
         zch.connect(start_workers(1).addresses, TABLES, wire_dtype="float16")
+
+
+@pytest.mark.parametrize("terms", [[torch.inf, 0], [3e38, 3e38]])
+def test_rounding_hides_no_infinity(addresses, closing, terms):
+    store = closing(zch.connect(addresses, wire_dtype="bfloat16"))
+    store.update({})
+    with pytest.raises(zch.InvalidInput, match="the gradient of ID 7 is not finite"):
+        store.update({"one": ([7, 7], torch.tensor(terms)[:, None])})
+    assert store.step == 1

@@ -3,10 +3,9 @@
 import pytest
 from processes import served_address
 from raw_client import RawClient
-from service_helpers import IDS, TABLES, count_up, frozen, port_of, running, tallies
+from service_helpers import IDS, TABLES, count_up, frozen, losing, port_of, running, tallies
 
 import zch
-from zch.transport.grpc.remote import RemoteShard
 
 # Short, as the tests wait for it to pass; but calls that must succeed have to fit in it.
 TIMEOUT = 2
@@ -30,36 +29,18 @@ def test_a_stalled_worker_leaves_an_outcome_that_step_tells(shared_workers, addr
     ("method", "delivered", "happened"),
     [("prepare", False, 0), ("prepare", True, 1), ("commit", False, 1), ("commit", True, 1)],
 )
-def test_step_tells_the_outcome_of_a_lost_message(
-    method, delivered, happened, store, reader, monkeypatch
-):
-    real = getattr(RemoteShard, method)
-
-    def lossy(shard, *arguments):
-        if delivered or 767 not in shard.buckets:
-            reply = real(shard, *arguments)
-        if 767 in shard.buckets:
-            raise zch.Unavailable("lost")
-        return reply
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RemoteShard, method, lossy)
-        with pytest.raises(zch.Unavailable):
-            count_up(store)
+def test_step_tells_the_outcome_of_a_lost_message(method, delivered, happened, store, reader):
+    with losing(method, delivered), pytest.raises(zch.Unavailable):
+        count_up(store)
     assert store.step == happened
     assert tallies(reader) == [happened]
     count_up(store)
     assert tallies(reader) == [happened + 1]
 
 
-def test_a_writer_in_doubt_does_not_depose_its_successor(store, reader, monkeypatch):
-    def lost(*_):
-        raise zch.Unavailable("lost")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RemoteShard, "prepare", lost)
-        with pytest.raises(zch.Unavailable):
-            count_up(store)
+def test_a_writer_in_doubt_does_not_depose_its_successor(store, reader):
+    with losing("prepare"), pytest.raises(zch.Unavailable):
+        count_up(store)
     count_up(reader)
     with pytest.raises(zch.OutOfStep, match="another writer"):
         count_up(store)

@@ -34,8 +34,8 @@ class _Method:
         self._channel, self._uploads, self._downloads = channel, uploads, downloads
         self._path, self._serialize, self._parse = path, request_serializer, response_deserializer
 
-    def __call__(self, request, **options):
-        call = self.future(request, **options)
+    def __call__(self, request, *more, **options):
+        call = self.future(request, *more, **options)
         return call if self._downloads else call.result()
 
     def future(self, request, timeout=None, metadata=None):
@@ -60,7 +60,7 @@ class _Method:
 
 
 class Server:
-    def __init__(self, network, handlers, options=()):
+    def __init__(self, network, handlers=(), options=()):
         self._network, self._handlers = network, list(handlers)
         self.process, self.loop = scheduler.process, asyncio.get_running_loop()
         self.contexts = {}  # Of the calls under way.

@@ -8,16 +8,19 @@ import io
 import traceback
 from typing import NamedTuple
 
-from simulator import bystanders, patches
+from zch_server import scheduler as work
+
+from simulator import bystanders, memory, patches
 from simulator.faults import WEIGHTS
 from simulator.fleet import Fleet, in_background
 from simulator.scheduler import scheduler
 from simulator.training import train
 from simulator.workload import STEPS, embedded, reference_of
 from simulator.world import CHECKPOINT, Plan, World, connected
+from zch import limits
 from zch.errors import OutOfStep
 
-EVENTS = [*WEIGHTS]
+EVENTS = [*WEIGHTS, "region given"]
 _MOST_SECONDS = 300
 
 
@@ -49,11 +52,19 @@ def _outcome_of(seed):
     scheduler.begin(f"{seed} after the plan")  # The same, whether or not the reference was cached.
     world, endings = World(plan), []
     patches.connect(world.network, world.disk)
+    memory.install(plan.shares_memory, world.faults.met)
+    _set_sizes(plan)
     with contextlib.redirect_stdout(io.StringIO()):
         scheduler.run(lambda: endings.append(_run(world)), _MOST_SECONDS)
     failure = "".join(traceback.format_exception(scheduler.failure)) if scheduler.failure else ""
     trace = [str(plan), *(f"{now:10.6f} {who:14} {text}" for now, who, text in scheduler.trace)]
     return Outcome(seed, "failure" if failure else endings[0], failure, world.faults.met, trace)
+
+
+def _set_sizes(plan):
+    limits.LEAST_SHARED_BYTES = 1
+    limits.PIECE_BYTES = limits.SHARED_PIECE_BYTES = 48 if plan.seems_large else 2**20
+    work._SMALL_FLOATS = -1 if plan.seems_large else 2**16
 
 
 def _run(world):

@@ -167,5 +167,15 @@ class EventLoop(asyncio.BaseEventLoop):
     def _process_events(self, events):
         pass
 
+    def add_reader(self, connection, callback, *arguments):
+        def readable():
+            if not self.is_closed():
+                self.call_soon_threadsafe(lambda: connection.on_readable and callback(*arguments))
+
+        connection.on_readable = readable
+
+    def remove_reader(self, connection):
+        connection.on_readable = None
+
     def add_signal_handler(self, number, callback):
         pass

@@ -27,8 +27,9 @@ IDS = _CANDIDATES[np.asarray(zch.bucket_of(_CANDIDATES)) % 192 == 0]
 def look_up(client):
     """The step that the rows are of, and the rows of all IDs."""
     batch = client.batch(TABLES, Bags.unpooled([IDS] * len(TABLES)))
-    with client.lookup(batch) as found:
-        return found.version.step, np.concatenate(pool(found.batch, found.rows()).floats).tobytes()
+    with client.lookup(batch, placing=True) as found:
+        floats = found.placed or pool(found.batch, found.rows()).floats
+        return found.version.step, np.concatenate(floats).tobytes()
 
 
 class Workload(NamedTuple):

@@ -27,6 +27,8 @@ class Plan(NamedTuple):
     replicas: int
     reader: bool
     loses_journal_at: int | None
+    shares_memory: bool
+    seems_large: bool  # Its few rows go in pieces, and to threads, as many would.
 
     @classmethod
     def choose(cls):
@@ -50,6 +52,8 @@ class Plan(NamedTuple):
             replicas=replicas,
             reader=random.random() < 0.3,
             loses_journal_at=sometimes(0.03, random.randint(1, STEPS - 1)),
+            shares_memory=random.random() < 0.4,
+            seems_large=random.random() < 0.4,
         )
 
 

@@ -16,7 +16,7 @@ from zch.core.native import Floats, Int32s, Int64s, core
 from zch.core.routing import ALL_BUCKETS
 from zch.core.rows import Missing, Rows
 from zch.core.schema import Schema
-from zch.engine.engine import Engine, PreparedStep
+from zch.engine.engine import Announce, Engine, PreparedStep
 from zch.engine.records import TableRows
 from zch.engine.tensor import sizes
 from zch.engine.tensor.copies import DeviceRows, download, joined, tensor_of, upload
@@ -109,7 +109,7 @@ class TensorEngine(Engine):
                 )
         return step._replace(workspace=workspace, write_rows=write_rows)
 
-    def _commit(self, step: PreparedStep, watched: int | None) -> None:
+    def _commit(self, step: PreparedStep, watched: int | None, announce: Announce | None) -> None:
         if step.workspace:
             step.workspace.clear()
         self._index.commit(step.plan, step.change.counts, watched)

@@ -1,16 +1,18 @@
 """The gateway's two methods, from request to reply."""
 
+import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from zch.client import reads
 from zch.client.client import Client
-from zch.core.native import Bools, Floats
+from zch.core.batch import Batch
+from zch.core.native import Floats
 from zch.core.pooling import pool
-from zch.serving.gateway.features import bags_of, checked_bytes, read_features, read_missing
+from zch.serving.gateway.features import checked_bytes, read_features, read_missing
 from zch.serving.gateway.upstream import NoTables, Upstream
 from zch.transport.grpc import gateway_pb2 as pb
-from zch.transport.grpc.wire import field_head
+from zch.transport.grpc.wire import Framed, field_head
 
 # Counts bytes against the call until it ends, or raises if the gateway has too many in flight.
 Hold: TypeAlias = Callable[[int], None]
@@ -18,27 +20,19 @@ Hold: TypeAlias = Callable[[int], None]
 _Result = pb.GatewayLookupReply.Feature
 
 
-def lookup(
-    upstream: Upstream, request: pb.GatewayLookupRequest, hold: Hold
-) -> pb.GatewayLookupReply:
-    missing, features = read_missing(request), read_features(request)
-    bags, weights = bags_of(features)
+def lookup(upstream: Upstream, request: pb.GatewayLookupRequest, hold: Hold) -> Framed:
+    missing, (names, bags, weights) = read_missing(request), read_features(request)
 
-    def answer(client: Client) -> pb.GatewayLookupReply:
-        batch = client.batch([feature.table for feature in features], bags)
+    def answer(client: Client) -> Framed:
+        batch = client.batch(names, bags)
         hold(checked_bytes(batch))
         with client.lookup(batch, missing) as found:
-            checked_bytes(found.batch)  # A restore may change a dim.
+            if found.batch is not batch:
+                checked_bytes(found.batch)  # A restore may change a dim.
             floats, flags = pool(found.batch, found.rows(), weights).floats, found.flags()
         # With no IDs, no worker has told the step.
         version = found.version if flags.size else reads.statuses(client.session, False)[0].version
-        reply = pb.GatewayLookupReply(step=version.step)
-        dims = found.batch.tables.feature_dims
-        for values, dim, start, stop in zip(floats, dims, bags.starts, bags.stops, strict=True):
-            result = reply.features.add(dim=dim)
-            _put_packed(result, _Result.VALUES_FIELD_NUMBER, values)
-            _put_packed(result, _Result.FOUND_FIELD_NUMBER, flags[start:stop])
-        return reply
+        return _reply(version.step, found.batch, floats, flags.tobytes())
 
     return upstream.read(answer)
 
@@ -60,7 +54,23 @@ def tables(
         return pb.GatewayTablesReply()
 
 
-def _put_packed(result: _Result, field: int, array: Floats | Bools) -> None:
-    """On the wire, packed floats and bools are an array's own bytes. `extend` would box each."""
-    if array.size:
-        result.MergeFromString(b"".join((field_head(field, array.nbytes), array.data)))
+def _reply(step: int, batch: Batch, floats: list[Floats], flags: bytes) -> Framed:
+    """On the wire, packed floats and bools are an array's own bytes. The library would box each."""
+    parts: list[Any] = [pb.GatewayLookupReply(step=step).SerializeToString()]
+    starts, stops = batch.bags.starts.tolist(), batch.bags.stops.tolist()
+    for values, dim, start, stop in zip(
+        floats, batch.tables.feature_dims, starts, stops, strict=True
+    ):
+        before, between = _framing(dim, values.nbytes, stop - start)
+        parts += before, values, between, flags[start:stop]
+    return Framed(b"".join(parts))
+
+
+@functools.lru_cache(maxsize=4096)
+def _framing(dim: int, values_bytes: int, found_bytes: int) -> tuple[bytes, bytes]:
+    """What precedes a feature's values, and what stands between those and its flags."""
+    before = _Result(dim=dim).SerializeToString()
+    before += field_head(_Result.VALUES_FIELD_NUMBER, values_bytes)
+    between = field_head(_Result.FOUND_FIELD_NUMBER, found_bytes)
+    size = len(before) + values_bytes + len(between) + found_bytes
+    return field_head(pb.GatewayLookupReply.FEATURES_FIELD_NUMBER, size) + before, between

@@ -1,8 +1,8 @@
 """The shapes of call to one worker, each with its retries. All end by the current deadline."""
 
+import functools
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,16 +11,12 @@ import grpc
 from zch.errors import InvalidInput, Unavailable
 from zch.shard.interface import TrainerRank
 from zch.transport import deadlines
-from zch.transport.deadlines import Deadline
 from zch.transport.grpc.channel import Channel
+from zch.transport.grpc.pending import Attempt, Pending, Sent, grace_for
+from zch.transport.grpc.replies import Replies
 from zch.transport.grpc.retry import Watchdog, translated
-from zch.transport.grpc.status import RETRYABLE
-from zch.transport.retry import attempts
 
 T = TypeVar("T")
-
-# The worker gives up on the other trainers first, so that its answer can name who is missing.
-_GRACE_SECONDS = 2.0
 
 
 class Calls:
@@ -37,99 +33,99 @@ class Calls:
         """The seconds for which the worker is to wait for them, rounded for its messages."""
         return min(self._timeout, math.floor(10 * deadlines.current(self._timeout).left() + 1) / 10)
 
-    def retrying(
-        self, method: str, send: Callable[[Any, float], T], trainer: TrainerRank | None = None
-    ) -> T:
-        """Calls `send(the stub's method, time left)`, which sends the same bytes each time."""
+    def check_process(self) -> None:
         if os.getpid() != self._process:
             raise InvalidInput(
                 "a connection cannot be used in a forked process, such as a DataLoader worker; "
                 "look up rows in the main process, or spawn processes that call zch.connect"
             )
-        deadline = deadlines.current(self._timeout)
-        with self._channel.waiting():
-            if trainer is None or trainer.trainers == 1:
-                return self._answer(method, send, deadline, deadline.left())
-            reply = self._answer(method, send, deadline, deadline.left() + _GRACE_SECONDS)
-        deadline.renew()  # The trainers have met, and go on from here together.
-        return reply
 
-    def _answer(
-        self, method: str, send: Callable[[Any, float], T], deadline: Deadline, seconds: float
+    def begin(self, attempt: Attempt, trainer: TrainerRank | None = None) -> Pending[Any]:
+        self.check_process()
+        deadline = deadlines.current(self._timeout)
+        return Pending(self._worker, self._channel, deadline, attempt, trainer)
+
+    def retrying(
+        self, method: str, send: Callable[[Any, float], T], trainer: TrainerRank | None = None
     ) -> T:
-        channel, began = self._channel, time.monotonic()
-        for left in attempts(seconds):
-            stub = channel.stub
-            try:
-                # Only the end of its connection ends a blocking RPC from another thread.
-                with deadline.cancellable(channel.redial):
-                    reply = send(getattr(stub, method), left)
-            except grpc.RpcError as error:
-                if error.code() not in RETRYABLE:
-                    channel.answered()
-                    raise translated(error, self._worker) from None
-                details = error.details()
-            except ValueError:  # What gRPC raises for a call on a closed channel.
-                if stub is channel.stub and not channel.is_closed:
-                    raise
-                details = "the connection was closed"
-            else:
-                channel.answered()
-                deadline.note_wait(self._worker, time.monotonic() - began)
-                return reply
-            if channel.is_closed:
-                raise Unavailable(f"the store was closed during a call to {self._worker}")
-        channel.gave_up()
-        raise deadline.missed(
-            time.monotonic() - began,
-            f"{self._worker} did not answer within {deadline.timeout:g} s ({details}); check that "
-            "it is running and reachable, or raise the timeout",
-        )
+        """Calls `send(the stub's method, time left)`, which sends the same bytes each time."""
+
+        def attempt(stub: Any, left: float) -> Sent:
+            return Sent(functools.partial(send, getattr(stub, method), left))
+
+        reply: T = self.begin(attempt, trainer).result()
+        return reply
 
     def unary(self, method: str, request: Any, trainer: TrainerRank | None = None) -> Any:
         return self.retrying(
             method, lambda rpc, left: rpc(request, timeout=left, metadata=self.metadata), trainer
         )
 
-    def upload(
-        self, method: str, requests: Callable[[], Iterator[Any]], trainer: TrainerRank | None = None
-    ) -> Any:
-        deadline = deadlines.current(self._timeout)
-        grace = _GRACE_SECONDS if trainer and trainer.trainers > 1 else 0
+    def once(self, method: str, request: Any, most_seconds: float) -> Any:
+        """One short try, which leaves the call most of its time. None if it fails."""
+        seconds = min(most_seconds, deadlines.current(self._timeout).left() / 2)
 
         def send(rpc: Any, left: float) -> Any:
-            watchdog = Watchdog(left, self._timeout + grace)
-            failures: list[Exception] = []
-            messages = requests()
-
-            # gRPC runs this on its own thread, and would log an error rather than raise it.
-            def fed() -> Iterator[Any]:
-                try:
-                    for number, request in enumerate(messages):
-                        if number:  # gRPC takes the first even if no one listens.
-                            watchdog.feed()
-                            deadline.renew()
-                        yield request
-                        watchdog.feed(our_turn=True)  # gRPC has sent it, and wants the next.
-                    watchdog.feed()
-                except Exception as error:
-                    failures.append(error)
-
-            future = rpc.future(fed(), metadata=self.metadata)
-            watchdog.watch(future.cancel)
             try:
-                return future.result()
+                return rpc(request, timeout=seconds, metadata=self.metadata)
+            except grpc.RpcError:
+                return None
+
+        return self.retrying(method, send)
+
+    def send(self, stub: Any, left: float, method: str, request: Any, alone: bool) -> Sent:
+        """One attempt, of one message each way. If it is `alone`, it is sent when waited for."""
+        if alone:
+            return Sent(functools.partial(stub.blocking[method], request, left, self.metadata))
+        replies = Replies(stub.begun[method](request, timeout=left, metadata=self.metadata))
+        return Sent(replies.only, replies.abandon)
+
+    def upload(self, method: str, requests: Callable[[], Iterator[Any]]) -> Any:
+        return self.begin(
+            lambda stub, left: self.send_stream(stub, left, method, requests())
+        ).result()
+
+    def send_stream(
+        self,
+        stub: Any,
+        left: float,
+        method: str,
+        requests: Iterator[Any],
+        trainer: TrainerRank | None = None,
+        is_long: bool = True,
+    ) -> Sent:
+        """One attempt. One that `is_long` may take any time while it moves."""
+        renew = deadlines.current(self._timeout).renew if is_long else lambda: None
+        watchdog = Watchdog(left, self._timeout + grace_for(trainer))
+        failures: list[Exception] = []
+
+        # gRPC runs this on its own thread, and would log an error rather than raise it.
+        def fed() -> Iterator[Any]:
+            try:
+                for number, request in enumerate(requests):
+                    if number:  # gRPC takes the first even if no one listens.
+                        watchdog.feed()
+                        renew()
+                    yield request
+                    watchdog.feed(our_turn=True)  # gRPC has sent it, and wants the next.
+                watchdog.feed()
+            except Exception as error:
+                failures.append(error)
+
+        def wait() -> Any:
+            try:
+                reply = _result(future, watchdog)
             except (grpc.RpcError, grpc.FutureCancelledError):
                 if watchdog.blames_us:
                     raise self._too_slow("read one chunk for") from None
                 raise (failures[0] if failures else future) from None
-            finally:
-                watchdog.stop()
-                future.cancel()
+            renew()
+            return reply
 
-        reply = self.retrying(method, send, trainer)
-        deadline.renew()
-        return reply
+        future = getattr(stub, method).future(
+            fed(), None if is_long else left, metadata=self.metadata
+        )
+        return Sent(wait, future.cancel)
 
     def replies(
         self, method: str, request: Callable[[], Any], watched: bool = True
@@ -148,7 +144,8 @@ class Calls:
             def rest() -> Iterator[Any]:
                 deadline = deadlines.current(self._timeout)
                 try:
-                    with deadline.cancellable(replies.cancel), self._channel.waiting():
+                    self._channel.begin_wait(watchdog)
+                    with deadline.cancellable(replies.cancel):
                         for reply in replies:
                             self._channel.answered()
                             watchdog.feed(our_turn=True)
@@ -161,6 +158,7 @@ class Calls:
                         raise self._too_slow("write one chunk from") from None
                     raise translated(error, self._worker) from None
                 finally:
+                    self._channel.end_wait(watchdog)
                     close()
 
             try:
@@ -180,3 +178,12 @@ class Calls:
             f"this process took over {self._timeout:g} s to {action} {self._worker}; check this "
             "machine's disk and load, or raise the timeout"
         )
+
+
+def _result(future: Any, watchdog: Watchdog) -> Any:
+    while True:
+        try:
+            return future.result(max(0.0, watchdog.seconds_left()))
+        except grpc.FutureTimeoutError:
+            if watchdog.has_expired():
+                future.cancel()

@@ -15,10 +15,10 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
+import grpc.experimental
 
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc import wire
@@ -28,14 +28,29 @@ from zch.transport.grpc.status import CLIENT_OPTIONS
 _OPTIONS = (
     *CLIENT_OPTIONS,
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # We retry ourselves, and gRPC would keep each request for that.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 500),
 )
+# A call with a stream of replies then begins at once, and needs no thread. But gRPC frees such a
+# call only once it is read to its end, so those that get cancelled have a connection of their own.
+_THREADLESS = (grpc.experimental.ChannelOptions.SingleThreadedUnaryStream, 1)
+# For the calls that Ctrl-C has left to be read in the background, which a closed channel refuses.
+_DRAIN_SECONDS = 0.25
 _WATCH_SECONDS = 0.5
 # A worker that has not answered for so long may have moved.
 _SILENT_SECONDS = 0.25
+
+
+class _Connections(NamedTuple):
+    main: grpc.Channel
+    for_streams: grpc.Channel
+
+    def close(self) -> None:
+        for channel in self:
+            channel.close()
 
 
 class Channel:
@@ -52,16 +67,14 @@ class Channel:
             arguments = weakref.ref(self), self._host, self._closed
             threading.Thread(target=_watch, args=arguments, name="zch-names", daemon=True).start()
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Surrounds a call with all its retries, or the reading of a stream."""
+    def begin_wait(self, call: object) -> None:
+        """Until `end_wait`: a call with all its retries, or the reading of a stream."""
         if not self._waiting and self._gave_up_at is None:
             self._silent_since = time.monotonic()
-        self._waiting.add(call := object())
-        try:
-            yield
-        finally:
-            self._waiting.discard(call)
+        self._waiting.add(call)
+
+    def end_wait(self, call: object) -> None:
+        self._waiting.discard(call)
 
     def answered(self) -> None:
         self._silent_since, self._gave_up_at = time.monotonic(), None
@@ -82,9 +95,15 @@ class Channel:
 
     def abandon(self) -> None:
         """`redial` after Ctrl-C. If that struck within gRPC, the old one may never close."""
-        threading.Thread(target=self._replace().close, name="zch-close", daemon=True).start()
+        old = self._replace()
 
-    def _replace(self) -> grpc.Channel:
+        def close() -> None:
+            time.sleep(_DRAIN_SECONDS)
+            old.close()
+
+        threading.Thread(target=close, name="zch-close", daemon=True).start()
+
+    def _replace(self) -> _Connections:
         with self._lock:
             old = self._grpc
             if not self.is_closed:
@@ -101,12 +120,17 @@ class Channel:
         self._grpc.close()
 
     def _dial(self) -> None:
+        """Each connects at its first call."""
+        self._grpc: _Connections = _Connections(
+            self._open(*_OPTIONS, _THREADLESS), self._open(*_OPTIONS)
+        )
+        self.stub: Any = _stub_on(*self._grpc)
+
+    def _open(self, *options: tuple[str, Any]) -> grpc.Channel:
         target = f"dns:///{self._address}"
         if self._tls is None:
-            self._grpc = grpc.insecure_channel(target, _OPTIONS)
-        else:
-            self._grpc = grpc.secure_channel(target, self._tls, _OPTIONS)
-        self.stub: Any = _stub_on(self._grpc)
+            return grpc.insecure_channel(target, options)
+        return grpc.secure_channel(target, self._tls, options)
 
 
 def _watch(owner: "weakref.ref[Channel]", host: str, closed: threading.Event) -> None:
@@ -133,8 +157,12 @@ def _is_ip_address(host: str) -> bool:
     return True
 
 
-def _stub_on(channel: grpc.Channel) -> Any:
-    """The generated one, but the calls that carry rows go through `wire`."""
+def _stub_on(channel: grpc.Channel, for_streams: grpc.Channel) -> Any:
+    """The generated one, but the calls of lookups and steps go through `wire`.
+
+    On the wire one message is a stream like any other, so a method can take several shapes.
+    `stub.blocking[name]` is the cheapest, and `stub.begun[name]` returns before its reply.
+    """
     stub: Any = ShardStub(channel)  # type: ignore[no-untyped-call]
     service = pb.DESCRIPTOR.services_by_name["Shard"]
 
@@ -146,8 +174,13 @@ def _stub_on(channel: grpc.Channel) -> Any:
         )
         return bind(f"/{service.full_name}/{name}", serialize, parse, _registered_method=True)
 
-    stub.LookupBatch = bound(channel.unary_unary, "LookupBatch")
-    stub.PrepareWholeBatch = bound(channel.unary_unary, "PrepareBatch")
+    for method in service.methods:
+        if method.server_streaming:
+            setattr(stub, method.name, bound(for_streams.unary_stream, method.name))
+    names = "LookupBatch", "PrepareBatch", "MeasureBatch", "Commit"
+    stub.blocking = {name: bound(channel.unary_unary, name) for name in names}
+    stub.begun = {name: bound(channel.unary_stream, name) for name in names}
     stub.PrepareBatch = bound(channel.stream_unary, "PrepareBatch")
     stub.MeasureBatch = bound(channel.stream_unary, "MeasureBatch")
+    stub.LookupPieces = bound(channel.unary_stream, "LookupPieces")
     return stub

@@ -54,6 +54,10 @@ def encode_version(version: Version) -> pb.Version:
     return pb.Version(epoch=version.epoch, attempt=version.attempt, step=version.step)
 
 
+def put_version(target: pb.Version, version: Version) -> None:
+    target.epoch, target.attempt, target.step = version
+
+
 def decode_version(message: pb.Version) -> Version:
     if message.step >= limits.MAX_CLOCK - 1:
         raise InvalidInput(f"step {message.step} is out of range")
@@ -83,13 +87,12 @@ def _decode_claim(message: pb.Header | pb.ShardInfo) -> Claim | None:
 
 
 def encode_header(header: Header, buckets: range) -> pb.Header:
-    return pb.Header(
-        identity=header.identity,
-        epoch=header.epoch,
-        version=encode_version(header.version),
-        buckets=encode_buckets(buckets),
-        claim=_encode_claim(header.claim),
-    )
+    message = pb.Header(identity=header.identity, epoch=header.epoch)
+    put_version(message.version, header.version)
+    message.buckets.start, message.buckets.stop = buckets.start, buckets.stop
+    if header.claim is not None:
+        message.claim.epoch, message.claim.author = header.claim
+    return message
 
 
 def decode_header(message: pb.Header) -> Header:
@@ -255,6 +258,7 @@ def decode_status(message: pb.StatusReply) -> Status:
     )
 
 
+@functools.cache
 def decode_missing(missing: int) -> Missing:
     return Missing(checks.integer("missing", missing, 0, max(Missing)))
 
@@ -291,13 +295,17 @@ def encode_seat(trainer: TrainerRank, wait_seconds: float) -> pb.Seat:
 
 
 def decode_seat(message: pb.Seat) -> tuple[TrainerRank, float]:
-    trainers = checks.integer("trainers", message.trainers or 1, 1, limits.MAX_TRAINERS)
-    trainer = TrainerRank(
-        checks.integer("the trainer's rank", message.rank, 0, trainers - 1), trainers
-    )
-    return trainer, checks.real("wait_seconds", message.wait_seconds, low=0)
+    return _checked_seat(message.rank, message.trainers, message.wait_seconds)
 
 
+@functools.lru_cache(maxsize=2 * limits.MAX_TRAINERS)
+def _checked_seat(rank: int, trainers: int, wait_seconds: float) -> tuple[TrainerRank, float]:
+    trainers = checks.integer("trainers", trainers or 1, 1, limits.MAX_TRAINERS)
+    trainer = TrainerRank(checks.integer("the trainer's rank", rank, 0, trainers - 1), trainers)
+    return trainer, checks.real("wait_seconds", wait_seconds, low=0)
+
+
+@functools.cache
 def decode_kind(kind: int) -> Kind:
     return Kind(checks.integer("kind", kind, min(Kind), max(Kind)))
 

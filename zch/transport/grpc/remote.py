@@ -1,7 +1,6 @@
 """A shard in a worker, behind the same interface as one in this process."""
 
 import contextlib
-import functools
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,8 +15,7 @@ from zch.core.batch import Share
 from zch.core.records import Chunk, StoreState
 from zch.core.routing import buckets_of_rank, check_world_size
 from zch.core.rows import Missing
-from zch.errors import InvalidInput, NotShared, Unauthorized
-from zch.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
+from zch.errors import NotShared, Unauthorized
 from zch.shard.interface import (
     FileOrder,
     Header,
@@ -28,26 +26,24 @@ from zch.shard.interface import (
     Selection,
     ShardInfo,
     Status,
-    Step,
     Stream,
     TrainerRank,
     Version,
 )
 from zch.shard.streams import written
 from zch.tables import Tables
-from zch.transport import deadlines
-from zch.transport.grpc import batch_codec, codec, wire
+from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc.array_codec import WIRE_DTYPES
+from zch.transport.grpc.batch_calls import BatchCalls
 from zch.transport.grpc.calls import Calls
 from zch.transport.grpc.channel import Channel
 from zch.transport.grpc.credentials import Credentials
 from zch.transport.grpc.handshake import tls_fault
+from zch.transport.grpc.lookup_codec import Question
 from zch.transport.retry import restarting
 
 T = TypeVar("T")
 
-_WHOLE_STEP_BYTES = 4 * CHUNK_BYTES
 _HANDSHAKE_SECONDS = 2.0
 
 
@@ -59,10 +55,12 @@ class RemoteShard:
         self.buckets = range(0)  # Known after `describe`, as is the next.
         self._has_checkpoint_root = False
         self._timeout = timeout
+        self._last_named: tuple[object, pb.Header] = None, pb.Header()
         self._process = os.getpid()
         self.address, self._credentials = address, credentials
         self.channel, self._wire_dtype = Channel(address, credentials.tls), wire_dtype
         self._calls = Calls(self.name, self.channel, timeout, credentials.metadata)
+        self.batches = BatchCalls(self.name, self._calls, wire_dtype)
 
     def describe(self) -> ShardInfo:
         reply = self._calls.retrying("Describe", self._describe)
@@ -77,24 +75,16 @@ class RemoteShard:
         return codec.decode_info(self._calls.unary("Open", request))
 
     def status(self, header: Header, with_tables: bool) -> Status:
-        request = pb.StatusRequest(header=self._header(header), with_tables=with_tables)
+        request = pb.StatusRequest(header=self.named(header), with_tables=with_tables)
         return codec.decode_status(self._calls.unary("Status", request))
 
     def lookup(self, header: Header, share: Share, missing: Missing) -> LookupReply:
-        if share.size * 8 > MAX_REQUEST_BYTES:
-            raise InvalidInput(
-                f"{share.size:,} distinct IDs for {self.name} exceed the limit of "
-                f"{MAX_REQUEST_BYTES // 8:,} a call; split the batch"
-            )
-        dtype = WIRE_DTYPES[self._wire_dtype]
-        request = batch_codec.encode_lookup_request(self._header(header), share, missing, dtype)
-        reply = self._calls.unary("LookupBatch", request)
-        return batch_codec.decode_lookup_reply(reply, share, missing, dtype)
+        return self.batches.lookup(Question(self.named(header), share, missing)).result()
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]:
         buckets = None if selection.buckets is None else codec.encode_buckets(selection.buckets)
         request = pb.DumpRequest(
-            header=self._header(header),
+            header=self.named(header),
             table=selection.table,
             buckets=buckets,
             since=selection.since,
@@ -108,7 +98,7 @@ class RemoteShard:
         def request() -> pb.SaveRequest:
             path = _wire_path(order.new_path())
             return pb.SaveRequest(
-                header=self._header(header), path=path, since=order.since, parent=order.parent
+                header=self.named(header), path=path, since=order.since, parent=order.parent
             )
 
         warning = ""
@@ -123,28 +113,12 @@ class RemoteShard:
         return written(dump, self.buckets, order, warning)
 
     def digest(self, header: Header) -> Stream[bytes]:
-        request = pb.DigestRequest(header=self._header(header))
+        request = pb.DigestRequest(header=self.named(header))
         return self._download("Digest", lambda: request, lambda reply: reply.digests)
 
     def claim(self, header: Header, writer: str) -> ShardInfo:
-        request = pb.ClaimRequest(header=self._header(header), writer=writer)
+        request = pb.ClaimRequest(header=self.named(header), writer=writer)
         return codec.decode_info(self._calls.unary("Claim", request))
-
-    def prepare(self, header: Header, step: Step) -> None:
-        first = next(self._encoded(header, step))
-        if first.message.more:
-            self._calls.upload("PrepareBatch", lambda: self._encoded(header, step), step.trainer)
-        else:  # On the wire this is a stream of one, but gRPC needs no thread for it.
-            self._calls.unary("PrepareWholeBatch", first, step.trainer)
-
-    def measure(self, header: Header, step: Step) -> list[float]:
-        requests = functools.partial(self._encoded, header, step)
-        return list(self._calls.upload("MeasureBatch", requests, step.trainer).squares)
-
-    def _encoded(self, header: Header, step: Step) -> Iterator[wire.WithRows]:
-        dtype = WIRE_DTYPES[self._wire_dtype]
-        wait = self._calls.wait_for_trainers()
-        return batch_codec.encode_step(self._header(header), step, wait, dtype, _WHOLE_STEP_BYTES)
 
     def prepare_load(
         self,
@@ -156,7 +130,7 @@ class RemoteShard:
     ) -> None:
         """A worker that shares the directory reads the files. Else the records are streamed."""
         head = pb.RestoreRequest.Head(
-            header=self._header(header),
+            header=self.named(header),
             version=codec.encode_version(version),
             state=codec.encode_state(state),
             allow_drop=allow_drop,
@@ -176,20 +150,17 @@ class RemoteShard:
             pass
 
     def commit(self, header: Header) -> Mapping[str, int]:
-        request = pb.CommitRequest(header=self._header(header))
-        return dict(self._calls.unary("Commit", request).rejected)
+        return self.batches.commit(self.named(header)).result()
 
     def abort(self, header: Header, version: Version) -> None:
-        request = pb.AbortRequest(
-            header=self._header(header), version=codec.encode_version(version)
-        )
+        request = pb.AbortRequest(header=self.named(header), version=codec.encode_version(version))
         self._calls.unary("Abort", request)
 
     def exchange(
         self, header: Header, trainer: TrainerRank, topic: str, note: bytes
     ) -> list[bytes]:
         request = pb.ExchangeRequest(
-            header=self._header(header),
+            header=self.named(header),
             seat=codec.encode_seat(trainer, self._calls.wait_for_trainers()),
             topic=topic,
             nonce=secrets.token_hex(16),
@@ -198,13 +169,13 @@ class RemoteShard:
         return list(self._calls.unary("Exchange", request, trainer).notes)
 
     def begin_move(self, header: Header) -> int:
-        request = pb.BeginMoveRequest(header=self._header(header))
+        request = pb.BeginMoveRequest(header=self.named(header))
         return int(self._calls.unary("BeginMove", request).ticket)
 
     @contextlib.contextmanager
     def holding(self, header: Header, pause: float, seconds: float) -> Iterator[None]:
         """Each step waits up to `pause` meanwhile. If we die, the hold ends with our connection."""
-        request = pb.HoldRequest(header=self._header(header), pause_seconds=pause, seconds=seconds)
+        request = pb.HoldRequest(header=self.named(header), pause_seconds=pause, seconds=seconds)
         _, _, close = self._calls.replies("Hold", lambda: request, watched=False)
         try:
             yield
@@ -220,23 +191,13 @@ class RemoteShard:
 
     def pass_on(self, header: Header, redirect: Redirect) -> None:
         """One short try at `move`, as the worker may be gone for good."""
-        request = self._move_request(header, redirect, 0, 0)
-        # The call that follows the redirect needs the rest of its time.
-        seconds = min(_HANDSHAKE_SECONDS, deadlines.current(self._timeout).left() / 2)
-
-        def send(rpc: Any, left: float) -> None:
-            with contextlib.suppress(grpc.RpcError):
-                rpc(request, timeout=seconds, metadata=self._calls.metadata)
-
-        self._calls.retrying("Move", send)
+        self._calls.once("Move", self._move_request(header, redirect, 0, 0), _HANDSHAKE_SECONDS)
 
     def _move_request(
         self, header: Header, redirect: Redirect, ticket: int, tables: int
     ) -> pb.MoveRequest:
         where = codec.encode_redirect(redirect)
-        return pb.MoveRequest(
-            header=self._header(header), notice=where, ticket=ticket, tables=tables
-        )
+        return pb.MoveRequest(header=self.named(header), notice=where, ticket=ticket, tables=tables)
 
     def successors(self, redirect: Redirect) -> list["RemoteShard"]:
         """The workers that the store has moved to, reached as this one is."""
@@ -250,6 +211,7 @@ class RemoteShard:
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's sockets alone.
+            self.batches.close()
             self.channel.close()
 
     def _describe(self, rpc: Any, left: float) -> Any:
@@ -263,8 +225,12 @@ class RemoteShard:
                     raise Unauthorized(f"{self.name}: {fault}") from None
             raise
 
-    def _header(self, header: Header) -> pb.Header:
-        return codec.encode_header(header, self.buckets)
+    def named(self, header: Header) -> pb.Header:
+        """The header of a request to this worker."""
+        key, (last_key, encoded) = (header, self.buckets), self._last_named
+        if key != last_key:  # Only a step changes it.
+            self._last_named = key, (encoded := codec.encode_header(*key))
+        return encoded
 
     def _download(
         self, method: str, request: Callable[[], Any], decode: Callable[[Any], T | None]

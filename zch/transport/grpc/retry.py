@@ -34,14 +34,23 @@ class Watchdog:
         """`our_turn` if the stream now waits for this process, and not for the worker."""
         self._due, self._our_turn = time.monotonic() + self._seconds, our_turn
 
+    def seconds_left(self) -> float:
+        return self._due - time.monotonic()
+
+    def has_expired(self) -> bool:
+        late = -self.seconds_left()
+        if late > _FROZEN_SECONDS:  # The silence was ours, and the answer may be there.
+            self._due = time.monotonic() + _FROZEN_SECONDS
+            return False
+        self.blames_us = late >= 0 and self._our_turn
+        return late >= 0
+
     def watch(self, cancel: Callable[[], object]) -> None:
+        """From a thread, for a caller who cannot wait with a timeout."""
+
         def run() -> None:
-            while not self._stopped.wait(self._due - time.monotonic()):
-                late = time.monotonic() - self._due
-                if late > _FROZEN_SECONDS:  # The silence was ours, and the answer may be there.
-                    self._due = time.monotonic() + _FROZEN_SECONDS
-                elif late >= 0:
-                    self.blames_us = self._our_turn
+            while not self._stopped.wait(self.seconds_left()):
+                if self.has_expired():
                     cancel()
                     return
 

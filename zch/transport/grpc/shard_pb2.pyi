@@ -88,6 +88,34 @@ class Done(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class OpenRegionRequest(_message.Message):
+    __slots__ = ("socket", "size")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    size: int
+    def __init__(self, socket: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class OpenRegionReply(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    def __init__(self, key: _Optional[bytes] = ...) -> None: ...
+
+class RegionUse(_message.Message):
+    __slots__ = ("key", "number", "ids_bytes", "counts_bytes", "rows_bytes")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    IDS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    number: int
+    ids_bytes: int
+    counts_bytes: int
+    rows_bytes: int
+    def __init__(self, key: _Optional[bytes] = ..., number: _Optional[int] = ..., ids_bytes: _Optional[int] = ..., counts_bytes: _Optional[int] = ..., rows_bytes: _Optional[int] = ...) -> None: ...
+
 class StoreState(_message.Message):
     __slots__ = ("seed", "tables_json", "step", "clock", "own_clock", "history", "own_steps")
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -269,28 +297,34 @@ class LookupReply(_message.Message):
     def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[LookupReply.Table, _Mapping]]] = ...) -> None: ...
 
 class BatchLookupRequest(_message.Message):
-    __slots__ = ("header", "batch", "missing", "dtype")
+    __slots__ = ("header", "batch", "missing", "dtype", "region", "again")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    AGAIN_FIELD_NUMBER: _ClassVar[int]
     header: Header
     batch: Batch
     missing: LookupRequest.Missing
     dtype: Array.DType
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ...) -> None: ...
+    region: RegionUse
+    again: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., missing: _Optional[_Union[LookupRequest.Missing, str]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ..., region: _Optional[_Union[RegionUse, _Mapping]] = ..., again: bool = ...) -> None: ...
 
 class BatchLookupReply(_message.Message):
-    __slots__ = ("rows", "padding", "version", "found")
+    __slots__ = ("rows", "padding", "version", "found", "shared_bytes")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
     padding: bytes
     version: Version
     found: bytes
-    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., found: _Optional[bytes] = ...) -> None: ...
+    shared_bytes: int
+    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., found: _Optional[bytes] = ..., shared_bytes: _Optional[int] = ...) -> None: ...
 
 class DumpRequest(_message.Message):
     __slots__ = ("header", "table", "buckets", "since", "for_save")
@@ -457,7 +491,7 @@ class PrepareRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[PrepareRequest.Change, _Mapping]]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("rows", "padding", "header", "version", "kind", "clock", "seat", "refusal", "more", "batch", "dtype", "counts", "lr", "momentum", "state_dims", "state")
+    __slots__ = ("rows", "padding", "header", "version", "kind", "clock", "seat", "refusal", "more", "batch", "dtype", "counts", "lr", "momentum", "state_dims", "state", "region", "shared_bytes", "commit")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
@@ -474,6 +508,9 @@ class StepRequest(_message.Message):
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     STATE_DIMS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
     padding: bytes
     header: Header
@@ -490,7 +527,25 @@ class StepRequest(_message.Message):
     momentum: bytes
     state_dims: bytes
     state: bytes
-    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ..., counts: _Optional[bytes] = ..., lr: _Optional[bytes] = ..., momentum: _Optional[bytes] = ..., state_dims: _Optional[bytes] = ..., state: _Optional[bytes] = ...) -> None: ...
+    region: RegionUse
+    shared_bytes: int
+    commit: bool
+    def __init__(self, rows: _Optional[bytes] = ..., padding: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., kind: _Optional[_Union[PrepareRequest.Kind, str]] = ..., clock: _Optional[int] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., refusal: _Optional[str] = ..., more: bool = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., dtype: _Optional[_Union[Array.DType, str]] = ..., counts: _Optional[bytes] = ..., lr: _Optional[bytes] = ..., momentum: _Optional[bytes] = ..., state_dims: _Optional[bytes] = ..., state: _Optional[bytes] = ..., region: _Optional[_Union[RegionUse, _Mapping]] = ..., shared_bytes: _Optional[int] = ..., commit: bool = ...) -> None: ...
+
+class PrepareReply(_message.Message):
+    __slots__ = ("committed", "rejected")
+    class RejectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    committed: bool
+    rejected: _containers.ScalarMap[str, int]
+    def __init__(self, committed: bool = ..., rejected: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class MeasureReply(_message.Message):
     __slots__ = ("squares",)

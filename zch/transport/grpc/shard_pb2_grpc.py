@@ -54,6 +54,16 @@ class ShardStub(object):
                 request_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.FromString,
                 _registered_method=True)
+        self.LookupPieces = channel.unary_stream(
+                '/zch.v1.Shard/LookupPieces',
+                request_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.FromString,
+                _registered_method=True)
+        self.OpenRegion = channel.unary_unary(
+                '/zch.v1.Shard/OpenRegion',
+                request_serializer=zch_dot_v1_dot_shard__pb2.OpenRegionRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.OpenRegionReply.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/zch.v1.Shard/Lookup',
                 request_serializer=zch_dot_v1_dot_shard__pb2.LookupRequest.SerializeToString,
@@ -82,7 +92,7 @@ class ShardStub(object):
         self.PrepareBatch = channel.stream_unary(
                 '/zch.v1.Shard/PrepareBatch',
                 request_serializer=zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
-                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.PrepareReply.FromString,
                 _registered_method=True)
         self.Prepare = channel.unary_unary(
                 '/zch.v1.Shard/Prepare',
@@ -179,6 +189,25 @@ class ShardServicer(object):
 
     def LookupBatch(self, request, context):
         """Reads rows of any number of tables, all at one version. It changes no record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LookupPieces(self, request, context):
+        """LookupBatch, for many rows: they are on the wire while the worker reads the next. The first
+        reply is that of LookupBatch, but may have only the first rows. The others have only the next.
+        Each has whole rows. A slow reader does not hold up steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenRegion(self, request, context):
+        """Gives memory that the worker shares with the caller, if the two have one /dev/shm. The caller
+        first listens there on a Unix stream socket. The worker connects to it, and sends the region's
+        key along with a file descriptor (SCM_RIGHTS) of a memfd whose size is sealed. It forgets the
+        region when the caller closes that connection.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -362,6 +391,16 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.SerializeToString,
             ),
+            'LookupPieces': grpc.unary_stream_rpc_method_handler(
+                    servicer.LookupPieces,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.BatchLookupRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.BatchLookupReply.SerializeToString,
+            ),
+            'OpenRegion': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenRegion,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.OpenRegionRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.OpenRegionReply.SerializeToString,
+            ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.LookupRequest.FromString,
@@ -390,7 +429,7 @@ def add_ShardServicer_to_server(servicer, server):
             'PrepareBatch': grpc.stream_unary_rpc_method_handler(
                     servicer.PrepareBatch,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.StepRequest.FromString,
-                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.PrepareReply.SerializeToString,
             ),
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
@@ -577,6 +616,60 @@ class Shard(object):
             _registered_method=True)
 
     @staticmethod
+    def LookupPieces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/LookupPieces',
+            zch_dot_v1_dot_shard__pb2.BatchLookupRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.BatchLookupReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenRegion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zch.v1.Shard/OpenRegion',
+            zch_dot_v1_dot_shard__pb2.OpenRegionRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.OpenRegionReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Lookup(request,
             target,
             options=(),
@@ -727,7 +820,7 @@ class Shard(object):
             target,
             '/zch.v1.Shard/PrepareBatch',
             zch_dot_v1_dot_shard__pb2.StepRequest.SerializeToString,
-            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            zch_dot_v1_dot_shard__pb2.PrepareReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,19 +3,25 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+from zch import limits
+from zch.core.batch import Batch
 from zch.core.locks import LockTimeout, ReadWriteLock
-from zch.errors import Moved, Unavailable, ZchError
-from zch.shard.interface import Header, Redirect, Step, TrainerRank
+from zch.core.native import core
+from zch.core.rows import NOTHING_FOUND, Missing
+from zch.errors import CheckpointError, InvalidInput, Moved, OutOfMemory, Unavailable, ZchError
+from zch.shard.interface import Header, LookupReply, Redirect, Step, TrainerRank
 from zch.transport import deadlines
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.credentials import Credentials
+from zch.transport.grpc.lookup_codec import Question
+from zch.transport.grpc.pending import Pending
 from zch.transport.grpc.remote import RemoteShard
 from zch.transport.signals import uninterrupted
 from zch.transport.threads import Threads
-from zch.transport.transport import Transport
+from zch.transport.transport import Lookup, Transport
 
 T = TypeVar("T")
 
@@ -36,6 +42,7 @@ class GrpcTransport(Transport):
         super().__init__(workers, timeout)
         self._membership, self._process = ReadWriteLock(), os.getpid()
         self._threads = Threads()
+        self.checks_values = wire_dtype == "float32"  # Rounding makes an infinity finite.
 
     @property
     def workers(self) -> list[RemoteShard]:
@@ -43,11 +50,7 @@ class GrpcTransport(Transport):
         return cast(list[RemoteShard], self.shards)
 
     def each(self, call: Callable[[Any], T], items: Sequence[Any] | None = None) -> list[T]:
-        """It waits for all calls, even if one fails.
-
-        Of several errors it raises a `Moved`, whose redirect tells the outcome; or else an
-        `Unavailable`, since then the outcome is unknown.
-        """
+        """On a thread each. It waits for all calls, even if one fails."""
         items = self.shards if items is None else items
         if len(items) < 2 or os.getpid() != self._process:
             return super().each(call, items)
@@ -56,14 +59,98 @@ class GrpcTransport(Transport):
         with self._threads.running(calls, deadlines.current(self.timeout)) as tasks:
             pass
         if errors := [task.error for task in tasks if task.error]:
-            raise min(
-                errors, key=lambda e: (not isinstance(e, Moved), not isinstance(e, Unavailable))
-            )
+            raise _most_telling(errors)
         return [task.result for task in tasks]
 
+    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
+        batch = batch.routed(len(workers := self.workers))
+        ranks = {workers[rank]: rank for rank, share in enumerate(batch.shares) if share.size}
+        is_large = 4 * batch.native.floats > limits.PIECE_BYTES
+        places = placing and is_large and batch.native.has_bags_of_one
+        outputs = core.Outputs(batch.native) if places else None
+
+        asked_before: set[RemoteShard] = set()
+
+        def ask(asked: Sequence[Any], header: Header, replies: dict[Any, LookupReply]) -> None:
+            def begin(worker: RemoteShard) -> Pending[LookupReply]:
+                rank, again = ranks[worker], worker in asked_before
+                asked_before.add(worker)
+                question = Question(worker.named(header), batch.shares[rank], missing, again)
+                place = None if outputs is None else functools.partial(outputs.place, rank)
+                return worker.batches.lookup(question, place, alone=len(asked) == 1)
+
+            self._at_once(begin, asked, replies)
+
+        replies = self.at_one_version(ask, list(ranks))
+        found = [NOTHING_FOUND] * len(workers)
+        for rank, reply in zip(ranks.values(), replies, strict=True):
+            found[rank] = reply.found
+        version = replies[0].version if replies else self.position.version
+        return Lookup(batch, version, found, None if outputs is None else outputs.take())
+
+    def prepare(self, header: Header, parts: Sequence[Step]) -> list[Mapping[str, int]] | None:
+        if len(workers := self.workers) == 1:
+            return self._prepare_and_commit(workers[0], header, parts[0])
+        steps = dict(zip(workers, parts, strict=True))
+        self._at_once(lambda w: w.batches.prepare(w.named(header), steps[w]), workers, {})
+        return None
+
+    def _prepare_and_commit(
+        self, worker: RemoteShard, header: Header, step: Step
+    ) -> list[Mapping[str, int]] | None:
+        """With no other shard to refuse the step, the worker need not wait for a commit."""
+        self.check_open()
+        pending = worker.batches.prepare(worker.named(header), step, alone=True)
+        try:
+            reply = pending.result()
+        except (InvalidInput, OutOfMemory, CheckpointError):
+            if not pending.was_repeated:
+                raise
+            # The try that went unanswered may have come late. After the abort, none can.
+            with contextlib.suppress(CheckpointError):
+                worker.abort(header, step.version)
+            if worker.status(header, with_tables=False).version != step.version:
+                raise
+            return None
+        return [reply.rejected] if reply.committed else None
+
+    def commit(self, header: Header) -> list[Mapping[str, int]]:
+        alone = len(workers := self.workers) == 1
+        return self._at_once(lambda w: w.batches.commit(w.named(header), alone), workers, {})
+
     def measure(self, header: Header, parts: Sequence[Step]) -> list[list[float]]:
-        pairs = list(zip(self.workers, parts, strict=True))
-        return self.each(lambda pair: pair[0].measure(header, pair[1]), pairs)
+        steps = dict(zip(self.workers, parts, strict=True))
+        return self._at_once(lambda w: w.batches.measure(w.named(header), steps[w]), steps, {})
+
+    def _at_once(
+        self,
+        begin: Callable[[RemoteShard], Pending[T]],
+        workers: Iterable[RemoteShard],
+        replies: dict[RemoteShard, T],
+    ) -> list[T]:
+        """Begins all calls, and then waits for each, even if one fails. `replies` gets the others'.
+
+        All trainers wait and retry in rank order, so none waits at one worker for a trainer that
+        waits at another.
+        """
+        self.check_open()
+        begun: dict[RemoteShard, Pending[T]] = {}
+        errors: list[BaseException] = []
+        try:
+            for worker in workers:
+                begun[worker] = begin(worker)
+            for worker, pending in begun.items():
+                try:
+                    replies[worker] = pending.result()
+                except ZchError as error:
+                    errors.append(error)
+        except BaseException:
+            for pending in begun.values():
+                pending.cancel()
+            raise
+        if errors:
+            raise _most_telling(errors)
+        return [replies[worker] for worker in begun]
 
     def exchange(
         self, header: Header, trainer: TrainerRank, topic: str, note: bytes
@@ -126,3 +213,10 @@ class GrpcTransport(Transport):
         super().close()
         if os.getpid() == self._process:
             self._threads.close()
+
+
+def _most_telling(errors: list[BaseException]) -> BaseException:
+    """A `Moved`, whose redirect tells the outcome; or else an `Unavailable`, as that is unknown."""
+    chosen = min(errors, key=lambda e: (not isinstance(e, Moved), not isinstance(e, Unavailable)))
+    errors.clear()  # Or the list and the error's traceback would keep each other, and rows, alive.
+    return chosen
