@@ -10,6 +10,7 @@ import click
 
 from zch import limits
 from zch.checkpoint.files import naming
+from zch.cli.common import network_options
 from zch.cli.log_options import log_options
 from zch.core.routing import check_world_size
 from zch.engine.placement import BACKENDS, place
@@ -95,6 +96,7 @@ def _case_names(by_default: bool) -> str:
 @_count("--trainers", "Processes that share each batch.", limits.MAX_TRAINERS)
 @_count("--rounds", "Timed turns of each side.", 10**4)
 @_count("--seconds", "Of the soak.", 10**7)
+@network_options()
 @click.option(
     "--json",
     "json_file",

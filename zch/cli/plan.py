@@ -10,7 +10,7 @@ import click
 
 from zch import limits
 from zch.checkpoint.manifest import MANIFEST
-from zch.cli.common import ByteSize
+from zch.cli.common import ByteSize, network_options
 from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
 from zch.tools.command import Command
@@ -18,6 +18,7 @@ from zch.tools.logs.events import LogSpec
 from zch.tools.options import OPTIMIZERS
 from zch.tools.plan import declared, fitting, observed
 from zch.tools.plan.demand import Demand
+from zch.tools.plan.step_time import LIMITS, USUAL_NETWORK, Network
 from zch.tools.progress import progress_bar
 
 # The other flags describe a log.
@@ -28,6 +29,8 @@ _FOR_EVERY_SOURCE = {
     "host_memory",
     "batch_size",
     "trainers",
+    "gbits",
+    "round_trip_ms",
     "as_json",
 }
 _GPU_NOTE = "The figures for GPU workers are calculations that have not been checked on a GPU."
@@ -57,6 +60,7 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
     default=1,
     help="How many take each step together.",
 )
+@network_options(USUAL_NETWORK)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option(
     "--dim", type=click.IntRange(1, limits.MAX_DIM), default=64, help="The dim of a log's tables."
@@ -75,6 +79,8 @@ def plan(
     host_memory: int | None,
     batch_size: int,
     trainers: int,
+    gbits: float,
+    round_trip_ms: float,
     as_json: bool,
     dim: int,
     optimizer: str,
@@ -104,7 +110,8 @@ def plan(
         with progress_bar("counting") as progress:
             log = read_log(spec, progress)
             demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size)
-    report = _report(demands, fitting.Setup(memory, device, host_memory, trainers))
+    setup = fitting.Setup(memory, device, host_memory, trainers, Network(gbits, round_trip_ms))
+    report = _report(demands, setup)
     click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
     if report["recommended"] is None:
         raise click.ClickException(_why_none_fits(report["world_sizes"][-1], memory))
@@ -146,6 +153,8 @@ def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
                 "device_memory": e.device and {"total": sum(e.device), **e.device._asdict()},
                 "checkpoint": e.checkpoint,
                 "traffic_per_step": e.traffic,
+                "step_seconds": e.step.seconds,
+                "step_limit": e.step.limit,
                 "obstacle": e.obstacle,
             }
             for e in estimates
@@ -160,20 +169,25 @@ def _as_text(report: dict[str, Any]) -> str:
         pending, per_step = as_count(table["pending"]), as_count(table["ids_per_step"])
         tables.append((name, rows, pending, str(table["dim"]), table["optimizer"], per_step))
     places = ["host/worker", "GPU/worker"] if report["device"] == "cuda" else ["host/worker"]
-    sizes = [["world size", *places, "checkpoint", "traffic/step", "fits"]]
+    sizes = [["world size", *places, "checkpoint", "traffic/step", "time/step", "fits"]]
     ending = []
     for line in report["world_sizes"]:
         host, device = line["host_memory"], line["device_memory"]
         figures = [memory["total"] for memory in (host, device) if memory]
         figures += [line["checkpoint"], line["traffic_per_step"]]
+        took = f"{line['step_seconds'] * 1e3:,.0f} ms"
         fits = f"no: {fitting.OBSTACLES[line['obstacle']]}" if line["obstacle"] else "yes"
-        sizes.append([str(line["world_size"]), *map(as_size, figures), fits])
+        sizes.append([str(line["world_size"]), *map(as_size, figures), took, fits])
         if line["world_size"] == report["recommended"]:
             ending.append(f"Recommended: world size {line['world_size']}. Its fullest worker holds")
             ending.append(f"  on the host: {_parts(host)}")
             ending += [f"  on the GPU: {_parts(device)}"] if device else []
             ending.append(
                 f"The default --max-memory limits its tables to {as_size(report['max_memory'])}."
+            )
+            ending.append(
+                f"By calculation, a lookup and an update over the network take {took}, limited by "
+                f"{LIMITS[line['step_limit']]}."
             )
     ending += [_GPU_NOTE] if report["device"] == "cuda" else []
     return "\n\n".join(filter(None, [as_grid(tables), as_grid(sizes), "\n".join(ending)]))

@@ -16,7 +16,7 @@ from zch.tools.bench.sides import Probe, require_agreement
 ONE_WORKER = {"world_size": 1, "distributions": ("zipf",)}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
-IN_CPU_TIME = ("collection", "dlrm", "many-tables", "shards", "reshard-tables")
+IN_CPU_TIME = ("collection", "dlrm", "many-tables", "shards", "reshard-tables", "trainers")
 
 # The case, its options, and the number of its results.
 CASES = [
@@ -39,7 +39,12 @@ CASES = [
     ("prefetch", ONE_WORKER, 1),
     ("start", {"world_size": 1, "tables": 3}, 1),
     ("reshard", {"world_size": 1}, 1),
-    ("journal", ONE_WORKER, 1),
+    ("journal", ONE_WORKER, 2),
+    ("tiny-step", {"batch_sizes": (1,)}, 1),
+    ("gateway", {"tables": 3}, 2),
+    ("readers", {}, 2),
+    pytest.param("shared-memory", {"dim": 64}, 1, marks=on_linux),
+    pytest.param("trainers", {"tables": 2, "trainers": 4}, 1, marks=on_linux),
     ("delta", {"world_size": 1}, 3),
     ("resize", ONE_WORKER, 1),
     ("collection", {}, 2),
@@ -76,6 +81,17 @@ def test_the_parameter_servers_agree_from_processes_of_their_own():
         pytest.skip("this torch has no RPC")
     (result,) = measure("rpc")
     assert (result.ours.ids, result.theirs.ids) == (200, 200)
+
+
+@on_linux
+def test_the_link_is_as_slow_as_it_is_told_to_be():
+    try:
+        halves, error, ahead = measure("network", gbits=0.01, round_trip_ms=20, dim=64)
+    except zch.InvalidInput as obstacle:
+        pytest.skip(str(obstacle))
+    # No machine is faster than two round trips, and the rows' way there and back.
+    assert halves.theirs.median > 2 * 0.020 + 2 * 180 * 256 * 8 / 0.01e9
+    assert math.isfinite(error.value) and ahead.ratio > 0
 
 
 def test_a_bag_case_counts_the_ids_of_whole_bags(in_one_process):

@@ -58,7 +58,7 @@ def test_a_case_that_fails_leaves_the_others_results(in_one_process):
     ("arguments", "message"),
     [
         ("hash --dim 8", "--dim acts on none of the cases to run"),
-        ("scale --trainers 2", "name one of: wire, fleet"),
+        ("scale --trainers 2", "name one of: trainers, wire, fleet"),
         ("scale --rows 2000000000 --dim 4096", "GB, and this machine has"),
         ("scale --batch-sizes 10,0", "0 is not in the range"),
         ("scale --momentum 0.9", "has no momentum"),

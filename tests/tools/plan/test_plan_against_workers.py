@@ -86,7 +86,10 @@ def counting_relay(address, sizes):
 
 
 @pytest.mark.parametrize(("per_step", "tolerance"), [(5000, 0.01), (20, 0.15)])
-def test_traffic_is_what_crosses_the_sockets(start_workers, planned, per_step, tolerance):
+def test_traffic_is_what_crosses_the_sockets(
+    start_workers, planned, per_step, tolerance, monkeypatch
+):
+    monkeypatch.setenv("ZCH_SHARED_MEMORY", "0")
     sizes, steps = [], 10
     with contextlib.ExitStack() as stack:
         relays = [stack.enter_context(counting_relay(a, sizes)) for a in start_workers(2).addresses]

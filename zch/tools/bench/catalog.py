@@ -1,9 +1,13 @@
 """The cases: the options that each takes, its own values for them, and what it needs. No torch."""
 
+import os
+import shutil
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from zch.core.routing import BUCKETS
+from zch.tools.bench import link
 from zch.tools.bench.settings import Options
 
 _OPTIMIZER = {"optimizer", "lr", "momentum", "weight_decay"}
@@ -13,6 +17,7 @@ _PLACE = {"backend", "device", "world_size"}
 _STEPS = {*_TABLE, *_TRAFFIC, "rounds"}
 _ALL_STEPS = {*_STEPS, *_PLACE, "tables"}
 _CPU_STEPS = _ALL_STEPS - {"device"}
+_SMALL_CALLS = {*_TABLE, "batch_sizes", "rounds", "backend"}
 _FOOTPRINT = {*_TABLE, "batch_sizes", "backend", "world_size"}
 _UNIFORM = ("uniform",)
 _TORCHREC = ("torchrec", "fbgemm_gpu")
@@ -69,6 +74,17 @@ def _can_churn(options: Options) -> str | None:
     return "it needs --batch-sizes of 10 or more" if min(options.batch_sizes) < 10 else None
 
 
+def _few_trainers(options: Options) -> str | None:
+    return "its trainers are threads; give --trainers 256 or fewer" * (options.trainers > 256)
+
+
+def _can_link(options: Options) -> str | None:
+    if not (shutil.which("unshare") and shutil.which("ip") and os.access("/dev/net/tun", os.W_OK)):
+        return "it needs the commands unshare and ip, and access to /dev/net/tun"
+    tried = subprocess.run([*link.ISOLATED, "true"], capture_output=True, check=False)
+    return "this user may not make network namespaces" if tried.returncode else None
+
+
 def _can_grow(factor: int) -> Obstacle:
     def obstacle(options: Options) -> str | None:
         fits = BUCKETS % (factor * options.world_size) == 0
@@ -90,6 +106,7 @@ class Case:
     processes: int = 2
     fleets: int = 0  # Sets of --world-size workers.
     needs_linux: bool = False
+    hosts_trainers: bool = True  # Each of --trainers is a process.
 
     @property
     def gives_ratios(self) -> bool:
@@ -177,6 +194,42 @@ CASES = {
         processes=3,
         fleets=2,
     ),
+    "shared-memory": Case(
+        "served:shared_memory",
+        _ALL_STEPS,
+        Options(distributions=_UNIFORM),
+        by_default=True,
+        fleets=1,
+        needs_linux=True,
+    ),
+    "tiny-step": Case(
+        "calls:tiny_step",
+        _SMALL_CALLS,
+        Options(batch_sizes=(1,), distributions=_UNIFORM, rounds=100),
+        by_default=True,
+        processes=3,
+        fleets=1,
+    ),
+    "trainers": Case(
+        "calls:many_trainers",
+        _SMALL_CALLS | {"tables", "trainers"},
+        Options(tables=26, trainers=32, batch_sizes=(32 * 26 * 8,), distributions=_UNIFORM),
+        by_default=True,
+        obstacles=(_few_trainers,),
+        processes=3,
+        fleets=1,
+        needs_linux=True,
+        hosts_trainers=False,
+    ),
+    "gateway": Case(
+        "calls:gateway",
+        _SMALL_CALLS - _OPTIMIZER | {"tables"},
+        Options(tables=26, batch_sizes=(200,), distributions=_UNIFORM, rounds=100),
+        by_default=True,
+        copies=1,
+        processes=4,
+        fleets=2,
+    ),
     "tables": Case("embedded:tables", _ALL_STEPS, Options(tables=26), by_default=True),
     "many-tables": Case("embedded:many_tables", _CPU_STEPS, _MANY_TABLES, by_default=True),
     "many-tables-grpc": Case(
@@ -249,6 +302,21 @@ CASES = {
     "fleet": Case(
         "served:fleet", _ALL_STEPS | {"trainers"}, Options(world_size=2, trainers=2), fleets=2
     ),
+    "readers": Case(
+        "readers:beside_readers",
+        _ALL_STEPS,
+        Options(batch_sizes=(256, 8192), distributions=_UNIFORM),
+        copies=1,
+        fleets=1,
+    ),
+    "network": Case(
+        "network:over_a_link",
+        _CPU_STEPS | {"gbits", "round_trip_ms"},
+        Options(rows=200_000, batch_sizes=(8192,), distributions=_UNIFORM, rounds=5),
+        obstacles=(_can_link,),
+        fleets=2,
+        needs_linux=True,
+    ),
     "evict": Case(
         "embedded:evict",
         _TABLE | _PLACE | {"batch_sizes", "rounds"},
@@ -257,9 +325,9 @@ CASES = {
         copies=2.2,
     ),
     "backends": Case("embedded:backends", _ALL_STEPS, Options(distributions=_UNIFORM), copies=3),
-    "journal": Case("operations:journal", _ALL_STEPS, _with_workers(rounds=20), fleets=2),
+    "journal": Case("operations:journal", _ALL_STEPS, Options(rounds=20), fleets=2),
     "journal-fsync": Case(
-        "operations:journal_with_fsync", _ALL_STEPS, _with_workers(rounds=20), fleets=2
+        "operations:journal_with_fsync", _ALL_STEPS, Options(rounds=20), fleets=2
     ),
     "delta": Case(
         "operations:delta", _TABLE | _PLACE | {"rounds"}, _with_workers(rounds=5), fleets=2

@@ -18,11 +18,11 @@ def _clock_id_of(pid: int) -> int:
 class CpuClock:
     """The CPU seconds of all threads of this process and, on Linux, of some others."""
 
-    def __init__(self, other_pids: Iterable[int] = ()) -> None:
-        self._others = [_clock_id_of(pid) for pid in other_pids]
+    def __init__(self, other_pids: Iterable[int] = (), own: bool = True) -> None:
+        self._clocks = [time.CLOCK_PROCESS_CPUTIME_ID] * own + list(map(_clock_id_of, other_pids))
 
     def __call__(self) -> float:
-        return time.process_time() + sum(map(time.clock_gettime, self._others))
+        return sum(map(time.clock_gettime, self._clocks))
 
 
 def cpu_of_ended_children() -> float:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any, Self
 
 from zch.core import native
@@ -32,14 +33,17 @@ class Hosted:
     Args:
         peer: Gives the process the allocator settings that suit a peer best. zch keeps the
             defaults, so the two cannot share a process.
+        prefix: A command that runs Python in its own place.
     """
 
-    def __init__(self, factory: str, *args: Any, threads: int, peer: bool = False) -> None:
+    def __init__(
+        self, factory: str, *args: Any, threads: int, peer: bool = False, prefix: Sequence[str] = ()
+    ) -> None:
         environment = os.environ | dict.fromkeys(("ZCH_THREADS", "OMP_NUM_THREADS"), str(threads))
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [*prefix, sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=2,  # What a library prints must stay out of the report.
                 pass_fds=[theirs.fileno()],

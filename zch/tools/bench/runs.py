@@ -39,7 +39,7 @@ class Run:
         case, options = self.case, self.options
         tables = case.copies * options.rows * (row_bytes(options.table()) + _BYTES_PER_ID)
         batches = _COPIES_OF_A_BATCH * max(options.batch_sizes) * (4 * options.dim + _BYTES_PER_ID)
-        trainers = case.processes + 2 * (options.trainers - 1)
+        trainers = case.processes + 2 * (options.trainers - 1) * case.hosts_trainers
         workers = case.fleets * options.world_size * _WORKER_BYTES
         return int(tables + trainers * (_TORCH_PROCESS_BYTES + batches) + workers)
 

@@ -45,6 +45,8 @@ class Options:
     trainers: int = 1
     rounds: int = 9
     seconds: float = 600.0
+    gbits: float = 1.0
+    round_trip_ms: float = 1.0
 
     @property
     def names(self) -> list[str]:

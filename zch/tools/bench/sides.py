@@ -60,9 +60,9 @@ class Side(abc.ABC):
         self._samplers: dict[str, Sampler] = {}
         self._cpu_clock: CpuClock | None = None
 
-    def count_cpu_time(self, worker_pids: Sequence[int] = ()) -> None:
+    def count_cpu_time(self, worker_pids: Sequence[int] = (), own: bool = True) -> None:
         """Times later rounds by the CPU of this process and its workers, not by the wall clock."""
-        self._cpu_clock = CpuClock(worker_pids)
+        self._cpu_clock = CpuClock(worker_pids, own)
 
     @functools.cached_property
     def gradients(self) -> Tensor:

@@ -33,9 +33,15 @@ def embedded_store(options: Options, tables: Sequence[zch.Table] | None = None) 
     )
 
 
-def workers_for(options: Options, *flags: str) -> contextlib.AbstractContextManager[Workers]:
+def workers_for(
+    options: Options, *flags: str, shared_memory: bool = False
+) -> contextlib.AbstractContextManager[Workers]:
     backend = [f"--backend={options.backend}"] if options.backend else []
-    return local_workers(options.world_size, flags=[f"--device={options.device}", *backend, *flags])
+    return local_workers(
+        options.world_size,
+        flags=[f"--device={options.device}", *backend, *flags],
+        variables={} if shared_memory else {"ZCH_SHARED_MEMORY": "0"},
+    )
 
 
 class Training(Side):

@@ -15,11 +15,10 @@ MIB = 2**20
 
 # Measured: Python, NumPy and gRPC, with their threads running.
 _PROCESS_BYTES = 62 * MIB
-# gRPC, protobuf and NumPy copy a message about three times. Below the mmap threshold of
-# keep_freed_memory, the event loop and each of four threads keep such copies in their own heap.
-_COPIES, _HEAPS, _MMAP_THRESHOLD = 3, 5, 32 * MIB
-# Measured: what the heaps keep beside larger copies, which go back to the system.
-_KEPT_OF_ONE_STREAM, _KEPT_AT_MOST = 160 * MIB, 448 * MIB
+# Fitted: the heaps keep the messages of some steps, or else some of a step's pieces.
+_STEPS_OF_MESSAGES, _MOST_MESSAGE_BYTES = 6, 24 * MIB
+# Several trainers' step is there as parts, as sums and merged. Fitted: what is kept for reuse.
+_MERGE_COPIES, _KEPT_STEPS, _KEPT_AT_MOST = 3, 2, 448 * MIB
 # Fitted: what a busy worker holds beside those copies, whatever the size of its steps.
 _BUSY_BYTES = 12 * MIB
 
@@ -107,7 +106,7 @@ def traffic_bytes(demands: Sequence[Demand], world_size: int, trainers: int) -> 
 
 def _request_buffers(part: int, trainers: int) -> int:
     step = trainers * part
-    if trainers == 1 and part >= _MMAP_THRESHOLD:
-        return _COPIES * step + _KEPT_OF_ONE_STREAM
-    # Half of the copies are of a part as it passes, and half of the whole step.
-    return min(_HEAPS * _COPIES * (part + step) // 2, _COPIES * step + _KEPT_AT_MOST)
+    messages = min(_STEPS_OF_MESSAGES * step, _MOST_MESSAGE_BYTES)
+    if trainers == 1:
+        return messages + step + step // 4  # The worker's own copy, with room to be reused.
+    return messages + _MERGE_COPIES * step + min(_KEPT_STEPS * step, _KEPT_AT_MOST)

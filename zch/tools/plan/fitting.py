@@ -8,6 +8,7 @@ from zch.core.routing import WORLD_SIZES
 from zch.engine.placement import Placement
 from zch.tools.plan import costs
 from zch.tools.plan.demand import Demand
+from zch.tools.plan.step_time import USUAL_NETWORK, Network, StepTime, step_time
 
 # A worker's defaults, which lie in a layer above this. Tests hold the two together.
 HOST_SHARE, GPU_SHARE = 0.7, 0.8
@@ -28,6 +29,7 @@ class Setup:
     device: str = "cpu"
     host_memory: int | None = None  # Of one worker beside a GPU. None sets no limit.
     trainers: int = 1
+    network: Network = USUAL_NETWORK
 
     @property
     def placement(self) -> Placement:
@@ -55,6 +57,7 @@ class Estimate:
     device: costs.Memory | None
     checkpoint: int
     traffic: int
+    step: StepTime
     obstacle: str | None  # Why it does not fit: a key of OBSTACLES.
 
 
@@ -72,6 +75,7 @@ def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estima
         device,
         costs.checkpoint_bytes(demands, world_size),
         costs.traffic_bytes(demands, world_size, setup.trainers),
+        step_time(demands, world_size, setup.trainers, setup.network),
         _lack_of_memory(setup, host, device) or _passed_limit(demands, setup, world_size),
     )
 

@@ -1,6 +1,7 @@
 """What the journal, deltas, replicas and a resize cost, on workers with a filled table."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ from zch.engine.host import SERVE_DTYPES
 from zch.serving.launch import local_workers
 from zch.tools import demo
 from zch.tools.bench.results import Figure
-from zch.tools.bench.settings import Options
+from zch.tools.bench.settings import Options, Traffic
 from zch.tools.bench.sides import Rival, check, require, sample
 from zch.tools.bench.stores import Served, workers_for
 from zch.tools.bench.suite.commands import bytes_in, installed
@@ -40,10 +41,8 @@ def _median(work: str, seconds: list[float], detail: str = "") -> Figure:
 
 
 def journal(options: Options, flags: Sequence[str] = ()) -> Iterator[Figure]:
-    """Totals rather than medians, so that the snapshots count.
-
-    One that runs on into the other side's turn slows that side, so each turn waits for it.
-    """
+    """First while the journal takes fresh files, and then once it writes over its old ones."""
+    work = " ".join(["Throughput lost to --journal", *flags])
     for traffic in options.traffic:
         with (
             tempfile.TemporaryDirectory() as name,
@@ -51,24 +50,40 @@ def journal(options: Options, flags: Sequence[str] = ()) -> Iterator[Figure]:
             _running(options, f"--journal={name}", *flags) as (logged, _),
         ):
             check(logged, {"zch, no journal": Rival(plain)}, sample(plain))
-            directory, spent = Path(name), {plain: 0.0, logged: 0.0}
-            _await_snapshots(directory)
-            first_snapshot = _last_snapshot(directory)
-            for number in range(options.rounds):
-                for side in spent:
-                    spent[side] += sum(side.round(traffic, number).rounds[0])
-                spent[logged] += seconds_of(_await_snapshots, directory)
-            snapshots = _last_snapshot(directory) - first_snapshot
-        steps = options.rounds * BATCHES_PER_ROUND
-        without, within = (steps * traffic.batch_size / total / 1e6 for total in spent.values())
-        yield Figure(
-            " ".join(["Throughput lost to --journal", *flags]),
-            100 * (1 - within / without),
-            "%",
-            f"{within:.2f} against {without:.2f} million IDs a second; {steps} steps, "
-            + (f"{snapshots} snapshots" if snapshots else "too few for a snapshot: raise --rounds"),
-            traffic,
-        )
+            loss = functools.partial(_loss, plain, logged, Path(name), traffic)
+            first = loss(f"{work}, in its first two logs", until_snapshot=3)
+            yield loss(work)
+            yield first
+
+
+def _loss(
+    plain: Served,
+    logged: Served,
+    directory: Path,
+    traffic: Traffic,
+    work: str,
+    until_snapshot: int | None = None,
+) -> Figure:
+    """Totals rather than medians, so that the snapshots count.
+
+    One that runs on into the other side's turn slows that side, so each turn waits for it.
+    """
+    spent, steps = {plain: 0.0, logged: 0.0}, 0
+    _await_snapshots(directory)
+    first_snapshot = last_snapshot = _last_snapshot(directory)
+    for number in range(plain.options.rounds):
+        for side in spent:
+            spent[side] += sum(side.round(traffic, number).rounds[0])
+        spent[logged] += seconds_of(_await_snapshots, directory)
+        steps, last_snapshot = steps + BATCHES_PER_ROUND, _last_snapshot(directory)
+        if until_snapshot is not None and last_snapshot >= until_snapshot:
+            break
+    without, within = (steps * traffic.batch_size / total / 1e6 for total in spent.values())
+    snapshots = last_snapshot - first_snapshot
+    detail = f"{within:.2f} against {without:.2f} million IDs a second; {steps} steps, " + (
+        f"{snapshots} snapshots" if snapshots else "too few for a snapshot: raise --rounds"
+    )
+    return Figure(work, 100 * (1 - within / without), "%", detail, traffic)
 
 
 def journal_with_fsync(options: Options) -> Iterator[Figure]:
@@ -77,7 +92,8 @@ def journal_with_fsync(options: Options) -> Iterator[Figure]:
 
 def _await_snapshots(directory: Path) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while any(directory.glob("*/*.part")):
+    # Each rank's older log goes once its snapshot is whole.
+    while len(list(directory.glob("*/log-*[0-9]"))) > len(list(directory.iterdir())):
         require(time.monotonic() < deadline, "a snapshot never ended")
         time.sleep(0.005)
 

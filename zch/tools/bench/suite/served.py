@@ -11,15 +11,16 @@ from torch import Tensor
 
 from zch.tools.bench.results import Comparison
 from zch.tools.bench.settings import Options
-from zch.tools.bench.sides import HostedSide, Rival, check, compared, sample, timed
-from zch.tools.bench.stores import Batch, Served, team, workers_for
+from zch.tools.bench.sides import HostedSide, Rival, check, compared, require, sample, timed
+from zch.tools.bench.stores import Batch, Served, Training, team, workers_for
 from zch.tools.bench.suite.embedded import beside_one_table
 from zch.tools.bench.traffic import Positions, seeded_normal
+from zch.transport.grpc import handover
 
 _WORK = "Lookup + update over gRPC"
 _HIDDEN = 256
 # bfloat16 keeps 8 bits of a row, and a step's change is a part of that row.
-_BFLOAT16_ROUNDING = 0.05
+BFLOAT16_ROUNDING = 0.05
 
 
 class Reading(Served):
@@ -52,8 +53,19 @@ def parameter_server(options: Options) -> Iterator[Comparison]:
         for rank in range(options.world_size):
             enter(HostedSide("peer.parameter_server:Server", options, rank, place))
         theirs = enter(HostedSide("peer.parameter_server:Client", options, place))
-        ours = enter(Served(options, enter(workers_for(options)).addresses))
+        ours = enter(Served(options, enter(workers_for(options, shared_memory=True)).addresses))
         yield from compared(_WORK, ours, {"torch.distributed.rpc server": Rival(theirs)})
+
+
+def shared_memory(options: Options) -> Iterator[Comparison]:
+    with (
+        workers_for(options, shared_memory=True) as workers,
+        Served(options, workers.addresses) as ours,
+        Training(options) as embedded,
+    ):
+        require(handover.is_enabled(), "shared memory is off; unset ZCH_SHARED_MEMORY")
+        rivals = {"zch, embedded": Rival(embedded, tolerance=0)}
+        yield from compared(f"{_WORK}, shared memory", ours, rivals)
 
 
 def fleet(options: Options) -> Iterator[Comparison]:
@@ -79,7 +91,7 @@ def _with_workers_cpu(options: Options) -> Iterator[Served]:
 
 def wire(options: Options) -> Iterator[Comparison]:
     with team(options, "bfloat16") as ours, team(options) as exact:
-        rivals = {"zch, float32": Rival(exact, tolerance=_BFLOAT16_ROUNDING)}
+        rivals = {"zch, float32": Rival(exact, tolerance=BFLOAT16_ROUNDING)}
         check(ours, rivals, sample(ours.first))
         yield from timed(f"{_WORK}, bfloat16", options, ours, rivals)
 
