@@ -87,12 +87,13 @@ def _decode_claim(message: pb.Header | pb.ShardInfo) -> Claim | None:
 
 
 def encode_header(header: Header, buckets: range) -> pb.Header:
-    message = pb.Header(identity=header.identity, epoch=header.epoch)
-    put_version(message.version, header.version)
-    message.buckets.start, message.buckets.stop = buckets.start, buckets.stop
-    if header.claim is not None:
-        message.claim.epoch, message.claim.author = header.claim
-    return message
+    return pb.Header(
+        identity=header.identity,
+        epoch=header.epoch,
+        version=encode_version(header.version),
+        buckets=encode_buckets(buckets),
+        claim=_encode_claim(header.claim),
+    )
 
 
 def decode_header(message: pb.Header) -> Header:
