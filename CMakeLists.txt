@@ -23,6 +23,8 @@ if(SKBUILD)
   nanobind_add_module(_native NB_STATIC NB_DOMAIN zch ${binding_sources})
   target_link_libraries(_native PRIVATE zch_core)
   install(TARGETS _native LIBRARY DESTINATION zch)
+  # NVRTC compiles the GPU kernels from these, on the machine that runs them.
+  install(DIRECTORY csrc/common csrc/cuda DESTINATION zch/csrc)
 endif()
 
 option(ZCH_NATIVE_TESTS "Build the C++ test program" OFF)

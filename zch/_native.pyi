@@ -67,6 +67,13 @@ class RowFormat(enum.Enum):
     bfloat16 = 3
     int8 = 4
 
+class RowHome(enum.Enum):
+    host = 0
+    pages = 1
+    extents = 2
+
+PAGE_ROWS: int
+
 class _Flat(Protocol):
     def flat(self) -> _Floats: ...
 
@@ -86,6 +93,7 @@ class Share:
     def same_as(self, other: Share, /) -> bool: ...
     def find_stray(self, first: int, last: int, /) -> int | None: ...
     def find_repeat(self) -> int | None: ...
+    def whole_rows(self, done: int, most: int, /) -> int: ...
     def tally(self, found: NDArray[np.bool_], totals: _Int64s, /) -> None:
         """Adds each table's IDs, and those that were not found, to its line of `totals`."""
     def squares(self, values: _Floats, order: _Int32s, first: int, last: int, /) -> _Doubles: ...
@@ -122,6 +130,9 @@ class Batch:
     def shares(self) -> list[Share]: ...
     def outputs(self) -> _Int64s:
         """Flat lines of (bags, dim), by the caller's features."""
+    def weight_gradients(
+        self, feature: int, first_id: int, stop_id: int, rows: _Floats, gradients: _Floats, /
+    ) -> _Floats: ...
     def total_counts(self, counts: _Counts, /) -> _Counts: ...
     def pool(
         self, rows: list[Any], weights: _Floats | None, winners: _Int32s, /
@@ -141,12 +152,11 @@ def write_tables(share: Share, /) -> tuple[bytes, bytes, bytes]:
     """The first three of those fields."""
 
 class RowReader:
-    def __init__(self, rows: _Flat, share: Share, /) -> None: ...
+    def __init__(self, rows: _Flat, share: Share, as_bfloat16: bool, /) -> None: ...
     floats_left: int
     def fitting(self, most_floats: int, /) -> int: ...
-    def read_into(self, out: memoryview, as_bfloat16: bool, /) -> None: ...
-    def read_between(self, before: bytes, size: int, as_bfloat16: bool, after: bytes, /) -> bytes:
-        """`size` bytes of rows, between the two."""
+    def read_into(self, out: memoryview, /) -> None: ...
+    def read_between(self, before: bytes, size: int, after: bytes, /) -> bytes: ...
 
 class RowCollector:
     def __init__(self, floats: int, from_bfloat16: bool, /) -> None: ...
@@ -232,7 +242,7 @@ class StepPlan:
 
 class ShardIndex:
     def __init__(
-        self, first_bucket: int, buckets: int, format: RowFormat, page_rows: int, /
+        self, first_bucket: int, buckets: int, format: RowFormat, home: RowHome, /
     ) -> None: ...
     footprint: Footprint
     wants_compaction: bool
@@ -310,6 +320,7 @@ class TableIndex:
     def count_touched_after(self, pending: bool, steps: _Int64s, out: _Int64s, /) -> None: ...
     def removed_since(self, first: int, last: int, step: int, /) -> _Int64s: ...
     def tracks_since(self, step: int, out: NDArray[np.bool_], /) -> None: ...
+    def list_changed_slots(self) -> None: ...
     def watch(self, step: int | None, /) -> None: ...
     def take_displaced(self, pending: bool, /) -> _Int64s:
         """Flat lines of (id, count, last step, last clock, slot)."""
@@ -332,6 +343,25 @@ class TableIndex:
     def load(self, pending: bool, ids: _Int64s, usage: _Int64s, slots: _Int32s, /) -> None: ...
     def load_aligned(self, ids: _Int64s, usage: _Int64s, /) -> None: ...
     def trim(self, step: int, clock: int, /) -> int: ...
+
+SLOT_ID_BYTES: int
+CELLS_PER_SLOT: int
+
+def extent_ends() -> _Int64s:
+    """Of every extent that a table can have, the slot after its last."""
+
+def initializers(index: ShardIndex, share: Share, /) -> _Bytes:
+    """An `Initializer` struct for each of the share's tables."""
+
+def row_updates(
+    index: ShardIndex, share: Share, lr: _Doubles, momentum: _Doubles, step: int, /
+) -> _Bytes:
+    """A `RowUpdate` struct for each."""
+
+def slot_ends(index: ShardIndex | TableIndex, ordinals: _Int64s, /) -> _Int64s: ...
+def changed_slots(index: ShardIndex | TableIndex, /) -> int: ...
+def take_changed_slots(index: ShardIndex | TableIndex, out: _Int64s, /) -> int:
+    """Writes lines of (ordinal, slot, ID, whether it is in use), and returns how many."""
 
 class BucketHasher:
     """Writes sizes and checksums into `summary`, which it keeps."""

@@ -26,30 +26,39 @@ struct Initializer {
       std::fill_n(row, dim, 0.0f);
       return;
     }
-    const std::uint64_t stream = mix(mix_id(id) ^ key);
-    const auto shift32 = static_cast<float>(shift), scale32 = static_cast<float>(scale);
+    const std::uint64_t stream = stream_of(id);
     for (std::size_t base = 0; base < dim; base += kLanes) {
-      float draws[kLanes];
-      draw_uniform(stream, base, draws);
-      if (distribution == Distribution::kNormal) {
-        for (float& draw : draws) draw = normal_quantile(draw);
-      }
-      for (float& draw : draws) draw = shift32 + scale32 * draw;
-      copy_floats(row + base, draws, std::min(kLanes, dim - base));
+      float elements[kLanes];
+      draw(stream, base, elements);
+      copy_floats(row + base, elements, std::min(kLanes, dim - base));
     }
+  }
+
+  std::uint64_t stream_of(Id id) const { return mix(mix_id(id) ^ key); }
+
+  // The elements of a vector from an even `base` on. The distribution is not kZeros.
+  template <std::size_t kCount>
+  void draw(std::uint64_t stream, std::size_t base, float (&elements)[kCount]) const {
+    draw_uniform(stream, base, elements);
+    if (distribution == Distribution::kNormal) {
+      for (float& element : elements) element = normal_quantile(element);
+    }
+    const auto shift32 = static_cast<float>(shift), scale32 = static_cast<float>(scale);
+    for (float& element : elements) element = shift32 + scale32 * element;
   }
 
  private:
   // Odd multiples of 2^-23 in (-1, 1). Each 64-bit word gives two elements, low half first.
-  static void draw_uniform(std::uint64_t stream, std::size_t base, float* draws) {
-    std::uint64_t words[kLanes / 2];
-#pragma GCC unroll 1
-    for (std::size_t w = 0; w < kLanes / 2; ++w) {
+  template <std::size_t kCount>
+  static void draw_uniform(std::uint64_t stream, std::size_t base, float (&draws)[kCount]) {
+    std::uint64_t words[kCount / 2];
+    ZCH_KEEP_LOOP
+    for (std::size_t w = 0; w < kCount / 2; ++w) {
       words[w] = mix(stream + (base / 2 + w + 1) * 0x9e3779b97f4a7c15ULL);
     }
-    std::int32_t halves[kLanes];
+    std::int32_t halves[kCount];
     std::memcpy(halves, words, sizeof(words));
-    for (std::size_t l = 0; l < kLanes; ++l) {
+    for (std::size_t l = 0; l < kCount; ++l) {
       draws[l] = static_cast<float>((halves[l] >> 8) | 1) * 0x1p-23f;
     }
   }

@@ -4,6 +4,13 @@
 #include <cstddef>
 #include <cstring>
 
+// GCC vectorizes a short loop only if it has not unrolled it first. A GPU needs it unrolled.
+#ifdef __CUDACC_RTC__
+#define ZCH_KEEP_LOOP
+#else
+#define ZCH_KEEP_LOOP _Pragma("GCC unroll 1")
+#endif
+
 namespace zch {
 
 inline constexpr std::size_t kLanes = 16;
@@ -33,7 +40,7 @@ inline Sum square_sum(const float* values, std::size_t size) {
   Sum lanes[kLanes] = {};
   std::size_t j = 0;
   for (; j + kLanes <= size; j += kLanes) {
-#pragma GCC unroll 1
+    ZCH_KEEP_LOOP
     for (std::size_t l = 0; l < kLanes; ++l) lanes[l] += Sum{values[j + l]} * values[j + l];
   }
   for (std::size_t l = 0; j + l < size; ++l) lanes[l] += Sum{values[j + l]} * values[j + l];

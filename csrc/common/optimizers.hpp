@@ -44,24 +44,47 @@ class RowUpdate {
   // `scratch` has room for `dim` floats.
   void operator()(float* weights, float* state, const float* gradient, float* scratch,
                   std::size_t dim) const {
-    if (l2_ != 0) {
-      for (std::size_t j = 0; j < dim; ++j) scratch[j] = gradient[j] + l2_ * weights[j];
+    if (decays()) {
+      add_decay(weights, gradient, scratch, dim);
       gradient = scratch;
     }
+    float* second = state_width(rule_, dim) > dim ? state + dim : nullptr;
+    if (!is_rowwise()) return elementwise(weights, state, second, gradient, dim);
+    descend(weights, gradient, rowwise_rate(*state, square_sum<float>(gradient, dim), dim), dim);
+  }
+
+  // The parts of that, for a GPU, whose threads each take a few columns of a row.
+  bool decays() const { return l2_ != 0; }
+  bool is_rowwise() const { return rule_ == Rule::kRowwiseAdagrad; }
+
+  void add_decay(const float* weights, const float* gradient, float* out, std::size_t dim) const {
+    for (std::size_t j = 0; j < dim; ++j) out[j] = gradient[j] + l2_ * weights[j];
+  }
+
+  // Only Adam has a `second` row of state.
+  void elementwise(float* weights, float* state, float* second, const float* gradient,
+                   std::size_t dim) const {
     switch (rule_) {
-      case Rule::kSgd:
-        return descend(weights, gradient, lr_, dim);
       case Rule::kMomentum:
         return momentum(weights, state, gradient, dim);
       case Rule::kAdagrad:
         return adagrad(weights, state, gradient, dim);
-      case Rule::kRowwiseAdagrad:
-        *state += square_sum<float>(gradient, dim) / static_cast<float>(dim);
-        return descend(weights, gradient, lr_ / (std::sqrt(*state) + eps_), dim);
       case Rule::kAdam:
       case Rule::kAdamW:
-        return adam(weights, state, state + dim, gradient, dim);
+        return adam(weights, state, second, gradient, dim);
+      default:
+        return descend(weights, gradient, lr_, dim);
     }
+  }
+
+  // Adds a row's `squares` to its state, and returns the rate at which the row descends.
+  float rowwise_rate(float& state, float squares, std::size_t dim) const {
+    state += squares / static_cast<float>(dim);
+    return lr_ / (std::sqrt(state) + eps_);
+  }
+
+  static void descend(float* __restrict w, const float* __restrict g, float rate, std::size_t dim) {
+    for (std::size_t j = 0; j < dim; ++j) w[j] -= rate * g[j];
   }
 
  private:
@@ -72,10 +95,6 @@ class RowUpdate {
       if (exponent & 1) result *= base;
     }
     return result;
-  }
-
-  static void descend(float* __restrict w, const float* __restrict g, float rate, std::size_t dim) {
-    for (std::size_t j = 0; j < dim; ++j) w[j] -= rate * g[j];
   }
 
   void momentum(float* __restrict w, float* __restrict velocity, const float* __restrict g,

@@ -6,12 +6,11 @@
 #include <span>
 
 #include "common/hash.hpp"
+#include "common/pooling.hpp"
 #include "host/buffer.hpp"
 #include "host/layout.hpp"
 
 namespace zch {
-
-enum class Pooling { kNone, kSum, kMean, kMax };
 
 // Where a feature is in the caller's arrays.
 struct FeatureInput {

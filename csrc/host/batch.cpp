@@ -5,6 +5,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "host/probe_hash.hpp"
 #include "host/threads.hpp"
 
 namespace zch {

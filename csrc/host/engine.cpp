@@ -142,8 +142,7 @@ void HostEngine::apply(const StepPlan& plan, const StepValues& values, std::size
                                                             std::size_t end, std::size_t dim) {
     const TableSpec& spec = tables[t]->spec;
     const Rows& stored = tables[t]->rows;
-    const RowUpdate update(spec.rule, {values.lr[t], spec.weight_decay, spec.eps,
-                                       values.momentum[t], spec.beta2, std::uint64_t(plan.step)});
+    const RowUpdate update = spec.update(values.lr[t], values.momentum[t], plan.step);
     float *const all_weights = stored.weights(0), *const all_state = stored.state(0);
     const std::size_t state_dim = stored.state_dim();
     Scout scout(share, slots, tables, t, begin + kRowsAhead);

@@ -62,6 +62,11 @@ struct Layout {
     const std::size_t segment = segment_at(float_starts, offset);
     return starts[segment] + (offset - float_starts[segment]) / dims[segment];
   }
+  // The floats of as many rows after the first `done` floats as fit in `most`, but of one at least.
+  std::size_t whole_rows(std::size_t done, std::size_t most) const {
+    if (most >= floats() - done) return floats() - done;
+    return offset(std::max(row_at(done + most), row_at(done) + 1)) - done;
+  }
   // Rows [first, last) alone.
   Layout slice(std::size_t first, std::size_t last) const {
     Layout part;

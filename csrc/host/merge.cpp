@@ -5,6 +5,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "host/probe_hash.hpp"
 #include "host/reduce.hpp"
 
 namespace zch {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "common/dot.hpp"
 #include "host/row_writer.hpp"
 
 namespace zch {
@@ -103,6 +104,24 @@ void place(const Batch& batch, std::size_t rank, std::size_t first_float,
           prefetch_bytes(output_at(k + kRowsAhead), 4 * dim);
         }
         writer.copy(output_at(k), row, dim);
+      }
+    }
+  });
+}
+
+void weight_gradients(const Batch& batch, std::size_t segment, const float* rows,
+                      const float* gradients, std::size_t first_id, std::span<float> out) {
+  const Bags& bags = batch.bags;
+  const std::size_t dim = bags.layout.dims[segment], count = bags.layout.rows(segment);
+  const std::int32_t* starts = &bags.starts[bags.layout.starts[segment]];
+  if (!all_within(bags.sources.span(starts[0], starts[count]), first_id, first_id + out.size())) {
+    throw std::invalid_argument("a feature's IDs are out of range");
+  }
+  for_rows(count, dim, [&](std::size_t begin, std::size_t end) {
+    for (std::size_t bag = begin; bag < end; ++bag) {
+      for (std::int32_t p = starts[bag]; p < starts[bag + 1]; ++p) {
+        const float* row = rows + batch.layout.offset(batch.inverse[p]);
+        out[bags.sources[p] - first_id] = dot(row, gradients + bag * dim, dim);
       }
     }
   });

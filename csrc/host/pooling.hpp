@@ -20,6 +20,12 @@ bool has_bags_of_one(const Batch& batch);
 void place(const Batch& batch, std::size_t rank, std::size_t first_float,
            std::span<const float> rows, float* const* out);
 
+// For per-sample weights: each position of one segment of the bags gives its row times its bag's
+// gradient. `rows` follow the batch's layout. `out` stands for the caller's IDs from `first_id` on,
+// and padding's stay as they are. Throws std::invalid_argument if it lacks one.
+void weight_gradients(const Batch& batch, std::size_t segment, const float* rows,
+                      const float* gradients, std::size_t first_id, std::span<float> out);
+
 // The gradients of one feature's bags.
 struct BagGradients {
   const float* data;

@@ -8,6 +8,7 @@
 
 #include "host/group_arena.hpp"
 #include "host/memory.hpp"
+#include "host/probe_hash.hpp"
 
 namespace zch {
 

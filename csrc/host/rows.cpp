@@ -3,6 +3,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "common/extents.hpp"
 #include "common/rounding.hpp"
 #include "host/page_pool.hpp"
 #include "host/reduce.hpp"
@@ -22,15 +23,18 @@ std::size_t words_for(std::size_t dim, RowFormat format) {
 
 }  // namespace
 
-Rows::Rows(std::size_t dim, std::size_t state_dim, RowFormat format, std::size_t page_rows)
+Rows::Rows(std::size_t dim, std::size_t state_dim, RowFormat format, RowHome home)
     : dim_(dim),
       words_(words_for(dim, format)),
       state_dim_(format == RowFormat::kTraining ? state_dim : 0),
-      page_rows_(page_rows),
-      format_(format) {}
+      format_(format),
+      home_(home) {}
 
 std::size_t Rows::bytes_for(std::size_t slots) const {
-  if (page_rows_ > 0) return round_up(slots, page_rows_) * bytes_per_slot();
+  if (home_ == RowHome::kPages) return round_up(slots, kPageRows) * bytes_per_slot();
+  if (home_ == RowHome::kExtents) {
+    return extent_capacity(slots) * (bytes_per_slot() + kSlotIdBytes + kCellsPerSlot * kCellBytes);
+  }
   return resident_bytes(4 * slots * words_) + resident_bytes(4 * slots * state_dim_);
 }
 

@@ -12,11 +12,14 @@ namespace zch {
 // A trainer's rows have optimizer state. A replica keeps weights alone, in one of four dtypes.
 enum class RowFormat { kTraining, kFloat32, kFloat16, kBfloat16, kInt8 };
 
+// Where the engine keeps the rows: in `Rows`, in pages of a pool of tensors, or in a GPU's extents.
+enum class RowHome { kHost, kPages, kExtents };
+inline constexpr std::size_t kPageRows = 64;
+
 class Rows {
  public:
-  // With `page_rows`, the engine keeps the rows elsewhere, in pages of so many, and these count
-  // them.
-  Rows(std::size_t dim, std::size_t state_dim, RowFormat format, std::size_t page_rows = 0);
+  // Those of another home stay empty, and only count its bytes.
+  Rows(std::size_t dim, std::size_t state_dim, RowFormat format, RowHome home = RowHome::kHost);
 
   std::size_t dim() const { return dim_; }
   std::size_t state_dim() const { return state_dim_; }
@@ -44,8 +47,9 @@ class Rows {
   void pack(Slot slot, const float* row);
   void check_slots(std::span<const Slot> slots) const;
 
-  std::size_t dim_, words_, state_dim_, page_rows_;
+  std::size_t dim_, words_, state_dim_;
   RowFormat format_;
+  RowHome home_;
   PageArray<float> weights_, state_;
   std::size_t slots_ = 0;
 };

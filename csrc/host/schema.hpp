@@ -20,6 +20,9 @@ struct TableSpec {
   double weight_decay, eps, beta2;
 
   std::size_t state_dim() const { return state_width(rule, dim); }
+  RowUpdate update(double lr, double momentum, std::uint64_t step) const {
+    return {rule, {lr, weight_decay, eps, momentum, beta2, step}};
+  }
 };
 
 class Schema {

@@ -42,10 +42,12 @@ void for_parts(StepPlan& plan, const Work& work) {
 }  // namespace
 
 OpenTable::OpenTable(const TableSpec& declared, std::uint32_t first_bucket, std::uint32_t buckets,
-                     RowFormat format, std::size_t page_rows)
+                     RowFormat format, RowHome home)
     : spec(declared),
-      rows(spec.dim, spec.state_dim(), format, page_rows),
-      index(first_bucket, buckets, spec.policy) {}
+      rows(spec.dim, spec.state_dim(), format, home),
+      index(first_bucket, buckets, spec.policy) {
+  if (home == RowHome::kExtents) index.list_changed_slots();
+}
 
 Footprint OpenTable::footprint() const {
   const std::size_t own = sizeof(OpenTable) - sizeof(TableIndex) + kTableEntryBytes;
@@ -72,11 +74,11 @@ bool OpenTable::is_sparse() const {
 }
 
 ShardIndex::ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
-                       std::size_t page_rows)
+                       RowHome home)
     : first_bucket_(first_bucket),
       buckets_(buckets),
       format_(format),
-      page_rows_(page_rows),
+      home_(home),
       schema_(std::make_shared<Schema>(std::span<const TableSpec>())),
       stamp_(new_stamp()) {}
 
@@ -270,14 +272,32 @@ void ShardIndex::shed(std::int64_t step) {
   for (const auto& table : tables_) table->index.shed(step), count(*table);
 }
 
+std::size_t ShardIndex::changed_slots() const {
+  std::size_t total = 0;
+  for (const OpenTable* table : unsent_) total += table->index.changed_slots();
+  return total;
+}
+
+std::size_t ShardIndex::take_changed_slots(std::span<SlotChange> out) noexcept {
+  std::size_t taken = 0;
+  for (; !unsent_.empty(); unsent_.pop_back()) {
+    OpenTable& table = *unsent_.back();
+    taken += table.index.take_changed_slots(table.ordinal, out.subspan(taken));
+    if (table.index.changed_slots() > 0) break;
+    table.is_unsent = false;
+  }
+  return taken;
+}
+
 std::unique_ptr<OpenTable> ShardIndex::new_table(TableNumber number) const {
-  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_, page_rows_);
+  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_, home_);
 }
 
 void ShardIndex::adopt(std::unique_ptr<OpenTable> table) {
-  // All that can throw comes first, so that the three containers stay in step.
+  // All that can throw comes first, so that the containers stay in step.
   if (tables_.size() == tables_.capacity()) tables_.reserve(2 * tables_.size() + 1);
   expiries_.reserve(tables_.capacity());
+  if (home_ == RowHome::kExtents) unsent_.reserve(tables_.capacity());
   by_number_.emplace(table->spec.number, table.get());
   table->ordinal = tables_.size();
   expiries_.push_back(INT64_MAX);
@@ -288,6 +308,9 @@ void ShardIndex::count(OpenTable& table) {
   const Footprint before = std::exchange(table.counted, table.footprint());
   footprint_ += {table.counted.index - before.index, table.counted.rows - before.rows};
   wants_compaction_ |= table.is_sparse();
+  if (table.index.changed_slots() > 0 && !std::exchange(table.is_unsent, true)) {
+    unsent_.push_back(&table);
+  }
   next_expiry_ = std::min(next_expiry_, expiries_[table.ordinal] = table.index.next_expiry());
 }
 

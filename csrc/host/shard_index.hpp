@@ -24,7 +24,7 @@ struct Footprint {
 // A table that has been written to.
 struct OpenTable {
   OpenTable(const TableSpec& spec, std::uint32_t first_bucket, std::uint32_t buckets,
-            RowFormat format, std::size_t page_rows);
+            RowFormat format, RowHome home);
 
   // Freed slots count, as they are kept for new IDs until the index is compacted.
   Footprint footprint() const;
@@ -37,6 +37,7 @@ struct OpenTable {
   const TableSpec spec;
   std::int32_t ordinal = -1;     // Its place among the shard's open tables.
   std::int64_t last_change = 0;  // The last step that may have changed a counter.
+  bool is_unsent = false;        // Whether the shard lists it among those with changed slots.
   Footprint counted;             // Its part of the shard's total.
   Rows rows;                     // Stays empty where the engine keeps the rows elsewhere.
   TableIndex index;
@@ -75,9 +76,8 @@ struct StepPlan {
 
 class ShardIndex {
  public:
-  // `page_rows` is as for Rows.
   ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
-             std::size_t page_rows = 0);
+             RowHome home = RowHome::kHost);
   ShardIndex(const ShardIndex&) = delete;
 
   // A later schema has all tables of the earlier one.
@@ -117,6 +117,9 @@ class ShardIndex {
   std::vector<std::int32_t> compactable(bool all);
   // TableIndex::shed, for all tables.
   void shed(std::int64_t step);
+  // For a GPU's map: those of TableIndex, over all tables.
+  std::size_t changed_slots() const;
+  std::size_t take_changed_slots(std::span<SlotChange> out) noexcept;
 
  private:
   std::unique_ptr<OpenTable> new_table(TableNumber number) const;
@@ -126,11 +129,12 @@ class ShardIndex {
 
   std::uint32_t first_bucket_, buckets_;
   RowFormat format_;
-  std::size_t page_rows_;
+  RowHome home_;
   bool wants_compaction_ = false;
   std::shared_ptr<const Schema> schema_;
   std::vector<std::unique_ptr<OpenTable>> tables_;  // By ordinal.
   std::unordered_map<TableNumber, OpenTable*> by_number_;
+  std::vector<OpenTable*> unsent_;  // Those with changed slots. It has room for all.
   // By ordinal, and the least of them: no record expires before this clock.
   std::vector<std::int64_t> expiries_;
   std::int64_t next_expiry_ = INT64_MAX;

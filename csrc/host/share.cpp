@@ -3,6 +3,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "host/probe_hash.hpp"
 #include "host/reduce.hpp"
 
 namespace zch {

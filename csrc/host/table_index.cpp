@@ -51,6 +51,26 @@ std::vector<Displaced> TableIndex::take_displaced(bool pending) {
   return displaced;
 }
 
+Slot TableIndex::note_change(const Aging& set, Slot slot) {
+  if (changed_ && &set == &live_) changed_->note(slot);
+  return slot;
+}
+
+void TableIndex::list_changed_slots() {
+  if (!changed_) changed_ = std::make_unique<ChangedSlots>();
+  changed_->note_all_below(live().slot_end());
+}
+
+std::size_t TableIndex::take_changed_slots(std::int64_t table, std::span<SlotChange> out) noexcept {
+  if (!changed_) return 0;
+  std::size_t taken = 0;
+  changed_->take(out.size(), [&](Slot slot) {
+    const Record record = std::size_t(slot) < live().slot_end() ? live()[slot] : Record{};
+    out[taken++] = {table, slot, record.id, record.count > 0};
+  });
+  return taken;
+}
+
 void TableIndex::note_removal(std::uint32_t bucket, Id id, std::int64_t step) {
   if (policy_.aligned_slots) return;  // Their owner saves them whole.
   removals_.note(bucket, id, step, live().size(bucket) + pending().size(bucket));
@@ -60,7 +80,7 @@ void TableIndex::drop(Aging& set, std::uint32_t bucket, Slot slot,
                       std::optional<std::int64_t> step) {
   displace(set, slot);
   if (step) note_removal(bucket, set.records[slot].id, *step);
-  set.records.erase(bucket, slot);
+  set.records.erase(bucket, note_change(set, slot));
 }
 
 std::vector<Id> TableIndex::removed_since(std::uint32_t first, std::uint32_t last,
@@ -366,7 +386,7 @@ void TableIndex::admit_bucket(Plan& plan, Plan::Arrivals arrivals, const std::ui
       outcome = kTookVictimSlot;
     }
     note_clock(live_, bucket, plan.clock);
-    slots[position] = live_.records.insert(bucket, record);
+    slots[position] = note_change(live_, live_.records.insert(bucket, record));
     outcomes[position] = outcome;
   }
   keep_pending(bucket, waiting, plan.step);
@@ -431,6 +451,9 @@ void TableIndex::remove(std::span<const Id> ids, std::optional<std::int64_t> ste
 
 void TableIndex::compact() noexcept {
   ++generation_;
+  if (changed_ && live().free_slots() > 0) {
+    live().for_moves([&](Slot from, Slot to) { changed_->note(from), changed_->note(to); });
+  }
   if (live_.records.compact()) live_.by_age.forget_all(), by_count_.forget_all();
   if (pending_.records.compact()) pending_.by_age.forget_all();
   live_.by_age.follow_moves(live()), by_count_.follow_moves(live());
@@ -464,7 +487,7 @@ void TableIndex::load(std::span<const Record> records, bool to_pending, Slot* sl
     }
     const std::uint32_t bucket = live().own_bucket(record.id);
     note_clock(set, bucket, record.last_clock);
-    *slots++ = target.insert(bucket, record);
+    *slots++ = note_change(set, target.insert(bucket, record));
   }
 }
 
@@ -497,7 +520,7 @@ void TableIndex::load_aligned(std::span<const Record> records) {
     }
     if (live().find(record.id) != kNoSlot) throw std::invalid_argument("an ID has two slots");
     note_clock(live_, slot / stride, record.last_clock);
-    live_.records.insert_at(slot / stride, slot, record);
+    live_.records.insert_at(slot / stride, note_change(live_, slot), record);
   }
 }
 

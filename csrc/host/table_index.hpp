@@ -6,10 +6,13 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "common/slot_change.hpp"
+#include "host/changed_slots.hpp"
 #include "host/oldest_clocks.hpp"
 #include "host/plan.hpp"
 #include "host/record_set.hpp"
@@ -95,6 +98,12 @@ class TableIndex {
   // Empties that list. Throws std::bad_alloc if some found no room in it.
   std::vector<Displaced> take_displaced(bool pending);
 
+  // From now on, lists the live set's slots as they change, beginning with all that it has.
+  void list_changed_slots();
+  std::size_t changed_slots() const { return changed_ ? changed_->size() : 0; }
+  // Moves as many of them as fit into `out`, as they are now. Returns how many.
+  std::size_t take_changed_slots(std::int64_t table, std::span<SlotChange> out) noexcept;
+
   // Adds saved records, ignoring the policy; `trim` then applies it and says how many it dropped.
   // Throws std::invalid_argument on a repeated ID or one of another shard.
   void load(std::span<const Record> records, bool pending, Slot* slots);
@@ -138,6 +147,7 @@ class TableIndex {
   void reserve_expiry(Aging& set);
   void note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock);
   void displace(Aging& set, Slot slot);
+  Slot note_change(const Aging& set, Slot slot);
   void note_removal(std::uint32_t bucket, Id id, std::int64_t step);
   void drop(Aging& set, std::uint32_t bucket, Slot slot, std::optional<std::int64_t> step);
   std::int64_t expire_bucket(Aging& set, std::uint32_t bucket, std::int64_t step,
@@ -162,8 +172,9 @@ class TableIndex {
   // What every step reads comes first, in few cache lines.
   std::uint64_t generation_ = 0;
   std::int64_t watched_ = -1;
-  std::int64_t rejected_ = 0;  // Since this object was made.
-  bool crowded_ = false;       // Whether any reserved plan was.
+  std::int64_t rejected_ = 0;              // Since this object was made.
+  bool crowded_ = false;                   // Whether any reserved plan was.
+  std::unique_ptr<ChangedSlots> changed_;  // Only for a GPU.
   Policy policy_;
   Aging live_, pending_;
   VictimQueues<Order::kByCount> by_count_;

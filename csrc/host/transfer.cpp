@@ -28,12 +28,6 @@ void widen(const std::byte* from, std::size_t count, float* __restrict to) {
 
 }  // namespace
 
-std::size_t RowReader::fitting(std::size_t most) const {
-  if (most >= floats_left()) return floats_left();
-  const std::size_t last = layout_.row_at(done_ + most), first = layout_.row_at(done_);
-  return layout_.offset(std::max(last, first + 1)) - done_;
-}
-
 void RowReader::read(std::span<std::byte> out, bool as_bfloat16, bool shared) {
   const std::size_t width = value_bytes(as_bfloat16), floats = out.size() / width;
   const bool aligned = reinterpret_cast<std::uintptr_t>(out.data()) % width == 0;

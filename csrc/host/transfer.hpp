@@ -19,8 +19,7 @@ class RowReader {
   RowReader(const Layout& layout, Source source) : layout_(layout), source_(source) {}
 
   std::size_t floats_left() const { return layout_.floats() - done_; }
-  // The floats of as many of the next rows as fit in `most`, but of one at least.
-  std::size_t fitting(std::size_t most) const;
+  std::size_t fitting(std::size_t most) const { return layout_.whole_rows(done_, most); }
   // Throws std::invalid_argument unless `out` holds whole rows, and no more than are left. It is
   // `shared` if another process reads it next.
   void read(std::span<std::byte> out, bool as_bfloat16, bool shared);

@@ -53,6 +53,8 @@ void bind_share(nb::module_& m) {
       .def("same_as", &Share::operator==)
       .def("find_stray", &Share::find_stray, kNoGil)
       .def("find_repeat", &Share::find_repeat, kNoGil)
+      .def("whole_rows", [](const Share& self, size_t done,
+                            size_t most) { return self.layout.whole_rows(done, most); })
       .def("tally", tally)
       .def("squares", [](const Share& self, const Array<const float>& values, Indices order,
                          uint32_t first, uint32_t last) {
@@ -169,6 +171,19 @@ auto pool_rows(const Batch& batch, const nb::list& rows, Weights weights,
   return outputs.take();
 }
 
+auto gradients_of_weights(const Batch& batch, int32_t feature, uint32_t first_id, uint32_t stop_id,
+                          const Array<const float>& rows, const Array<const float>& gradients) {
+  const Layout& layout = batch.bags.layout;
+  const size_t s = std::ranges::find(batch.bags.order, feature) - batch.bags.order.begin();
+  if (s == layout.segments() || first_id > stop_id) throw std::out_of_range("feature");
+  std::vector<float> out(stop_id - first_id);
+  without_gil([&] {
+    weight_gradients(batch, s, sized(rows, batch.layout.floats()),
+                     sized(gradients, layout.rows(s) * layout.dims[s]), first_id, out);
+  });
+  return owned(std::move(out));
+}
+
 void bind_batch(nb::module_& m) {
   nb::class_<Batch>(m, "Batch")
       .def("__init__", make_batch)
@@ -208,6 +223,7 @@ void bind_batch(nb::module_& m) {
              const uint32_t* given = sized(counts, self.bags.source_size);
              return owned(without_gil([&] { return self.total_counts(given); }));
            })
+      .def("weight_gradients", gradients_of_weights)
       .def("pool", pool_rows);
 }
 

@@ -77,4 +77,5 @@ NB_MODULE(_native, m) {
   bind_engine(m);
   bind_records(m);
   bind_transfers(m);
+  bind_gpu(m);
 }

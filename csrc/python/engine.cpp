@@ -42,6 +42,11 @@ void bind_tables(nb::module_& m) {
       .value("float16", RowFormat::kFloat16)
       .value("bfloat16", RowFormat::kBfloat16)
       .value("int8", RowFormat::kInt8);
+  nb::enum_<RowHome>(m, "RowHome")
+      .value("host", RowHome::kHost)
+      .value("pages", RowHome::kPages)
+      .value("extents", RowHome::kExtents);
+  m.attr("PAGE_ROWS") = kPageRows;
   nb::class_<Footprint>(m, "Footprint")
       .def(nb::init<size_t, size_t>())
       .def_ro("index", &Footprint::index)
@@ -123,7 +128,7 @@ void declare(ShardIndex& self, nb::handle_t<Schema> schema) {
 
 void bind_shard_index(nb::module_& m) {
   nb::class_<ShardIndex>(m, "ShardIndex")
-      .def(nb::init<uint32_t, uint32_t, RowFormat, size_t>())
+      .def(nb::init<uint32_t, uint32_t, RowFormat, RowHome>())
       .def("declare", declare)
       .def_prop_ro("footprint", &ShardIndex::footprint)
       .def_prop_ro("open_count", [](const ShardIndex& self) { return self.open_tables().size(); })

@@ -93,6 +93,7 @@ void bind_changes(nb::class_<TableIndex>& index) {
              for (uint32_t b = 0; b < out.size(); ++b)
                tracked[b] = self.removals().reaches(b, step);
            })
+      .def("list_changed_slots", &TableIndex::list_changed_slots)
       .def("watch", &TableIndex::watch)
       .def("take_displaced", [](TableIndex& self, bool pending) {
         const std::vector<Displaced> displaced = self.take_displaced(pending);

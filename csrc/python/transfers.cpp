@@ -39,15 +39,15 @@ void bind_wire_share(nb::module_& m) {
 // A reader of any `zch.core.rows.Rows`. It reads the core's own kinds where they are.
 class BoundReader {
  public:
-  BoundReader(nb::handle rows, const Share& share)
-      : reader_(share.layout, source_of(rows, share)) {}
+  BoundReader(nb::handle rows, const Share& share, bool as_bfloat16)
+      : as_bfloat16_(as_bfloat16), reader_(share.layout, source_of(rows, share)) {}
 
   size_t floats_left() const { return reader_.floats_left(); }
   size_t fitting(size_t most) const { return reader_.fitting(most); }
 
-  void read(std::span<std::byte> out, bool as_bfloat16, bool shared) {
+  void read(std::span<std::byte> out, bool shared) {
     if (found_) found_->checked();
-    without_gil([&] { reader_.read(out, as_bfloat16, shared); });
+    without_gil([&] { reader_.read(out, as_bfloat16_, shared); });
   }
 
  private:
@@ -62,13 +62,14 @@ class BoundReader {
     return (flat_ = flat_of(rows, share.layout.floats())).data();
   }
 
+  bool as_bfloat16_;
   const FoundRows* found_ = nullptr;
   Array<const float> flat_;
   RowReader reader_;  // Last, as making it sets the others.
 };
 
 // gRPC takes only `bytes`, and Python has no way to fill one in place.
-nb::object read_between(BoundReader& self, const nb::bytes& before, size_t size, bool as_bfloat16,
+nb::object read_between(BoundReader& self, const nb::bytes& before, size_t size,
                         const nb::bytes& after) {
   if (size > 4 * self.floats_left()) throw std::invalid_argument("too few rows are left");
   PyObject* made = PyBytes_FromStringAndSize(nullptr, before.size() + size + after.size());
@@ -79,18 +80,19 @@ nb::object read_between(BoundReader& self, const nb::bytes& before, size_t size,
   const nb::object message = nb::steal(made);
   char* rows = std::copy_n(before.c_str(), before.size(), PyBytes_AS_STRING(made));
   std::copy_n(after.c_str(), after.size(), rows + size);
-  self.read(std::as_writable_bytes(std::span(rows, size)), as_bfloat16, false);
+  self.read(std::as_writable_bytes(std::span(rows, size)), false);
   return message;
 }
 
 void bind_rows_in_transit(nb::module_& m) {
   nb::class_<BoundReader>(m, "RowReader")
-      .def(nb::init<nb::handle, const Share&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<nb::handle, const Share&, bool>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
       .def_prop_ro("floats_left", &BoundReader::floats_left)
       .def("fitting", &BoundReader::fitting)
       .def("read_into",
-           [](BoundReader& self, nb::handle out, bool as_bfloat16) {
-             self.read(BufferView(out, PyBUF_WRITABLE).bytes(), as_bfloat16, true);
+           [](BoundReader& self, nb::handle out) {
+             self.read(BufferView(out, PyBUF_WRITABLE).bytes(), true);
            })
       .def("read_between", read_between);
   nb::class_<RowCollector>(m, "RowCollector")

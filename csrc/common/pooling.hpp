@@ -1,0 +1,7 @@
+#pragma once
+
+namespace zch {
+
+enum class Pooling { kNone, kSum, kMean, kMax };
+
+}  // namespace zch
