@@ -9,7 +9,7 @@ BIN := .venv/bin
 PINS := requirements/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint $(PINS)
 GPU_INSTALL := .venv-gpu/bin/python -m pip install --quiet --constraint $(PINS)
-CXX_FILES := $(wildcard csrc/*/*.?pp tests/native/*.?pp)
+CXX_FILES := $(wildcard csrc/*/*.?pp csrc/cuda/*.cu tests/native/*.?pp tests/support/emulator/*.?pp)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64 -L /usr/aarch64-linux-gnu

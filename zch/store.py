@@ -4,11 +4,11 @@ import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
 import torch
 
-from zch import checks, limits, tensors
+from zch import checks, limits, tensor_pooling, tensors
 from zch.checkpoint.extra import encode_extra, tensors_in
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import open_checkpoint
@@ -17,7 +17,7 @@ from zch.client.client import Client
 from zch.client.team import Team
 from zch.client.writer import StepOptions
 from zch.core import native
-from zch.core.batch import Batch
+from zch.core.batch import Bags, Batch, HostBatch
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
 from zch.core.ids import hash_text
@@ -50,7 +50,8 @@ class Store:
         world_size: The number of shards, which divides 768.
         seed: Chooses the initial vectors.
         device: Where rows and optimizer state live: "cpu" or "cuda:N".
-        backend: "native", "torch" or "fbgemm"; by default it is chosen per table.
+        backend: "native", "torch" or "fbgemm". By default a CPU has the first, and a GPU the
+            others, chosen per table. "native" gives the same bits on both.
         trainers: Under `torch.distributed`, pass 1 to say that this process trains on its own.
     """
 
@@ -121,7 +122,7 @@ class Store:
         self._client = client
         self._declared = frozenset[str]()  # The tables that this program has named.
         # `update` has no handle to its lookup, and is most often of the last one's IDs.
-        self._last_batch: Batch | None = None
+        self._last_batch: HostBatch | None = None
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -172,18 +173,22 @@ class Store:
         names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
         tables, given = self._client.session.select(names), list(ids.values())
         bags, shapes = tensors.bags_for(tables, given, returns_rows=True)
-        batch, devices = Batch(tables, bags, self.world_size), tensors.devices_of(given)
-        device = tensors.working_device(devices)
+        batch, devices = tensors.batch_of(tables, bags, self.world_size), tensors.devices_of(given)
 
         def read() -> dict[str, torch.Tensor]:
-            with self._client.lookup(batch, mode, placing=tensors.is_host(device)) as found:
-                rows, _ = tensors.pool(found, None, shapes, device)
-            self._last_batch = found.batch if batch.bags.ids.size <= _MOST_IDS_KEPT else None
-            if not tensors.are_one(devices):
+            with self._client.lookup(batch, mode, placing=True) as found:
+                rows, _ = tensor_pooling.pool(found, shapes)
+            self._keep_for_update(found.batch)
+            if not tensors.are_all_on(torch.device(batch.device), devices):
                 rows = list(map(torch.Tensor.to, rows, devices))
             return dict(zip(names, rows, strict=True))
 
         return read
+
+    def _keep_for_update(self, batch: Batch) -> None:
+        """IDs on a GPU could not be compared with the update's without a wait."""
+        is_kept = isinstance(batch, HostBatch) and batch.bags.ids.size <= _MOST_IDS_KEPT
+        self._last_batch = cast(HostBatch, batch) if is_kept else None
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
         """Whether each ID has a row."""
@@ -217,10 +222,14 @@ class Store:
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
         bags, shapes = tensors.bags_for(tables, [ids for ids, _ in pairs], returns_rows=False)
-        rows, batch = tensors.gradients_for(tables, [g for _, g in pairs], shapes), self._last_batch
-        if batch is None or not batch.is_of(tables, bags):
-            batch = Batch(tables, bags, self.world_size)
-        return Gradients(batch, batch.native.counts, tensors.summed(batch, rows))
+        rows, last = tensors.gradients_for(tables, [g for _, g in pairs], shapes), self._last_batch
+        if last is not None and isinstance(bags, Bags) and last.is_of(tables, bags):
+            batch: tensors.AnyBatch = last
+        else:
+            batch = tensors.batch_of(tables, bags, self.world_size)
+        sums = tensor_pooling.summed(batch, rows)
+        self._client.transport.find_ahead(batch)
+        return Gradients(batch, batch.counts, sums)
 
     def assign(
         self,

@@ -6,34 +6,34 @@ import math
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from zch.client.client import check_lookup_size
-from zch.core import pooling
-from zch.core.batch import Bags, Batch, bounds_of
+from zch.core.batch import Bags, HostBatch, bounds_of
 from zch.core.ids import as_ids, is_plain, ready_array
-from zch.core.native import Floats, Int32s, Int64s
-from zch.core.pooling import DeferredSums, Sums
+from zch.core.native import Floats, Int64s
 from zch.core.schema import TableSet
 from zch.core.tracing import refuse_tracing
-from zch.engine.tensor import pooling as device_pooling
-from zch.engine.tensor.copies import download, upload
+from zch.engine.cuda.bags import GpuBags, joined_ids
+from zch.engine.cuda.batch import GpuBatch
+from zch.engine.cuda.gpu import Gpu
+from zch.engine.cuda.startup import usable_gpu
+from zch.engine.tensor.copies import download
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
 from zch.tables import Table
-from zch.transport.transport import Lookup
 
 CPU = torch.device("cpu")
 Shape = tuple[int, ...]
+AnyBatch = HostBatch | GpuBatch
 _DTYPE, _SHAPE, _IS_CPU = map(operator.attrgetter, ("dtype", "shape", "is_cpu"))
-
-
-def is_host(device: torch.device) -> bool:
-    """Whether rows for this device are NumPy arrays, for the native kernels."""
-    return device.type == "cpu"
+_KIND = operator.attrgetter("device", "layout", "is_nested")
+_ID_DTYPES = {torch.int64, torch.int32}
+# Those whose memory holds their values. A subclass's may hold anything.
+PLAIN_TYPES = {torch.Tensor}
 
 
 def devices_of(values: Sequence[Any]) -> list[torch.device]:
@@ -46,14 +46,34 @@ def device_of(values: Any) -> torch.device:
     return values.device if isinstance(values, torch.Tensor) else CPU
 
 
-def working_device(devices: Sequence[torch.device]) -> torch.device:
-    """Where a call pools and sums: only distinct IDs' rows travel there and back."""
-    candidates = devices[:1] if are_one(devices) else devices
-    return next((device for device in candidates if not is_host(device)), CPU)
+def are_all_on(device: torch.device, devices: Sequence[torch.device]) -> bool:
+    return devices.count(device) == len(devices)
 
 
-def are_one(devices: Sequence[torch.device]) -> bool:
-    return not devices or devices.count(devices[0]) == len(devices)
+def gpu_of(values: Sequence[Any]) -> Gpu | None:
+    """The GPU whose kernels take these integer tensors where they are. Else the host takes them.
+
+    It also takes whatever is unusual or wrong, so that all checks and their messages are there.
+    """
+    if not values or not set(map(type, values)) <= PLAIN_TYPES or values[0].is_cpu:
+        return None
+    if not (_are_dense_on_one_device(values) and set(map(_DTYPE, values)) <= _ID_DTYPES):
+        return None
+    if sum(map(torch.Tensor.numel, values)) > MAX_IDS_PER_CALL:
+        return None
+    refuse_tracing()
+    return usable_gpu(values[0].device)
+
+
+def _are_dense_on_one_device(values: Sequence[torch.Tensor]) -> bool:
+    device = values[0].device
+    return set(map(_KIND, values)) == {(device, torch.strided, False)} and device.type != "meta"
+
+
+def batch_of(tables: TableSet, bags: Bags | GpuBags, world_size: int) -> AnyBatch:
+    if isinstance(bags, GpuBags):
+        return GpuBatch(tables, bags, world_size)
+    return HostBatch(tables, bags, world_size)
 
 
 def sharded_among(values: Sequence[Any]) -> list[bool]:
@@ -70,16 +90,12 @@ def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
 
 def on_host_together(values: Sequence[Any]) -> Sequence[Any]:
     """The integer tensors of a GPU come in one copy, as each would make the host wait."""
-    if all(map(is_host, {value.device for value in values if type(value) is torch.Tensor})):
+    if all([value.is_cpu for value in values if type(value) in PLAIN_TYPES]):
         return values
     by_device: dict[torch.device, list[int]] = {}
     for at, value in enumerate(values):
-        on_gpu = type(value) is torch.Tensor and not is_host(value.device) and is_plain(value)
-        if (
-            on_gpu
-            and value.dtype in (torch.int64, torch.int32)
-            and value.numel() <= MAX_IDS_PER_CALL
-        ):
+        on_gpu = type(value) in PLAIN_TYPES and not value.is_cpu and is_plain(value)
+        if on_gpu and value.dtype in _ID_DTYPES and value.numel() <= MAX_IDS_PER_CALL:
             by_device.setdefault(value.device, []).append(at)
     moved = list(values)
     for places in by_device.values():
@@ -90,7 +106,7 @@ def on_host_together(values: Sequence[Any]) -> Sequence[Any]:
 
 
 def _all_are(values: Sequence[Any], dtype: torch.dtype) -> bool:
-    return set(map(type, values)) == {torch.Tensor} and set(map(_DTYPE, values)) == {dtype}
+    return set(map(type, values)) <= PLAIN_TYPES and set(map(_DTYPE, values)) == {dtype}
 
 
 def ids_for(table: str, values: Any) -> Int64s:
@@ -100,8 +116,12 @@ def ids_for(table: str, values: Any) -> Int64s:
 
 def bags_for(
     tables: TableSet, values: Sequence[Any], returns_rows: bool
-) -> tuple[Bags, list[Shape]]:
+) -> tuple[Bags | GpuBags, list[Shape]]:
     """The IDs for each feature's table, end to end, and the shapes that they came in."""
+    if (gpu := gpu_of(values)) is not None:
+        bounds = _checked_bounds(tables, list(map(torch.Tensor.numel, values)), returns_rows)
+        bags = GpuBags.unpooled(gpu, joined_ids(values), bounds[:-1], np.diff(bounds))
+        return bags, list(map(tuple, map(_SHAPE, values)))
     # The usual case, flat int64 tensors on one device, takes no Python call per table.
     with contextlib.suppress(RuntimeError, TypeError):
         if _all_are(values, torch.int64) and set(map(torch.Tensor.dim, values)) == {1}:
@@ -128,14 +148,16 @@ def gradients_for(
     tables: TableSet, values: Sequence[Any], shapes: Sequence[Shape]
 ) -> Sequence[Floats | torch.Tensor]:
     """Each feature's `rows_for`."""
-    # The usual case, whole float32 tensors on the host, takes no Python call per table.
+    # The usual case, whole float32 tensors on one device, takes no Python call per table.
     with contextlib.suppress(RuntimeError, TypeError):
         if _all_are(values, torch.float32) and all(map(torch.Tensor.is_contiguous, values)):
             expected = list(map(operator.add, shapes, zip(tables.feature_dims, strict=True)))
-            if is_host(values[0].device):
+            if values[0].is_cpu:
                 arrays = list(map(torch.Tensor.numpy, values))
                 if list(map(_SHAPE, arrays)) == expected:
                     return arrays
+            elif _are_dense_on_one_device(values) and list(map(_SHAPE, values)) == expected:
+                return values
     parts = zip(tables.by_feature, values, shapes, strict=True)
     return [rows_for(table, "gradients", rows, shape, table.dim) for table, rows, shape in parts]
 
@@ -163,7 +185,7 @@ def rows_for(
         raise InvalidInput(
             f"{where} must have shape {shape}, one row per ID, not {tuple(values.shape)}"
         )
-    if isinstance(values, torch.Tensor) and not is_host(values.device):
+    if isinstance(values, torch.Tensor) and not values.is_cpu:
         return values.detach().to(torch.float32).reshape(size, width)
     if isinstance(values, torch.Tensor):
         dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
@@ -188,76 +210,3 @@ def _as_float32(values: Any) -> Floats:
 def host_rows_for(table: Table, what: str, values: Any, of_ids: Shape, width: int) -> Floats:
     rows = rows_for(table, what, values, of_ids, width)
     return download(rows) if isinstance(rows, torch.Tensor) else rows
-
-
-def summed(batch: Batch, gradients: Sequence[Floats | torch.Tensor]) -> Sums:
-    """Of what `rows_for` gave for each feature. The arrays must not change until the step."""
-    if set(map(type, gradients)) <= {np.ndarray}:
-        return DeferredSums(batch, cast(Sequence[Floats], gradients))
-    device = next(rows.device for rows in gradients if isinstance(rows, torch.Tensor))
-    moved = [upload(rows, device) for rows in gradients]
-    return device_pooling.sum_gradients(batch, moved, None, {}, device)
-
-
-class Pooled(Protocol):
-    """What a lookup's pooling leaves for its gradients."""
-
-    def kept(self) -> list[torch.Tensor]:
-        """Those of its tensors that may be on a GPU."""
-
-    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
-        """From a float32 tensor per feature, on the working device."""
-
-
-def pool(
-    lookup: Lookup, weights: torch.Tensor | None, shapes: Sequence[Shape], device: torch.device
-) -> tuple[list[torch.Tensor], Pooled]:
-    """A tensor per feature, of its shape and then its dim.
-
-    Each has memory of its own, so users may change one in place, or keep it without the others.
-    """
-    batch = lookup.batch
-    whole = map(operator.add, shapes, zip(batch.tables.feature_dims, strict=True))
-    if is_host(device):
-        array = None if weights is None else weights.numpy()
-        if lookup.placed is None:
-            floats, winners = pooling.pool(batch, lookup.rows(), array)
-        else:
-            floats, winners = pooling.Pooled(lookup.placed)
-        outputs = list(map(torch.from_numpy, map(np.ndarray.reshape, floats, whole)))
-        return outputs, _PooledOnHost(batch, array, winners)
-    flats, by_dim = device_pooling.pool(batch, lookup.rows(), weights, device)
-    outputs = [flat.view(shape).data for flat, shape in zip(flats, whole, strict=True)]
-    return outputs, _PooledOnDevice(batch, weights, by_dim, device)
-
-
-class _PooledOnHost(NamedTuple):
-    batch: Batch
-    weights: Floats | None
-    winners: Int32s
-
-    def kept(self) -> list[torch.Tensor]:
-        return []
-
-    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
-        # A slice of a wider gradient, as `cat` gives, is read where it is.
-        arrays = [
-            (g if g.dim() == 2 and g.stride(1) == 1 else g.contiguous()).numpy(force=True)
-            for g in gradients
-        ]
-        return DeferredSums(self.batch, arrays, self.weights, self.winners)
-
-
-class _PooledOnDevice(NamedTuple):
-    batch: Batch
-    weights: torch.Tensor | None
-    winners: dict[int, torch.Tensor]
-    device: torch.device
-
-    def kept(self) -> list[torch.Tensor]:
-        return [*self.winners.values(), *([] if self.weights is None else [self.weights])]
-
-    def sums(self, gradients: Sequence[torch.Tensor]) -> Sums:
-        return device_pooling.sum_gradients(
-            self.batch, gradients, self.weights, self.winners, self.device
-        )

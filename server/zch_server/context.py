@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from zch.core.batch import Share
 from zch.core.locks import ReadWriteLock
+from zch.core.native import core
+from zch.core.rows import NewCollector
 from zch.errors import InvalidInput, OutOfStep
 from zch.shard.interface import Header, Stream
 from zch.transport.grpc import codec
@@ -33,6 +35,7 @@ class Context:
     ) -> None:
         self.buckets, self.bounds, self.metrics = buckets, bounds, metrics
         self.regions = regions
+        self.new_collector: NewCollector = core.RowCollector  # For the rows of a lone trainer.
         self._pools: list[ThreadPoolExecutor] = []
         self.pool = self.new_pool(THREADS, "zch-work")  # For all but lookups and steps.
         pools = self.new_pool(THREADS, "zch-train"), self.new_pool(THREADS, "zch-read")

@@ -51,7 +51,9 @@ class BatchPart(Part):
     def __init__(self, first: WithRows, context: Context) -> None:
         super().__init__(head := first.message, context)
         shared = context.regions.arrays(head.region) if head.HasField("region") else None
-        self._step = IncomingStep(head, self.most_bytes // 4, shared)
+        # Several trainers' rows are added up on the host, before any goes to the engine.
+        new_collector = context.new_collector if self.trainer.trainers == 1 else core.RowCollector
+        self._step = IncomingStep(head, self.most_bytes // 4, shared, new_collector)
         # These have no message, so they count with the first.
         self._uncounted = 0 if shared is None else len(shared.ids) + len(shared.counts)
         self.floats = self._step.floats + len(head.batch.ids) + self._uncounted

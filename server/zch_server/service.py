@@ -51,6 +51,7 @@ class Service:
         service = cls(
             shard, bounds, journal, waits_for_disk or shard.machine.placement.device != "cpu"
         )
+        service.context.new_collector = shard.machine.placement.new_collector
         steps = StepCalls(shard, service.context, journal)
         service._add(ReadCalls(shard, service.context, has_checkpoint_root=root is not None))
         service._add(LookupCalls(shard, service.context))

@@ -16,7 +16,7 @@ from zch.client.session import Session
 from zch.client.team import OPEN_CHECKPOINT, Team
 from zch.client.turns import Turns
 from zch.client.writer import StepOptions, Writer
-from zch.core.batch import Bags, Batch
+from zch.core.batch import Bags, HostBatch
 from zch.core.change import Kind, check_state_signs
 from zch.core.gradients import Gradients
 from zch.core.native import Bools, Floats, Int64s, core
@@ -29,7 +29,7 @@ from zch.shard.interface import Header, ShardHandle, TrainerRank, Version
 from zch.tables import Table, Tables, by_name
 from zch.transport import deadlines
 from zch.transport.proposal import Proposal
-from zch.transport.transport import Lookup, Transport
+from zch.transport.transport import B, Lookup, Transport
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -81,21 +81,21 @@ class Client:
             self._writer.told_step = reads.settled_step(self.session)
         return self.session.position.version.step
 
-    def batch(self, tables: Iterable[str], bags: Bags) -> Batch:
+    def batch(self, tables: Iterable[str], bags: Bags) -> HostBatch:
         """Deduplicates and routes a call's IDs. `tables` has a name per feature."""
-        return Batch(self.session.select(tables), bags, self.world_size)
+        return HostBatch(self.session.select(tables), bags, self.world_size)
 
     @contextlib.contextmanager
     def lookup(
-        self, batch: Batch, missing: Missing = Missing.INITIAL, placing: bool = False
-    ) -> Iterator[Lookup]:
+        self, batch: B, missing: Missing = Missing.INITIAL, placing: bool = False
+    ) -> Iterator[Lookup[B]]:
         """The distinct IDs' rows, all of one step. Pool or copy them within the block."""
         with self.transport.reading():
             yield reads.lookup(self.session, batch, missing, placing)
 
     def contains(self, table: str, ids: Int64s) -> Bools:
         with self.lookup(self.batch([table], Bags.unpooled([ids])), Missing.NO_ROWS) as found:
-            return found.flags()
+            return found.batch.by_position(found.flags())
 
     @_in_turn
     def in_background(self, read: Callable[[], T], future: "Future[T]") -> None:

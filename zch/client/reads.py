@@ -9,7 +9,6 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from zch.client.session import Session, with_rates
-from zch.core.batch import Batch
 from zch.core.declarations import quota_of
 from zch.core.digest import store_digest
 from zch.core.native import Floats, Int64s
@@ -21,18 +20,18 @@ from zch.errors import InvalidInput, Unavailable
 from zch.shard.interface import Header, Selection, ShardHandle, Status, Stream
 from zch.transport import deadlines
 from zch.transport.retry import restarting
-from zch.transport.transport import Lookup
+from zch.transport.transport import B, Lookup
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def lookup(session: Session, batch: Batch, missing: Missing, placing: bool) -> Lookup:
+def lookup(session: Session, batch: B, missing: Missing, placing: bool) -> Lookup[B]:
     deadline = deadlines.current(session.transport.timeout)
     return deadline.run(lambda: _lookup(session, batch, missing, placing))
 
 
-def _lookup(session: Session, batch: Batch, missing: Missing, placing: bool) -> Lookup:
+def _lookup(session: Session, batch: B, missing: Missing, placing: bool) -> Lookup[B]:
     transport = session.transport
     try:
         found = transport.following(lambda: transport.lookup(batch, missing, placing))
@@ -42,7 +41,7 @@ def _lookup(session: Session, batch: Batch, missing: Missing, placing: bool) -> 
         tables = session.select(table.name for table in batch.tables.by_feature)
         if tables.feature_dims == batch.tables.feature_dims:
             raise
-        return _lookup(session, Batch(tables, batch.bags, len(transport.shards)), missing, placing)
+        return _lookup(session, batch.remade(tables, len(transport.shards)), missing, placing)
     session.keep_current()
     return found
 

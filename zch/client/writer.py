@@ -11,7 +11,7 @@ from zch.client.agreement import prepared_everywhere
 from zch.client.clock import Clock, checked_clock
 from zch.client.session import Session
 from zch.client.team import Team, brief
-from zch.core.batch import Bags, Batch
+from zch.core.batch import Bags, Batch, HostBatch
 from zch.core.change import Kind
 from zch.core.gradients import Gradients, merged, replaced
 from zch.core.routing import buckets_of_rank
@@ -72,7 +72,7 @@ class Writer:
         """Raises this trainer's error. In a team, the others first hear of it, rather than wait."""
         if not self._team.alone:
             self._join_team()
-            nothing = Batch(TableSet([]), Bags.unpooled([]), len(self._transport.shards))
+            nothing = HostBatch(TableSet([]), Bags.unpooled([]), len(self._transport.shards))
             refusal = Proposal(Kind.REMOVE, nothing, refusal=brief(error))
             with contextlib.suppress(InvalidInput):  # The workers' echo of it.
                 self._measure(refusal) if measuring else self._send(refusal)

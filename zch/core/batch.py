@@ -1,13 +1,14 @@
 """All tables of a lookup or step, as one thing. csrc/host/batch.hpp draws its order."""
 
+import abc
 import enum
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from zch.core.native import Int32s, Int64s, core
+from zch.core.native import Bools, Counts, Int32s, Int64s, core
 from zch.core.schema import TableSet
 from zch.errors import InvalidInput
 from zch.limits import MAX_BATCH_IDS
@@ -68,17 +69,89 @@ def check_batch_size(size: int) -> None:
         )
 
 
-class Batch:
+class Batch(abc.ABC):
     """The distinct IDs, by shard, table and bucket, with the way back to positions and bags.
 
     It is also the handle that links a lookup to its update: each share remembers its IDs' slots.
-    Offsets that are out of order raise ValueError.
     """
 
+    def __init__(self, tables: TableSet, world_size: int, device: str) -> None:
+        self.tables, self.world_size, self.device = tables, world_size, device
+
+    @property
+    @abc.abstractmethod
+    def shares(self) -> list[Share]:
+        """By rank. For IDs on a GPU, the first use of these or of `counts` waits for their copy."""
+
+    @property
+    @abc.abstractmethod
+    def counts(self) -> Counts:
+        """How often each distinct ID occurs."""
+
+    @property
+    @abc.abstractmethod
+    def lookup_floats(self) -> int:
+        """The most that a lookup returns, as far as the host knows without a wait."""
+
+    @abc.abstractmethod
+    def outputs(self) -> list[list[int]]:
+        """Per feature: the number of its pooled rows, and their dim."""
+
+    @abc.abstractmethod
+    def remade(self, tables: TableSet, world_size: int) -> Self:
+        """Of the same input."""
+
+    def outputs_to_place(self, from_bytes: int) -> core.Outputs | None:
+        """Where its rows can go piece by piece as they arrive, if they can and are so many."""
+        return None
+
+    def after_lookup(self, for_step: bool) -> None:  # noqa: B027 - the host has nothing left to do
+        """Begins what no lookup waits for."""
+
+    def routed(self, world_size: int) -> Self:
+        """After a resize, the same IDs belong to other shards."""
+        return self if world_size == self.world_size else self.remade(self.tables, world_size)
+
+    def id_bounds(self) -> list[int]:
+        """Where each rank's IDs start, and where the last's end."""
+        return [0, *itertools.accumulate([share.size for share in self.shares])]
+
+    def float_bounds(self) -> list[int]:
+        """The same for their rows, end to end."""
+        return [0, *itertools.accumulate([share.floats for share in self.shares])]
+
+
+class HostBatch(Batch):
+    """Offsets that are out of order raise ValueError."""
+
     def __init__(self, tables: TableSet, bags: Bags, world_size: int) -> None:
-        self.tables, self.bags, self.world_size = tables, bags, world_size
+        super().__init__(tables, world_size, "cpu")
+        self.bags = bags
         self.native = core.Batch(tables.numbers, tables.dims, tables.of_feature, world_size, *bags)
-        self.shares: list[Share] = self.native.shares()
+        self._shares = self.native.shares()
+
+    @property
+    def shares(self) -> list[Share]:
+        return self._shares
+
+    @property
+    def counts(self) -> Counts:
+        return self.native.counts
+
+    @property
+    def lookup_floats(self) -> int:
+        return max(self.native.bag_floats, self.native.floats)
+
+    def outputs(self) -> list[list[int]]:
+        lines: list[list[int]] = self.native.outputs().reshape(-1, 2).tolist()
+        return lines
+
+    def remade(self, tables: TableSet, world_size: int) -> Self:
+        return type(self)(tables, self.bags, world_size)
+
+    def outputs_to_place(self, from_bytes: int) -> core.Outputs | None:
+        pays = 4 * self.native.floats > from_bytes and self.native.has_bags_of_one
+        return core.Outputs(self.native) if pays else None
 
     def is_of(self, tables: TableSet, bags: Bags) -> bool:
         """Whether it was made of just these unpooled IDs."""
@@ -89,22 +162,11 @@ class Batch:
             and np.array_equal(bags.ids, ours.ids)
         )
 
-    def routed(self, world_size: int) -> "Batch":
-        """After a resize, the same IDs belong to other shards."""
-        return self if world_size == self.world_size else Batch(self.tables, self.bags, world_size)
-
-    def outputs(self) -> list[list[int]]:
-        """Per feature: the number of its pooled rows, and their dim."""
-        lines: list[list[int]] = self.native.outputs().reshape(-1, 2).tolist()
-        return lines
-
-    def id_bounds(self) -> list[int]:
-        """Where each rank's IDs start, and where the last's end."""
-        return [0, *itertools.accumulate([share.size for share in self.shares])]
-
-    def float_bounds(self) -> list[int]:
-        """The same for their rows, end to end."""
-        return [0, *itertools.accumulate([share.floats for share in self.shares])]
+    def by_position(self, flags: Sequence[Bools]) -> Bools:
+        """From each rank's flags to one for each of the caller's IDs. Padding's is False."""
+        native, spread = self.native, np.zeros(self.bags.ids.size, np.bool_)
+        spread[native.sources] = np.concatenate(flags)[native.inverse]
+        return spread
 
     def first_sources(self) -> Int32s:
         """For each distinct ID, where it first is among the caller's IDs."""
@@ -115,6 +177,6 @@ class Batch:
 _ANY_TABLE = TableSet([Table("any", 1)])
 
 
-def batch_of_ids(ids: Int64s) -> Batch:
+def batch_of_ids(ids: Int64s) -> HostBatch:
     """Deduplicates one array that belongs to no table."""
-    return Batch(_ANY_TABLE, Bags.unpooled([ids]), 1)
+    return HostBatch(_ANY_TABLE, Bags.unpooled([ids]), 1)

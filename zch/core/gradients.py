@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zch.core.batch import Bags, Batch, Share, check_batch_size
+from zch.core.batch import Bags, Batch, HostBatch, Share, check_batch_size
 from zch.core.native import Counts, Int64s
 from zch.core.pooling import Sums
 from zch.core.schema import TableSet
@@ -55,7 +55,7 @@ def merged(parts: Sequence[Gradients], tables: Sequence[Table], world_size: int)
 
 def _merged_batch(
     parts: Sequence[Sequence[Share]], counts: Sequence[Counts], tables: TableSet, world_size: int
-) -> tuple[Batch, Counts, Int64s]:
+) -> tuple[HostBatch, Counts, Int64s]:
     """A batch with a feature for each table of each share, and its IDs' total counts.
 
     A part's shares have their rows end to end. The last result has each feature's part, and the
@@ -73,5 +73,5 @@ def _merged_batch(
     kept = (sizes > 0) & np.isin(numbers, tables.numbers)
     ids, stops = np.concatenate([share.ids for share in shares]), sizes.cumsum()
     bags = Bags(ids, (stops - sizes)[kept], stops[kept])
-    batch = Batch(tables.for_features(numbers[kept]), bags, world_size)
+    batch = HostBatch(tables.for_features(numbers[kept]), bags, world_size)
     return batch, batch.native.total_counts(np.concatenate(counts)), where[kept]

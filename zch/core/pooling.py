@@ -4,12 +4,12 @@ Both directions are our own sums, whose order is fixed; torch's vary with its th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from zch.core.batch import Batch
+from zch.core.batch import HostBatch
 from zch.core.native import Floats, Int32s, Int64s, core
 from zch.core.rows import HostRows, Rows
 
@@ -22,11 +22,33 @@ class Pooled(NamedTuple):
     winners: Int32s = _NO_WINNERS
 
 
-def pool(batch: Batch, rows: list[Rows], weights: Floats | None = None) -> Pooled:
+def pool(batch: HostBatch, rows: list[Rows], weights: Floats | None = None) -> Pooled:
     """`rows` go by rank. `weights` has one for each of the caller's IDs."""
     size = batch.native.max_floats
     winners = np.empty(size, np.int32) if size else _NO_WINNERS
     return Pooled(batch.native.pool(rows, weights, winners), winners)
+
+
+class SummedRows(NamedTuple):
+    """What the gradients of one summed feature's per-sample weights need."""
+
+    batch: HostBatch
+    feature: int
+    rows: Floats  # Of all the batch's distinct IDs.
+
+    def weight_gradients(self, gradients: Floats) -> Floats:
+        """For each of its IDs, that ID's row times its bag's gradient."""
+        bags, feature = self.batch.bags, self.feature
+        first, stop = int(bags.starts[feature]), int(bags.stops[feature])
+        return self.batch.native.weight_gradients(feature, first, stop, self.rows, gradients)
+
+
+def summed_rows(
+    batch: HostBatch, rows: list[Rows], features: Iterable[int]
+) -> dict[int, SummedRows]:
+    """Of those features. `rows` go by rank, and are copied."""
+    flat = np.concatenate([part.flat() for part in rows])
+    return {feature: SummedRows(batch, feature, flat) for feature in features}
 
 
 class Sums(Rows, Protocol):
@@ -48,14 +70,14 @@ class Sums(Rows, Protocol):
     def divided(self, divisor: float) -> "Sums":
         """It may change these in place."""
 
-    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> "Sums":
+    def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> "Sums":
         """Other sums, made where these are. `where` has a (part, first float) per feature."""
 
 
 class HostSums:
     on_device = False
 
-    def __init__(self, batch: Batch, values: Floats, finite: bool) -> None:
+    def __init__(self, batch: HostBatch, values: Floats, finite: bool) -> None:
         self.finite, self._batch, self._values = finite, batch, values
         self._bounds = batch.float_bounds()
 
@@ -75,7 +97,7 @@ class HostSums:
         finite = core.all_finite(self._values) if divisor < 1 else self.finite
         return HostSums(self._batch, self._values, finite)
 
-    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+    def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
         return _sum_parts(batch, parts, where)
 
 
@@ -90,7 +112,7 @@ class DeferredSums:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: HostBatch,
         gradients: Sequence[Floats],
         weights: Floats | None = None,
         winners: Int32s = _NO_WINNERS,
@@ -137,9 +159,9 @@ class DeferredSums:
     def divided(self, divisor: float) -> Sums:
         return self.added_up().divided(divisor)
 
-    def sum_here(self, batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+    def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
         return _sum_parts(batch, parts, where)
 
 
-def _sum_parts(batch: Batch, parts: Sequence[Rows], where: Int64s) -> Sums:
+def _sum_parts(batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
     return DeferredSums(batch, [part.flat() for part in parts], where=where).added_up()

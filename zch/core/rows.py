@@ -1,11 +1,13 @@
 """Float32 rows of several tables, end to end in a batch's order, wherever they are."""
 
 import enum
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from zch.core.native import Bools, Floats
+from zch.core.native import Bools, Floats, core
 
 
 class Rows(Protocol):
@@ -29,6 +31,38 @@ class HostRows:
 
 
 NO_ROWS = HostRows(np.empty(0, np.float32))
+
+
+class RowReader(Protocol):
+    """Gives a share's rows in order, as the bytes that go on the wire."""
+
+    def fitting(self, most_floats: int, /) -> int:
+        """The floats of as many of the next rows as fit, but of one at least."""
+
+    def read_into(self, out: memoryview, /) -> None: ...
+
+    def read_between(self, before: bytes, size: int, after: bytes, /) -> bytes:
+        """`size` bytes of rows, between the two."""
+
+
+@functools.singledispatch
+def reader_of(rows: Rows, share: core.Share, as_bfloat16: bool) -> RowReader:
+    """Rows that have a better way to the wire than through `flat` register a reader here."""
+    return core.RowReader(rows, share, as_bfloat16)
+
+
+class RowCollector(Rows, Protocol):
+    """Takes rows in order from the wire, and checks its own copy of them."""
+
+    @property
+    def are_finite(self) -> bool: ...
+
+    def add(self, piece: bytes | memoryview, /) -> None:
+        """Raises ValueError unless it holds whole values, and no more than are left."""
+
+
+# Is given how many floats will come, and whether they come as bfloat16.
+NewCollector: TypeAlias = Callable[[int, bool], RowCollector]
 
 
 class Missing(enum.IntEnum):

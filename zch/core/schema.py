@@ -52,6 +52,12 @@ class TableSet:
         return [table.dim for table in self.by_feature]
 
     @functools.cached_property
+    def empty_share(self) -> core.Share:
+        """It names these tables, and has no IDs."""
+        sizes = np.zeros(len(self.tables), np.int64)
+        return core.Share(self.numbers, self.dims, sizes, sizes[:0])
+
+    @functools.cached_property
     def lr(self) -> Float64s:
         return np.array([table.optimizer.lr for table in self.tables], np.float64)
 

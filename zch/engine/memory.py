@@ -51,27 +51,33 @@ class EngineMemory(NamedTuple):
 def of_host_engine(
     tables: Sequence[ExpectedTable], buckets: int, serve_dtype: str | None
 ) -> EngineMemory:
-    return _of_tables(tables, buckets, core.RowFormat[serve_dtype or "training"], 0)
+    return _of_tables(tables, buckets, core.RowFormat[serve_dtype or "training"], core.RowHome.host)
 
 
 def of_tensor_engine(
     tables: Sequence[ExpectedTable], buckets: int, step_bytes: int, max_memory: int
 ) -> EngineMemory:
-    total = _of_tables(tables, buckets, core.RowFormat.training, sizes.PAGE_ROWS)
+    total = _of_tables(tables, buckets, core.RowFormat.training, core.RowHome.pages)
     # A pool's last segment is up to an eighth empty, and is there twice while it grows.
     growth = min(total.rows, sizes.segment_bytes(max_memory)) * 9 // 8
     # The gradients, and the rows that were read for them.
     return total._replace(workspace=growth + 2 * step_bytes + sizes.workspace_bytes(step_bytes))
 
 
+def of_cuda_engine(tables: Sequence[ExpectedTable], buckets: int, step_bytes: int) -> EngineMemory:
+    total = _of_tables(tables, buckets, core.RowFormat.training, core.RowHome.extents)
+    # The gradients, and the rows that were read for them.
+    return total._replace(workspace=2 * step_bytes)
+
+
 def _of_tables(
-    tables: Sequence[ExpectedTable], buckets: int, row_format: core.RowFormat, page_rows: int
+    tables: Sequence[ExpectedTable], buckets: int, row_format: core.RowFormat, home: core.RowHome
 ) -> EngineMemory:
     parts = []
     for expected in tables:
         if not any(expected.size):  # A table costs nothing until its first write.
             continue
-        shard = core.ShardIndex(0, buckets, row_format, page_rows)
+        shard = core.ShardIndex(0, buckets, row_format, home)
         shard.declare(Schema({expected.table.name: expected.table}, 0).native)
         empty = shard.open(number_of(expected.table.name))
         index = _of_index(expected, buckets, empty.footprint().index)

@@ -5,13 +5,18 @@ import importlib.util
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zch import checks, optional
+from zch.core.native import core
+from zch.core.rows import RowCollector
 from zch.engine import fbgemm_versions, memory
 from zch.engine.engine import Engine
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from zch.engine.cuda.gpu import Gpu
 
 BACKENDS = ("native", "torch", "fbgemm")
 
@@ -22,17 +27,36 @@ class Placement:
     backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
     serve_dtype: str | None = None  # A replica's.
 
+    @property
+    def is_native_gpu(self) -> bool:
+        """Its engines find IDs on their device, so a batch that is there need not leave it."""
+        return self.backend == "native" and self.device != "cpu"
+
     def new_engine(self, buckets: range, max_memory: int | None) -> Engine:
+        if self.is_native_gpu:
+            from zch.engine.cuda.engine import CudaEngine
+
+            return CudaEngine(_native_gpu(self.device), buckets, max_memory)
         if self.backend == "native":
             return HostEngine(buckets, max_memory, self.serve_dtype)
         from zch.engine.tensor.engine import TensorEngine
 
         return TensorEngine(buckets, self.device, self.backend, max_memory)
 
+    def new_collector(self, floats: int, from_bfloat16: bool) -> RowCollector:
+        """For rows from the wire that go to an engine just as they are."""
+        if self.is_native_gpu:
+            from zch.engine.cuda.rows import collector_for
+
+            return collector_for(_native_gpu(self.device), floats, from_bfloat16)
+        return core.RowCollector(floats, from_bfloat16)
+
     def estimate_memory(
         self, tables: Sequence[memory.ExpectedTable], buckets: int, step_bytes: int, max_memory: int
     ) -> memory.EngineMemory:
         """Of the engine that `new_engine` would make. It needs neither torch nor the device."""
+        if self.is_native_gpu:
+            return memory.of_cuda_engine(tables, buckets, step_bytes)
         if self.backend == "native":
             return memory.of_host_engine(tables, buckets, self.serve_dtype)
         return memory.of_tensor_engine(tables, buckets, step_bytes, max_memory)
@@ -44,15 +68,15 @@ def place(device: object, backend: str | None) -> Placement:
         raise InvalidInput(f'device must be "cpu", "cuda" or "cuda:N", not {checks.show(device)}')
     checks.one_of("backend", backend, (None, *BACKENDS))
     cuda = match[0].startswith("cuda")
-    if backend == "native" and cuda:
-        raise InvalidInput(f"the native backend has no {device}; leave the backend out")
     if not cuda and backend in (None, "native"):
         return Placement()
     _torch()
     name = _checked_gpu(match[1]) if cuda else "cpu"
     if backend is None:
         backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
-    if backend != "torch":
+    if backend == "native":
+        _native_gpu(name)
+    elif backend != "torch":
         _check_fbgemm(cuda)
         _try_fbgemm(name)
     return Placement(name, backend)
@@ -93,9 +117,17 @@ def _checked_gpu(index: str | None) -> str:
     return f"cuda:{int(number)}"
 
 
+def _native_gpu(device: str) -> "Gpu":
+    from zch.engine.cuda.startup import checked_gpu
+
+    return checked_gpu(_torch().device(device))
+
+
 def _torch() -> Any:
     return optional.require(
-        "torch", "every backend but the native one", "run pip install torch, or use the CUDA image"
+        "torch",
+        "every backend but the native one on a CPU",
+        "run pip install torch, or use the CUDA image",
     )
 
 

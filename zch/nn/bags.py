@@ -1,6 +1,5 @@
 """A module's input, checked and brought to one form: all features' IDs and offsets, end to end."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -8,13 +7,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from zch import checks, tensors
+from zch import checks
 from zch.core import batch
-from zch.core.batch import Bags, end_to_end
+from zch.core.batch import Bags
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
+from zch.engine.cuda.bags import GpuBags
 from zch.errors import InvalidInput
-from zch.nn.nested import Nesting, is_nested, unnested
+from zch.nn.nested import Nesting
 from zch.tensors import Shape
 
 Pooling: TypeAlias = Literal["sum", "mean", "max"] | None
@@ -68,113 +68,19 @@ class Features:
 
 class Inputs(NamedTuple):
     features: Features
-    bags: Bags
+    bags: Bags | GpuBags
     shapes: Sequence[Shape]  # Of each feature's output, without its last axis.
     devices: Sequence[torch.device]  # Of each feature's output.
-    weights: torch.Tensor | None = None  # Float32, one per ID; ones for features that have none.
+    # Float32, one per ID; ones for features that have none. Bags on a GPU hold their own.
+    weights: torch.Tensor | None = None
     learned: Mapping[int, torch.Tensor] = {}  # By feature, those weights that need gradients.
     nested: Mapping[int, Nesting] = {}  # By feature, for those outputs that are nested tensors.
 
-
-class Given(NamedTuple):
-    """One feature's arguments, as for `torch.nn.EmbeddingBag`."""
-
-    values: Any
-    offsets: Any = None
-    weights: Any = None
-    include_last_offset: bool = False
-
-
-_NO_OFFSETS: Int64s = np.empty(0, np.int64)
-
-
-def read_features(features: Features, given: Sequence[Given]) -> Inputs:
-    """Of features that come one by one."""
-    given, nested = list(given), {}
-    for at in [at for at, one in enumerate(given) if is_nested(one.values)]:
-        given[at], nesting = _unnested(features.labels[at], features.declared[at], given[at])
-        if nesting is not None:
-            nested[at] = nesting
-    on_host = tensors.on_host_together([part for one in given for part in one[:2]])
-    ids, offsets, shapes, weights = [], [], [], []
-    for at, (what, feature, one) in enumerate(
-        zip(features.labels, features.declared, given, strict=True)
-    ):
-        ids.append(as_ids(on_host[2 * at], f"the IDs of {what}"))
-        starts, shape = _bags(what, feature, ids[-1], on_host[2 * at + 1], one.include_last_offset)
-        offsets.append(starts)
-        shapes.append(shape)
-        weights.append(
-            None
-            if one.weights is None
-            else checked_weights(what, feature, one.weights, ids[-1].shape)
-        )
-    bags = Bags(*end_to_end(ids), features.poolings, *end_to_end(offsets))
-    devices = tensors.devices_of([one.values for one in given])
-    if all(own is None for own in weights):
-        return Inputs(features, bags, shapes, devices, nested=nested)
-    device = tensors.working_device(devices)
-    parts = [
-        torch.ones(array.size, dtype=torch.float32, device=device)
-        if own is None
-        else own.to(device)
-        for own, array in zip(weights, ids, strict=True)
-    ]
-    learned = {feature: part for feature, part in enumerate(parts) if part.requires_grad}
-    return Inputs(features, bags, shapes, devices, torch.cat(parts).detach(), learned, nested)
-
-
-def _unnested(what: str, feature: Feature, given: Given) -> tuple[Given, Nesting | None]:
-    """The same as dense tensors, and the nesting of the output, unless the lists are the bags."""
-    if given.offsets is not None:
-        raise InvalidInput(f"{what}: nested IDs have offsets of their own; pass None for offsets")
-    (ids, nesting), weights = unnested(what, given.values), given.weights
-    if weights is not None:
-        weights, theirs = unnested(what, weights) if is_nested(weights) else (None, None)
-        if theirs is None or not torch.equal(theirs.offsets, nesting.offsets):
-            raise InvalidInput(f"{what}: per-sample weights must be nested just as the IDs are")
-    if feature.pooling is None or ids.dim() > 1:
-        return Given(ids, None, weights), nesting
-    return Given(ids, nesting.offsets, weights, include_last_offset=True), None
-
-
-def _bags(
-    what: str, feature: Feature, ids: Int64s, offsets: Any, include_last: bool
-) -> tuple[Int64s, Shape]:
-    """Where each bag starts, and the shape that the bags make."""
-    if feature.pooling is None:
-        if offsets is not None:  # They change nothing, but wrong ones are a sign of a slip.
-            _checked_offsets(what, offsets, ids.size, include_last)
-        return _NO_OFFSETS, ids.shape
-    if offsets is None and ids.ndim >= 2:
-        return np.arange(math.prod(ids.shape[:-1])) * ids.shape[-1], ids.shape[:-1]
-    if offsets is not None and ids.ndim == 1:
-        starts = _checked_offsets(what, offsets, ids.size, include_last)[:-1]
-        return starts, starts.shape
-    raise InvalidInput(
-        f"{what}: IDs of shape {ids.shape} came {'without' if offsets is None else 'with'} "
-        "offsets; pass 2-D IDs alone, or 1-D IDs with offsets"
-    )
-
-
-def _checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
-    """Where each bag starts, and where the last ends."""
-    given = as_ids(offsets, f"the offsets of {what}")
-    if given.ndim != 1:
-        raise InvalidInput(f"{what}: offsets must be 1-D, not of shape {given.shape}")
-    starts = given if include_last else np.append(given, size)
-    if starts.size == 0 or starts[0] != 0:
-        first = f"start at {given[0]}" if given.size else "are empty"
-        raise InvalidInput(f"{what}: offsets {first}, but must start at 0")
-    if given.max(initial=0) > size or starts[-1] != size:
-        raise InvalidInput(f"{what}: offsets reach {given.max()}, but there are {size} IDs")
-    if (falls := starts[1:] < starts[:-1]).any():
-        at = falls.argmax()
-        raise InvalidInput(
-            f"{what}: offsets fall from {starts[at]} to {starts[at + 1]} at position {at + 1}; "
-            "pass where each bag starts, not its length"
-        )
-    return starts
+    def with_weights(self, weights: torch.Tensor) -> "Inputs":
+        """They are on the device of the bags, and no one else holds them."""
+        if isinstance(self.bags, GpuBags):
+            return self._replace(bags=self.bags._replace(weights=weights))
+        return self._replace(weights=weights)
 
 
 def checked_weights(

@@ -11,10 +11,11 @@ from zch.checks import show
 from zch.core.native import Int64s
 from zch.engine.tensor.streams import StreamFuture
 from zch.errors import InvalidInput
-from zch.nn.bags import Feature, Features, Given, Inputs, read_features
+from zch.nn.bags import Feature, Features, Inputs
 from zch.nn.keyed_jagged import is_keyed_jagged, read_keyed_jagged
 from zch.nn.lookup import Fetched, Request
 from zch.nn.module import StoreModule
+from zch.nn.one_by_one import Given, read_features
 from zch.nn.torch_internals import eager, refuse_transforms
 from zch.store import Store
 

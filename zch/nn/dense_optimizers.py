@@ -25,7 +25,7 @@ class AnchorOwner(Protocol):
     @property
     def listeners(self) -> Mapping[torch.optim.Optimizer, Any]: ...
     def all_anchors(self) -> list[torch.Tensor]: ...
-    def drop_zeroed(self) -> None: ...
+    def note_zeroed(self) -> None: ...
     def mark_waiting(self) -> None: ...
 
 
@@ -67,9 +67,9 @@ def _before_step(optimizer: Any) -> None:
         if known is None:
             weakref.finalize(optimizer, _searched.pop, id(optimizer), None)
         if held.anchors and not (known and known.anchors):
-            torch_internals.surround_zero_grad(optimizer, _drop_zeroed, _mark_waiting)
+            torch_internals.surround_zero_grad(optimizer, _note_zeroed, _mark_waiting)
     if held.anchors:
-        _drop_zeroed(optimizer)
+        _note_zeroed(optimizer)
         for group in optimizer.param_groups:  # torch.distributed.checkpoint leaves a copy here.
             group.pop(SETTINGS_KEY, None)
 
@@ -86,9 +86,9 @@ def _load_hook_for(optimizer: Any) -> Callable[[Any, Any], Any] | None:
     return functools.partial(fitted, anchors=anchors) if anchors else None
 
 
-def _drop_zeroed(optimizer: Any) -> None:
+def _note_zeroed(optimizer: Any) -> None:
     for owner in _searched[id(optimizer)].owners:
-        owner.drop_zeroed()
+        owner.note_zeroed()
 
 
 def _mark_waiting(optimizer: Any) -> None:

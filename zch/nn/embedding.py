@@ -5,8 +5,9 @@ from typing import Any, Literal
 import torch
 
 from zch import checks
-from zch.nn.bags import POOLINGS, Feature, Features, Given, read_features
+from zch.nn.bags import POOLINGS, Feature, Features
 from zch.nn.module import StoreModule
+from zch.nn.one_by_one import Given, read_features
 from zch.nn.torch_internals import eager, refuse_transforms
 from zch.store import Store
 

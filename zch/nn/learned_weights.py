@@ -11,17 +11,17 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from zch.core.batch import Batch
-from zch.engine.tensor.pooling import SummedRows, summed_rows
+from zch.tensor_pooling import SummedRows
 
 
 def with_learned_weights(
     outputs: Sequence[torch.Tensor],
     weights: Mapping[int, torch.Tensor],
     batch: Batch,
-    rows: Sequence[torch.Tensor],
+    summed: Mapping[int, SummedRows],
 ) -> list[torch.Tensor]:
-    """The same values, which now depend on `weights`. Those go by feature, and `rows` by rank."""
-    summed, linked = summed_rows(batch, rows, weights), list(outputs)
+    """The same values, which now depend on `weights`. Those and `summed` go by feature."""
+    linked = list(outputs)
     by_table: dict[int, list[int]] = {}
     for feature, table in enumerate(batch.tables.of_feature.tolist()):
         by_table.setdefault(table, []).append(feature)
@@ -50,8 +50,5 @@ class _Weighted(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_weights = [
-            rows.weight_gradients(grads[at].to(rows.matrix.device, torch.float32))
-            for at, rows in ctx.summed.items()
-        ]
+        of_weights = [rows.weight_gradients(grads[at]) for at, rows in ctx.summed.items()]
         return None, *grads, *of_weights

@@ -1,17 +1,17 @@
 """A module's lookup, as one autograd node for all its features and tables."""
 
 import collections
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from zch import tensors
+from zch import tensor_pooling, tensors
 from zch.client.client import check_lookup_size
-from zch.core.batch import Batch
+from zch.core.batch import Bags, Batch
 from zch.core.gradients import Gradients, merged
-from zch.engine.tensor.copies import tensor_of
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
 from zch.nn import anchors as marks
@@ -20,35 +20,37 @@ from zch.nn.learned_weights import with_learned_weights
 from zch.nn.pending import PendingGradients
 from zch.nn.torch_internals import accumulating_inputs
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
 
 class Fetched(NamedTuple):
     batch: Batch  # The handle that the update takes.
     outputs: list[torch.Tensor]  # By feature.
-    pooled: tensors.Pooled
-    rows: list[torch.Tensor]  # By rank: the distinct IDs', if the weights need gradients.
+    pooled: tensor_pooling.Pooled
 
     def tensors(self) -> list[torch.Tensor]:
-        return [*self.outputs, *self.rows, *self.pooled.kept()]
+        return self.outputs
 
 
 class Request:
     """All features of a batch, checked and copied. One call per worker gets their rows."""
 
     def __init__(self, pending: PendingGradients, inputs: Inputs) -> None:
-        self.pending, self.inputs = pending, inputs
-        self.device = tensors.working_device(inputs.devices)
-        if inputs.bags.ids.size > MAX_IDS_PER_CALL:
-            _check_table_sizes(inputs)
-        self._batch = pending.client.batch(inputs.features.tables, inputs.bags)
-        check_lookup_size(max(self._batch.native.bag_floats, self._batch.native.floats))
+        self.pending, self.inputs, client, bags = pending, inputs, pending.client, inputs.bags
+        if isinstance(bags, Bags) and bags.ids.size > MAX_IDS_PER_CALL:
+            _check_table_sizes(inputs.features.tables, bags)
+        tables = client.session.select(inputs.features.tables)
+        self._batch = tensors.batch_of(tables, bags, client.world_size)
+        self.device = torch.device(self._batch.device)
+        check_lookup_size(self._batch.lookup_floats)
 
     def fetch(self) -> Fetched:
         inputs = self.inputs
-        placing = tensors.is_host(self.device) and inputs.weights is None and not inputs.learned
-        with self.pending.client.lookup(self._batch, placing=placing) as found:
-            outputs, pooled = tensors.pool(found, inputs.weights, inputs.shapes, self.device)
-            rows = [tensor_of(part, self.device) for part in found.rows()] if inputs.learned else []
-        return Fetched(found.batch, outputs, pooled, rows)
+        with self.pending.client.lookup(self._batch, placing=inputs.weights is None) as found:
+            outputs, pooled = tensor_pooling.pool(
+                found, inputs.shapes, inputs.weights, inputs.learned
+            )
+        return Fetched(found.batch, outputs, pooled)
 
     def embed(
         self, fetched: Fetched, anchors: Sequence[torch.Tensor], to_mark: Sequence[torch.Tensor]
@@ -59,9 +61,10 @@ class Request:
         go by the batch's tables, and they differ only under `fully_shard`.
         """
         outputs = _Lookup.apply(self, (fetched, to_mark), *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+        fetched.batch.after_lookup(for_step=any(map(_REQUIRES_GRAD, outputs)))
         if self.inputs.learned:
             outputs = with_learned_weights(
-                outputs, self.inputs.learned, fetched.batch, fetched.rows
+                outputs, self.inputs.learned, fetched.batch, fetched.pooled.learned
             )
         outputs = list(outputs)
         for feature, nesting in self.inputs.nested.items():
@@ -69,12 +72,9 @@ class Request:
         return dict(zip(self.inputs.features.names, outputs, strict=True))
 
 
-def _check_table_sizes(inputs: Inputs) -> None:
+def _check_table_sizes(tables: Sequence[str], bags: Bags) -> None:
     sizes = collections.Counter[str]()
-    bags = inputs.bags
-    for table, size in zip(
-        inputs.features.tables, (bags.stops - bags.starts).tolist(), strict=True
-    ):
+    for table, size in zip(tables, (bags.stops - bags.starts).tolist(), strict=True):
         sizes[table] += size
         if sizes[table] > MAX_IDS_PER_CALL:
             raise InvalidInput(
@@ -99,9 +99,8 @@ class _Lookup(torch.autograd.Function):
         ctx.set_materialize_grads(False)  # A table whose outputs go unused takes no step.
         table_of = fetched.batch.tables.of_feature.tolist()
         # The dtype follows `model.to(dtype)`, for the next layer's sake. The rows stay float32.
-        ctx.converts = {a.dtype for a in anchors} != {torch.float32} or not tensors.are_one(
-            inputs.devices
-        )
+        is_in_place = tensors.are_all_on(request.device, inputs.devices)
+        ctx.converts = {a.dtype for a in anchors} != {torch.float32} or not is_in_place
         if ctx.converts:
             places = zip(outputs, inputs.devices, table_of, strict=True)
             outputs = [out.to(device, anchors[table].dtype) for out, device, table in places]
@@ -122,22 +121,20 @@ class _Lookup(torch.autograd.Function):
         }
         wanted = [t in used and needed for t, needed in enumerate(ctx.needs_input_grad[2:])]
         trained = [t for t, yes in enumerate(accumulating_inputs(ctx, wanted)) if yes]
-        overflows = []
+        marked, overflows = {t: ctx.to_mark[t] for t in trained}, None
         if trained:
             grads = _float32_gradients(given, batch, device, ctx.converts)
             sums = pooled.sums(grads).lasting()
-            gradients = Gradients(batch, batch.native.counts, sums)
+            gradients = Gradients(batch, batch.counts, sums)
             if len(trained) < len(anchors):
                 gradients = merged(
                     [gradients], [tables.tables[t] for t in trained], batch.world_size
                 )
-            ctx.pending.record(ctx.order, gradients, [ctx.to_mark[t] for t in trained], device)
-            if not gradients.sums.finite:
-                overflows = [tables.names.index(name) for name in gradients.not_finite()]
+            overflows = ctx.pending.record(ctx.order, gradients, list(marked.values()), device)
+            ctx.pending.client.transport.find_ahead(gradients.batch)
         else:  # Or the gradients below would hide that the user has dropped the last ones.
             ctx.pending.drop_zeroed()
-        # An unused table's anchor gets one too, as autograd calls its hooks either way.
-        return None, None, *marks.for_autograd(anchors, overflows)
+        return None, None, *marks.for_autograd(anchors, marked, overflows)
 
 
 def _float32_gradients(
@@ -146,8 +143,9 @@ def _float32_gradients(
     """On the working device, with zeros for the outputs that went unused."""
     grads = [grad for grad in given if grad is not None]
     if len(grads) < len(given):
+        zero = torch.zeros((), dtype=torch.float32, device=device)
         grads = [
-            torch.zeros(bags, dim, dtype=torch.float32, device=device) if grad is None else grad
+            zero.expand(bags, dim) if grad is None else grad
             for grad, (bags, dim) in zip(given, batch.outputs(), strict=True)
         ]
     return [grad.to(device, torch.float32) for grad in grads] if converts else grads

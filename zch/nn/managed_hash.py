@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from zch import checks
+from zch import checks, tensors
 from zch.core.ids import as_ids
 from zch.core.locks import ReadWriteLock
-from zch.core.native import Int64s
+from zch.core.native import Int32s, Int64s
 from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.core.tracing import untraceable
+from zch.engine.tensor.copies import upload
 from zch.errors import InvalidInput, warn
 from zch.nn.nested import is_nested, unnested
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
@@ -43,8 +44,8 @@ class ManagedCollisionHash(torch.nn.Module):
         super().__init__()
         self.num_slots, self.capacity = slots_for(capacity), int(capacity)
         self.eviction = checks.one_of("eviction", eviction, EVICTIONS)
-        self.unknown = self.rejected = 0
         self._index = self._new_index()
+        self.unknown = self.rejected = 0
         self._evicted = EvictedSlots()
         self._lock = ReadWriteLock()
 
@@ -59,20 +60,37 @@ class ManagedCollisionHash(torch.nn.Module):
     def __prepare_scriptable__(self) -> NoReturn:
         raise untraceable("torch.jit.script")
 
+    @property
+    def unknown(self) -> int:
+        """A GPU counts its own, so to read this waits for it."""
+        return self._add_unknown(self._index.take_unknown_on_gpu())
+
+    @unknown.setter
+    def unknown(self, count: int) -> None:
+        self._index.take_unknown_on_gpu()
+        vars(self)["unknown"] = count  # Pickles have it under that name.
+
+    def _add_unknown(self, count: int) -> int:
+        with _COUNTING:
+            total: int = vars(self)["unknown"] + count
+            vars(self)["unknown"] = total
+        return total
+
     def _slots(self, ids: Any) -> torch.Tensor:
-        array = as_ids(ids)
-        slots = np.empty(array.shape, np.int64)
         if self.training:
             with self._lock.writing():
-                self._admit(array.reshape(-1), slots.reshape(-1))
+                array, found = self._index.bring_to_host(ids)
+                slots = np.empty(array.shape, np.int64)
+                self._admit(array.reshape(-1), slots.reshape(-1), found)
         else:
             with self._lock.reading():
-                unknown = self._index.find(array, slots)
-            if unknown:
-                with _COUNTING:
-                    self.unknown += unknown
-        result = torch.from_numpy(slots)
-        return result.to(ids.device) if isinstance(ids, torch.Tensor) else result
+                if (on_gpu := self._index.find_on_gpu(ids, counting=True)) is not None:
+                    return on_gpu
+                slots = np.empty((array := as_ids(ids)).shape, np.int64)
+                if unknown := self._index.find(array, slots):
+                    self._add_unknown(unknown)
+        device = tensors.device_of(ids)
+        return torch.from_numpy(slots) if device.type == "cpu" else upload(slots, device)
 
     def evicted(self) -> torch.Tensor:
         """The slots that changed owner since the last call, ascending. Reset their rows."""
@@ -80,8 +98,8 @@ class ManagedCollisionHash(torch.nn.Module):
             slots, self._evicted = self._evicted.ascending(), EvictedSlots()
         return torch.from_numpy(slots)
 
-    def _admit(self, ids: Int64s, slots: Int64s) -> None:
-        evicted, rejected = self._index.admit(ids, slots)
+    def _admit(self, ids: Int64s, slots: Int64s, found: Int32s | None) -> None:
+        evicted, rejected = self._index.admit(ids, slots, found)
         self._evicted.add(evicted, self.num_slots)
         if rejected:
             first, self.rejected = not self.rejected, self.rejected + rejected
@@ -138,6 +156,7 @@ class ManagedCollisionHash(torch.nn.Module):
         if lacking := [key for key in ours if key not in state_dict]:
             missing_keys += lacking
             return
+        self._add_unknown(self._index.take_unknown_on_gpu())  # Its counter goes with the index.
         try:
             self._load({key: state_dict[prefix + key] for key in _STATE})
         except ValueError as error:
@@ -147,7 +166,7 @@ class ManagedCollisionHash(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         attributes: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**attributes, "_index": self._state(), "_lock": None}
+        return {**attributes, "unknown": self.unknown, "_index": self._state(), "_lock": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]

@@ -12,6 +12,7 @@ from zch.client.client import Client
 from zch.client.clock import checked_clock
 from zch.client.writer import StepOptions
 from zch.core.declarations import momentum_of
+from zch.engine.tensor.copies import Download
 from zch.errors import InvalidInput, OutOfMemory, warn
 from zch.nn.dense_optimizers import SETTINGS_KEY
 from zch.nn.expiry import ExpiryWatch
@@ -246,21 +247,29 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._probe = torch.zeros(2, dtype=dtype, device=device)
         self._probe.grad = torch.full_like(self._probe, _PROBE_VALUE)
         self.param_groups[-1]["params"].append(self._probe)
-        if not self._pending.finite:
-            self._show_overflow()
+        for flags in self._pending.overflows():
+            self._show_overflow(flags)
 
-    def _show_overflow(self) -> None:
+    def _show_overflow(self, flags: torch.Tensor) -> None:
         """The anchors show it too, but a CUDA scaler can miss it in those that are on the host."""
-        if self._probe is not None and self._probe.grad is not None:
-            self._probe.grad[1] = math.inf
+        if self._probe is not None and (grad := self._probe.grad) is not None:
+            grad[1:].masked_fill_(flags.any().to(grad.device), math.inf)
 
     def _read_probe(self) -> None:
-        """Takes the probe out, if it is in, and does to the rows' gradients what was done to it."""
-        if (probe := self._probe) is None:
+        """Takes the probe out, if it is in, and does to the rows' gradients what was done to it.
+
+        It also drops those that the user has zeroed. On a GPU, the two share one wait.
+        """
+        probe, self._probe = self._probe, None
+        if probe is not None:
+            self.param_groups[-1]["params"].pop()
+        if self._pending.is_empty:
             return
-        self._probe = None
-        self.param_groups[-1]["params"].pop()
-        if probe.grad is None or (value := probe.grad.tolist()[0]) == 0:
+        copy = None if probe is None or probe.grad is None else Download(probe.grad)
+        self._pending.drop_zeroed()
+        if probe is None:
+            return
+        if copy is None or (value := copy.tensors()[0].tolist()[0]) == 0:
             self._pending.clear()
         else:
             self._pending.divide(_PROBE_VALUE / value)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zch import tensor_pooling
 from zch.core.batch import Bags
 from zch.core.gradients import Gradients, merged, tables_in
 from zch.core.pooling import DeferredSums
@@ -29,7 +30,7 @@ class Listener(NamedTuple):
 
     anchors_changed: Callable[[Any], None]
     pass_began: Callable[[Any, torch.device], None]
-    overflowed: Callable[[Any], None]
+    overflowed: Callable[[Any, torch.Tensor], None]  # If any of these flags is set.
 
 
 class _Entry(NamedTuple):
@@ -53,6 +54,8 @@ class PendingGradients:
         self._waiting: collections.Counter[str] = collections.Counter()  # Each table's entries.
         # By id, the anchors through which the entries came, each with its table.
         self._marked: dict[int, tuple[str, torch.Tensor]] = {}
+        # What the anchors' gradients were when last noted, with their tables, until that is read.
+        self._noted: list[tuple[list[str], marks.Zeroed]] = []
         self._last_pass = self._passes = 0
         dense_optimizers.watch_for(self)
 
@@ -128,8 +131,8 @@ class PendingGradients:
         gradients: Gradients,
         anchors: Sequence[torch.Tensor],
         device: torch.device,
-    ) -> None:
-        """Called within `backward`. `anchors` go by the gradients' tables."""
+    ) -> torch.Tensor | None:
+        """Called within `backward`. `anchors` go by the gradients' tables, as do the overflows."""
         names = gradients.batch.tables.names
         with self._recording:
             pairs = list(zip(names, anchors, strict=True))
@@ -142,7 +145,7 @@ class PendingGradients:
             self._waiting.update(names)
             self._marked.update(zip(map(id, anchors), pairs, strict=True))
             marks.mark_waiting(anchors)
-            self._mark_overflow(gradients)
+            return self._mark_overflow(gradients)
 
     def _begin_pass(self, device: torch.device) -> None:
         self.drop_zeroed()
@@ -165,24 +168,50 @@ class PendingGradients:
         return [anchor for _, anchor in self._marked.values()]
 
     @property
-    def finite(self) -> bool:
-        return all(gradients.sums.finite for _, gradients in self._entries)
+    def is_empty(self) -> bool:
+        return not self._entries
+
+    def overflows(self) -> list[torch.Tensor]:
+        """Flags, of which one is set if any gradient is not finite."""
+        found = [tensor_pooling.overflows(gradients) for _, gradients in self._entries]
+        return [flags for flags in found if flags is not None]
 
     def mark_waiting(self) -> None:
         marks.mark_waiting(self._waiting_anchors())
         for _, gradients in self._entries:
             self._mark_overflow(gradients)
 
-    def _mark_overflow(self, gradients: Gradients) -> None:
-        if not gradients.sums.finite:
-            names = gradients.not_finite()
-            marks.mark_overflow([anchor for name, anchor in self._marked.values() if name in names])
+    def _mark_overflow(self, gradients: Gradients) -> torch.Tensor | None:
+        """Sums on a GPU are marked there, whether or not they overflowed."""
+        # Anchors on the host would wait for the flags each time, so they wait once.
+        if self._marked and next(iter(self._marked.values()))[1].is_cpu and gradients.sums.finite:
+            return None
+        if (overflows := tensor_pooling.overflows(gradients)) is not None:
+            flag_of = dict(zip(gradients.batch.tables.names, overflows.split(1), strict=True))
+            pairs = [(name, anchor) for name, anchor in self._marked.values() if name in flag_of]
+            marks.mark_overflow([anchor for _, anchor in pairs], [flag_of[n] for n, _ in pairs])
             for optimizer, listener in list(self.listeners.items()):
-                listener.overflowed(optimizer)
+                listener.overflowed(optimizer, overflows)
+        return overflows
+
+    def note_zeroed(self) -> None:
+        """Before the marks are overwritten. What a GPU has of them is left to `drop_zeroed`."""
+        if self._waiting:
+            names = [name for name, _ in self._marked.values()]
+            self._noted.append((names, zeroed := marks.Zeroed(self._waiting_anchors())))
+            if zeroed.is_on_host:
+                self._drop_noted()
 
     def drop_zeroed(self) -> None:
-        if self._waiting and any(zeroed := marks.zeroed(self._waiting_anchors())):
-            dropped = {name for name, _ in itertools.compress(self._marked.values(), zeroed)}
+        self.note_zeroed()
+        self._drop_noted()
+
+    def _drop_noted(self) -> None:
+        dropped: set[str] = set()
+        while self._noted:  # The last first, as that one wait serves for all.
+            names, zeroed = self._noted.pop()
+            dropped.update(itertools.compress(names, zeroed.read()))
+        if dropped:
             self._keep_only(self._waiting.keys() - dropped)
             self._marked = {at: pair for at, pair in self._marked.items() if pair[0] not in dropped}
 
@@ -208,11 +237,10 @@ class PendingGradients:
         self._waiting.update(total.batch.tables.names)
 
     def gradients(self) -> Gradients:
-        """One sum per table and ID. They go on waiting."""
-        self.drop_zeroed()
+        """One sum per table and ID, after `drop_zeroed`. They go on waiting."""
         if not self._entries:
             batch = self.client.batch((), Bags.unpooled([]))
-            return Gradients(batch, batch.native.counts, DeferredSums(batch, []))
+            return Gradients(batch, batch.counts, DeferredSums(batch, []))
         # A table's only entry keeps its order, as an earlier lookup's gradients may yet come.
         if len(self._entries) > 1 and (several := {n for n, c in self._waiting.items() if c > 1}):
             self._merge(several)
@@ -231,4 +259,4 @@ class PendingGradients:
 
     def clear(self) -> None:
         self._entries, self._total, self._waiting = [], None, collections.Counter()
-        self._marked = {}
+        self._marked, self._noted = {}, []

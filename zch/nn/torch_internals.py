@@ -76,10 +76,16 @@ def allow_sharding_again(parameter: torch.Tensor) -> None:
     vars(parameter).pop("_fsdp_orig_uid", None)
 
 
-def fill_all(tensors: list[torch.Tensor], value: float) -> None:
+def copy_all(tensors: list[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
     """They have one device, dtype and shape. Autograd does not see it."""
-    plain = [tensor.data for tensor in tensors]
-    torch._foreach_copy_(plain, [torch.full_like(plain[0], value)] * len(plain))
+    torch._foreach_copy_([tensor.data for tensor in tensors], list(values))
+
+
+def have_hooks(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """For each, whether anything but its `.grad` waits for what autograd brings it."""
+    return [
+        bool(not t.is_leaf or t._backward_hooks or t._post_accumulate_grad_hooks) for t in tensors
+    ]
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from zch.core.batch import batch_of_ids
 from zch.core.ids import as_ids
 from zch.core.native import Int64s
 from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
+from zch.engine.tensor.copies import upload
 from zch.errors import InvalidInput, warn
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
 from zch.tables import EVICTIONS, Eviction
@@ -45,7 +46,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
 
     Args:
         zch_size: The table's `num_embeddings`, a multiple of 768. See `zch_size_for`.
-        device: Where the state lives; "meta" until TorchRec shards it. The index is on the host.
+        device: Where the state lives; "meta" until TorchRec shards it.
         eviction: "lru", "lfu", or None to keep the first IDs for good.
         name: For messages.
     """
@@ -135,16 +136,22 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
         if not features:
             return {}
         mixed = [feature.values() for feature in features.values()]
-        ids = as_ids(unmix(mixed[0] if len(mixed) == 1 else torch.cat(mixed)))
-        self._check_routing(ids)
+        ids = unmix(mixed[0] if len(mixed) == 1 else torch.cat(mixed))
         with self._turn:
-            if self.training:
-                slots = self._admit(ids)
-            else:
-                slots = np.empty(ids.size, np.int64)
-                self._current_map().find(ids, slots)
-        parts = iter(torch.from_numpy(slots).add_(self._offset).split([len(m) for m in mixed]))
-        return _with_values(features, lambda values: next(parts).to(values.device))
+            slots = self._admit(ids) if self.training else self._find(ids)
+        parts = iter(slots.add_(self._offset).split([len(m) for m in mixed]))
+        return _with_values(features, lambda _: next(parts))
+
+    def _find(self, ids: torch.Tensor) -> torch.Tensor:
+        slot_map = self._current_map()
+        if (on_gpu := slot_map.find_on_gpu(ids)) is not None:
+            is_whole = self._own_buckets == ALL_BUCKETS
+            if not is_whole and ((on_gpu < 0) | (on_gpu >= slot_map.size)).any():
+                self._check_routing(as_ids(ids))
+            return on_gpu
+        self._check_routing(array := as_ids(ids))
+        slot_map.find(array, slots := np.empty(array.size, np.int64))
+        return upload(slots, ids.device)
 
     def evict(self) -> torch.Tensor | None:
         """The slots of the whole table that changed owner since the last call."""
@@ -244,21 +251,23 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 "once, in preprocess, and shard it with TorchRec's row-wise sharders"
             )
 
-    def _admit(self, ids: Int64s) -> Int64s:
+    def _admit(self, given: torch.Tensor) -> torch.Tensor:
         if self._replicated:
             raise InvalidInput(
                 f"{self._label}: under DDP each rank would give one slot to another ID. Shard its "
                 "collection with DistributedModelParallel, or keep the module in eval mode"
             )
         place, slot_map = surroundings.place_of(self, self._label), self._current_map()
+        ids, found = slot_map.bring_to_host(given)
+        self._check_routing(ids)
         self._map = None  # If we are interrupted, the buffers decide.
         each = np.empty(ids.size, np.int64)
-        evicted, rejected = slot_map.admit(ids, each)
+        evicted, rejected = slot_map.admit(ids, each, found)
         slots = batch_of_ids(each).native.ids.copy()
-        where = torch.from_numpy(slots).to(self.device)
+        where = upload(slots, self.device)
         _, _, last_steps = columns = slot_map.read(slots)
         for buffer, column in zip(self._state(), columns, strict=True):
-            buffer.index_put_((where,), torch.from_numpy(column).to(buffer.device))
+            buffer.index_put_((where,), upload(column, buffer.device))
         if last_steps.any():
             self._trust(slot_map, newest=int(slots[last_steps.argmax()]))
         else:  # No ID had or got a slot.
@@ -279,7 +288,7 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
                 f"is full: {rejected:,} new IDs share their buckets' last slots. Raise its "
                 "zch_size; zch.torchrec.zch_size_for gives one for a number of IDs",
             )
-        return each
+        return upload(each, given.device)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

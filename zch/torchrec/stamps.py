@@ -14,7 +14,7 @@ class Stamp:
 
     def __init__(self, buffers: Sequence[torch.Tensor], slots_per_bucket: int, newest: int) -> None:
         slots = torch.arange(0, len(buffers[0]) + 1, slots_per_bucket, device=buffers[0].device)
-        slots[-1] = newest
+        slots[-1:].fill_(newest)
         self.newest, self._slots = newest, slots
         self._versions, self._sample = _versions(buffers), self._sampled(buffers)
 

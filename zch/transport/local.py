@@ -9,14 +9,14 @@ from zch.core import native
 from zch.core.batch import Batch
 from zch.core.locks import ReadWriteLock
 from zch.core.routing import check_world_size
-from zch.core.rows import NOTHING_FOUND, Missing
+from zch.core.rows import NOTHING_FOUND, Found, Missing
 from zch.engine.placement import Placement
 from zch.errors import ZchError
 from zch.shard.interface import Header, Selection, Step
 from zch.shard.machine import StepMachine
 from zch.shard.shard import Shard
 from zch.transport.signals import uninterrupted
-from zch.transport.transport import Lookup, Transport
+from zch.transport.transport import B, Lookup, Transport
 
 
 class LocalTransport(Transport):
@@ -41,14 +41,32 @@ class LocalTransport(Transport):
             self.commit(header)
         return self._lock.reading()
 
-    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
+    def lookup(self, batch: B, missing: Missing, placing: bool = False) -> Lookup[B]:
         self.check_open()
+        if self._searches_in_place(batch):
+            header, share = self.position.header(), batch.tables.empty_share
+            found = [machine.lookup(header, share, missing) for machine in self._machines]
+        else:
+            found = self._read_shares(batch, missing)
+        return Lookup(batch, self._machines[0].version, found)
+
+    def find_ahead(self, batch: Batch) -> None:
+        """The shares keep their slots. Whatever is wrong with them, the step will say."""
+        if self._searches_in_place(batch):
+            with contextlib.suppress(ZchError), self.reading():
+                self._read_shares(batch, Missing.NO_ROWS)
+
+    def _searches_in_place(self, batch: Batch) -> bool:
+        """Then the host needs none of its IDs for a lookup."""
+        placement = self._machines[0].placement
+        return placement.is_native_gpu and batch.device == placement.device
+
+    def _read_shares(self, batch: Batch, missing: Missing) -> list[Found]:
         header = self.position.header()
-        found = [
+        return [
             machine.lookup(header, share, missing) if share.size else NOTHING_FOUND
             for machine, share in zip(self._machines, batch.shares, strict=True)
         ]
-        return Lookup(batch, self._machines[0].version, found)
 
     def writing(self) -> AbstractContextManager[None]:
         return uninterrupted()

@@ -33,9 +33,7 @@ class Proposal(NamedTuple):
         if self.values is None:
             return self._replace(batch=batch.routed(world_size))
         # One table's IDs go by bucket at every world size, so `state` keeps its order.
-        whole = Gradients(
-            batch, batch.native.counts if self.counts is None else self.counts, self.values
-        )
+        whole = Gradients(batch, batch.counts if self.counts is None else self.counts, self.values)
         batch, counts, sums = merged([whole], batch.tables.tables, world_size)
         return self._replace(
             batch=batch, values=sums, counts=None if self.counts is None else counts

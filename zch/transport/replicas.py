@@ -13,7 +13,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
-from zch.core.batch import Bags, Batch
 from zch.core.rows import Missing
 from zch.core.schema import TableSet
 from zch.errors import Unavailable, ZchError
@@ -124,7 +123,7 @@ class ReplicaRead(Generic[V]):
         if not shards:
             return
         header = Header(self._position.identity, 0, version)
-        (nothing,) = Batch(TableSet([]), Bags.unpooled([]), 1).shares
+        nothing = TableSet([]).empty_share
 
         def ask(shard: ShardHandle) -> None:
             self._at.pop(shard, None)

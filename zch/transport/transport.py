@@ -8,9 +8,7 @@ import abc
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from zch.core.batch import Batch
 from zch.core.native import Bools, Floats
@@ -23,13 +21,14 @@ from zch.transport.replicas import Ask, ReplicaRead
 from zch.transport.retry import attempts
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Batch)
 V = TypeVar("V", bound=Versioned)
 
 _ASKS_IN_A_ROW = 3
 
 
-class Lookup(NamedTuple):
-    batch: Batch  # As it was routed.
+class Lookup(NamedTuple, Generic[B]):
+    batch: B  # As it was routed.
     version: Version
     found: list[Found]  # By rank.
     # By feature, if the rows were placed as they arrived. Then `found` has only the flags.
@@ -38,13 +37,8 @@ class Lookup(NamedTuple):
     def rows(self) -> list[Rows]:
         return [found.rows for found in self.found]
 
-    def flags(self) -> Bools:
-        """For each of the caller's IDs, whether it has a row of its own. Padding has none."""
-        native, flags = self.batch.native, np.zeros(self.batch.bags.ids.size, np.bool_)
-        flags[native.sources] = np.concatenate([found.flags for found in self.found])[
-            native.inverse
-        ]
-        return flags
+    def flags(self) -> list[Bools]:
+        return [found.flags for found in self.found]
 
 
 class Transport(abc.ABC):
@@ -58,11 +52,14 @@ class Transport(abc.ABC):
         self._closed = False
 
     @abc.abstractmethod
-    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
+    def lookup(self, batch: B, missing: Missing, placing: bool = False) -> Lookup[B]:
         """One call per shard that owns any of the IDs. Call it within `reading`.
 
         A caller that will only pool the rows, on the host and with no weights, passes `placing`.
         """
+
+    def find_ahead(self, batch: Batch) -> None:  # noqa: B027 - a lookup has usually done it
+        """Gets ahead with a step on this batch, while its gradients are not yet known."""
 
     @abc.abstractmethod
     def prepare(self, header: Header, parts: Sequence[Step]) -> list[Mapping[str, int]] | None:

@@ -34,7 +34,7 @@ class TensorEngine(Engine):
 
     def __init__(self, buckets: range, device: str, choice: str, max_memory: int | None) -> None:
         index = core.ShardIndex(
-            buckets.start, len(buckets), core.RowFormat.training, sizes.PAGE_ROWS
+            buckets.start, len(buckets), core.RowFormat.training, core.RowHome.pages
         )
         super().__init__(index, buckets, device, max_memory)
         self._device, self._choice = torch.device(device), choice

@@ -1,11 +1,20 @@
 """Runs an engine's tensor work in turn, untouched by the caller's modes and streams."""
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Iterator
 
 import torch
+
+from zch.errors import OutOfMemory
+
+_FULL_HOST = re.compile("can't allocate memory|CUDA error: out of memory")
+
+
+class DeviceFull(OutOfMemory, MemoryError, torch.OutOfMemoryError):
+    """An engine handles it like any MemoryError, and a model's caller like torch's own."""
 
 
 class Turns:
@@ -25,10 +34,13 @@ class Turns:
                 self._in_stream_order() if self._device.type == "cuda" else _keeping_denormals(),
             ):
                 yield
+        except DeviceFull:
+            raise
         except RuntimeError as error:
-            # The CPU's allocator has no error type of its own.
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise MemoryError from None
+            # The allocators of the host's memory, pinned or not, have no error type of their own.
+            if isinstance(error, torch.OutOfMemoryError) or _FULL_HOST.search(str(error)):
+                remedy = f"Use a smaller batch, or free memory on {self._device}"
+                raise DeviceFull(f"{str(error).partition('.')[0]}. {remedy}") from None
             raise
 
     @contextlib.contextmanager

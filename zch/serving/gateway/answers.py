@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from zch.client import reads
 from zch.client.client import Client
-from zch.core.batch import Batch
+from zch.core.batch import HostBatch
 from zch.core.native import Floats
 from zch.core.pooling import pool
 from zch.serving.gateway.features import checked_bytes, read_features, read_missing
@@ -29,7 +29,8 @@ def lookup(upstream: Upstream, request: pb.GatewayLookupRequest, hold: Hold) -> 
         with client.lookup(batch, missing) as found:
             if found.batch is not batch:
                 checked_bytes(found.batch)  # A restore may change a dim.
-            floats, flags = pool(found.batch, found.rows(), weights).floats, found.flags()
+            floats = pool(found.batch, found.rows(), weights).floats
+            flags = found.batch.by_position(found.flags())
         # With no IDs, no worker has told the step.
         version = found.version if flags.size else reads.statuses(client.session, False)[0].version
         return _reply(version.step, found.batch, floats, flags.tobytes())
@@ -54,7 +55,7 @@ def tables(
         return pb.GatewayTablesReply()
 
 
-def _reply(step: int, batch: Batch, floats: list[Floats], flags: bytes) -> Framed:
+def _reply(step: int, batch: HostBatch, floats: list[Floats], flags: bytes) -> Framed:
     """On the wire, packed floats and bools are an array's own bytes. The library would box each."""
     parts: list[Any] = [pb.GatewayLookupReply(step=step).SerializeToString()]
     starts, stops = batch.bags.starts.tolist(), batch.bags.stops.tolist()

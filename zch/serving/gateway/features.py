@@ -7,7 +7,7 @@ import numpy as np
 
 from zch import limits
 from zch.checks import show
-from zch.core.batch import Bags, Batch
+from zch.core.batch import Bags, HostBatch
 from zch.core.ids import hash_text
 from zch.core.native import Floats
 from zch.core.rows import Missing
@@ -63,7 +63,7 @@ def read_features(request: Request) -> Features:
     return Features([feature.table for feature in features], bags, weights)
 
 
-def checked_bytes(batch: Batch) -> int:
+def checked_bytes(batch: HostBatch) -> int:
     """A bound both on the rows to fetch and on those to return."""
     bags, dims = batch.native.outputs().reshape(-1, 2).T
     size = 4 * int(dims @ np.maximum(bags, batch.bags.stops - batch.bags.starts))

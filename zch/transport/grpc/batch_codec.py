@@ -8,7 +8,7 @@ import numpy as np
 from zch import limits
 from zch.core.batch import Share
 from zch.core.native import core
-from zch.core.rows import Rows
+from zch.core.rows import Rows, reader_of
 from zch.errors import InvalidInput
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.array_codec import BFLOAT16, FLOAT32
@@ -91,7 +91,9 @@ class RowSender:
 
     def __init__(self, rows: Rows | None, share: Share, dtype: int, shared: Arrays | None) -> None:
         self._width = value_bytes(dtype)
-        self._reader = core.RowReader(rows, share) if rows is not None and share.size else None
+        self._reader = None
+        if rows is not None and share.size:
+            self._reader = reader_of(rows, share, dtype == BFLOAT16)
         self._room = None if shared is None else shared.rows
         self.left = 0 if self._reader is None else self._width * share.floats  # In bytes.
         if self._room is not None and len(self._room) != self.left:
@@ -109,8 +111,8 @@ class RowSender:
         if self._reader is None:
             return message
         if self._room is None:
-            return framed(message, self._reader, size, self._width == 2)
-        self._reader.read_into(self._room[:size], self._width == 2)
+            return framed(message, self._reader, size)
+        self._reader.read_into(self._room[:size])
         self._room, message.shared_bytes = self._room[size:], size
         return message
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from zch.core.change import Change, Kind
-from zch.core.native import core
-from zch.core.rows import NO_ROWS
+from zch.core.rows import NO_ROWS, NewCollector, RowCollector
 from zch.errors import InvalidInput
 from zch.shard.interface import Step
 from zch.transport.grpc import batch_codec, codec
@@ -86,16 +85,22 @@ class IncomingStep:
     Only `decoded` raises for what is wrong with them, as in a team all trainers must hear of it.
     """
 
-    def __init__(self, head: pb.StepRequest, most_floats: int, shared: Arrays | None) -> None:
+    def __init__(
+        self,
+        head: pb.StepRequest,
+        most_floats: int,
+        shared: Arrays | None,
+        new_collector: NewCollector,
+    ) -> None:
         """If the head announces more floats, the rows are only counted."""
-        self._head, self._shared = head, shared
+        self._head, self._shared, self._new_collector = head, shared, new_collector
         has_rows = head.kind != pb.PrepareRequest.REMOVE
         self.floats = batch_codec.floats_in(head.batch) if has_rows else 0
         self._ids: list[bytes] = []
         self._counts: list[bytes] = []
         self._state: list[bytes] = []
         self._receiver = RowReceiver(None if shared is None else shared.rows)
-        self._rows: core.RowCollector | None = None
+        self._rows: RowCollector | None = None
         self._rows_bytes, self._rows_fit = 0, self.floats <= most_floats
 
     def add(self, piece: WithRows) -> None:
@@ -105,7 +110,9 @@ class IncomingStep:
         self._state.append(message.state)
         self._rows_bytes += len(rows)
         if rows and self._rows_fit:
-            self._rows = self._rows or core.RowCollector(self.floats, self._head.dtype == BFLOAT16)
+            self._rows = self._rows or self._new_collector(
+                self.floats, self._head.dtype == BFLOAT16
+            )
             try:
                 self._rows.add(rows)
             except ValueError:

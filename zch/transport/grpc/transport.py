@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from zch import limits
-from zch.core.batch import Batch
 from zch.core.locks import LockTimeout, ReadWriteLock
-from zch.core.native import core
 from zch.core.rows import NOTHING_FOUND, Missing
 from zch.errors import CheckpointError, InvalidInput, Moved, OutOfMemory, Unavailable, ZchError
 from zch.shard.interface import Header, LookupReply, Redirect, Step, TrainerRank
@@ -21,7 +19,7 @@ from zch.transport.grpc.pending import Pending
 from zch.transport.grpc.remote import RemoteShard
 from zch.transport.signals import uninterrupted
 from zch.transport.threads import Threads
-from zch.transport.transport import Lookup, Transport
+from zch.transport.transport import B, Lookup, Transport
 
 T = TypeVar("T")
 
@@ -62,12 +60,10 @@ class GrpcTransport(Transport):
             raise _most_telling(errors)
         return [task.result for task in tasks]
 
-    def lookup(self, batch: Batch, missing: Missing, placing: bool = False) -> Lookup:
+    def lookup(self, batch: B, missing: Missing, placing: bool = False) -> Lookup[B]:
         batch = batch.routed(len(workers := self.workers))
         ranks = {workers[rank]: rank for rank, share in enumerate(batch.shares) if share.size}
-        is_large = 4 * batch.native.floats > limits.PIECE_BYTES
-        places = placing and is_large and batch.native.has_bags_of_one
-        outputs = core.Outputs(batch.native) if places else None
+        outputs = batch.outputs_to_place(limits.PIECE_BYTES) if placing else None
 
         asked_before: set[RemoteShard] = set()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from zch.core.native import core
+from zch.core.rows import RowReader
 
 _WITH_LENGTH = 2
 _HEAD_BYTES = 6
@@ -37,10 +37,10 @@ class Framed(NamedTuple):
         return self.data
 
 
-def framed(message: Message, rows: core.RowReader, size: int, as_bfloat16: bool) -> Framed:
+def framed(message: Message, rows: RowReader, size: int) -> Framed:
     """The message, with the reader's next `size` bytes as its `rows`, written in place."""
     head = _LEAD + field_head(_ROWS, size)
-    return Framed(rows.read_between(head, size, as_bfloat16, message.SerializeToString()))
+    return Framed(rows.read_between(head, size, message.SerializeToString()))
 
 
 class WithRows(NamedTuple):
