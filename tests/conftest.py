@@ -20,7 +20,30 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="Stand in for cuda:0.")
+    parser.addoption(
+        "--all-on-gpu",
+        action="store_true",
+        help="Put the tests' stores, workers and IDs on cuda:0, with the native backend.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("emulate_gpu"):
+        import emulator
+
+        emulator.install()
+    if config.getoption("all_on_gpu"):
+        config.pluginmanager.import_plugin("all_on_gpu")
+
+
 def pytest_runtest_setup(item):
+    is_emulated = item.config.getoption("emulate_gpu")
+    if item.get_closest_marker("emulated") and not is_emulated:
+        pytest.skip("it needs --emulate-gpu")
+    if item.get_closest_marker("hardware") and is_emulated:
+        pytest.skip("no emulation can show it")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -29,9 +52,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def start_workers():
+def start_workers(request):
     """Starts real worker processes on free loopback ports, and stops them after the test."""
+    where = ["--device=cuda:0", "--backend=native"] * request.config.getoption("all_on_gpu")
+
+    def start(world_size, flags=(), **options):
+        return stack.enter_context(local_workers(world_size, flags=[*where, *flags], **options))
+
     with contextlib.ExitStack() as stack:
-        yield lambda world_size, **options: stack.enter_context(
-            local_workers(world_size, **options)
-        )
+        yield start

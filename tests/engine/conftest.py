@@ -2,9 +2,7 @@
 
 import pytest
 
-from zch import tensors
-
-CUDA = pytest.mark.cuda
+CUDA, HARDWARE = pytest.mark.cuda, pytest.mark.hardware
 
 
 @pytest.fixture(
@@ -13,8 +11,9 @@ CUDA = pytest.mark.cuda
         "torch",
         "fbgemm",
         "fbgemm unpooled",
+        pytest.param("native cuda", marks=CUDA),
         pytest.param("torch cuda", marks=CUDA),
-        pytest.param("fbgemm cuda", marks=CUDA),
+        pytest.param("fbgemm cuda", marks=[CUDA, HARDWARE]),
     ]
 )
 def where(request, monkeypatch):
@@ -29,12 +28,7 @@ def where(request, monkeypatch):
     return {"backend": backend, "device": "cuda:0" if variant == "cuda" else "cpu"}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=CUDA)])
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=[CUDA, HARDWARE])])
 def device(request):
+    """For FBGEMM."""
     return request.param
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Call it to send CPU tensors down the path of a GPU's, from then on."""
-    return lambda: monkeypatch.setattr(tensors, "is_host", lambda device: False)

@@ -62,7 +62,7 @@ def test_fbgemm_refuses_what_it_would_not_serve_exactly(table, tmp_path):
     ("options", "message"),
     [
         ({"device": "cuda:9999"}, "CUDA build of torch|no GPU is visible|there is no cuda:9999"),
-        ({"device": "cuda", "backend": "native"}, "leave the backend out"),
+        ({"device": "cuda:9999", "backend": "native"}, "CUDA build|no GPU|there is no cuda:9999"),
         ({"device": "mps"}, '"cuda:N", not'),
         ({"backend": "jax"}, "'native', 'torch', 'fbgemm'"),
     ],

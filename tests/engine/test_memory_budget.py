@@ -28,6 +28,8 @@ def test_the_limit_is_neither_passed_nor_wasted(where, monkeypatch, tmp_path):
             grow(store, start)
     stats = store.stats()["t"]
     counted = stats.bytes if where["device"] == "cpu" else stats.rows * 4 * 33
+    if where == {"backend": "native", "device": "cuda:0"}:
+        counted += stats.rows * 17  # Its map, and the slots' IDs.
     assert 0.9 * LIMIT < counted <= LIMIT
     assert stats.rows == start
 

@@ -74,7 +74,7 @@ def test_a_lookup_and_update_of_many_tables_call_what_those_of_few_do():
         return calls_of(step)
 
     few = counted(3)
-    assert few["Batch.__init__"] == 1  # The update takes the lookup's.
+    assert few["HostBatch.__init__"] == 1  # The update takes the lookup's.
     assert counted(200) == few
 
 
