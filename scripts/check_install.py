@@ -44,7 +44,9 @@ def check_wheel(wheel: Path) -> None:
         if ".dist-info/" not in name
     }
     sources = (name for name in tracked_files() if name.startswith(("zch/", "server/zch_server/")))
-    require_files(wheel, found, {"zch/_native.so", *(n.removeprefix("server/") for n in sources)})
+    kernels = (f"zch/{n}" for n in tracked_files() if n.startswith(("csrc/common/", "csrc/cuda/")))
+    expected = {"zch/_native.so", *kernels, *(n.removeprefix("server/") for n in sources)}
+    require_files(wheel, found, expected)
 
 
 def oldest_dependencies(*extras: str) -> list[str]:

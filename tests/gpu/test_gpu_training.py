@@ -50,7 +50,9 @@ def zero_the_data(module):
     [nothing, torch.nn.Module.zero_grad, lambda m: m.zero_grad(set_to_none=False), zero_the_data],
 )
 @pytest.mark.parametrize("anchors_on", ["cpu", "the device"])
-def test_dropped_gradients_are_seen_as_on_a_cpu(drop, when, anchors_on):
+def test_dropped_gradients_are_seen_as_on_a_cpu(drop, when, anchors_on, monkeypatch):
+    # Anchors on the host miss `zero_the_data` while CUDA is in use, which the CPU's run must not.
+    monkeypatch.setattr("zch.nn.anchors.cuda_in_use", lambda: anchors_on == "cpu")
     digests = set()
     for store, device in on_both([zch.Table("a", 4), zch.Table("b", 4)]):
         model = torch.nn.ModuleList(zch.Embedding(store, name) for name in "ab")

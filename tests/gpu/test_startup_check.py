@@ -43,7 +43,7 @@ def test_the_check_runs_every_kernel():
             "trained rows",
         ),
         ("cuda/sum.cu", "sum += fetched[i]", "sum += fetched[count - 1 - i]", "summed gradients"),
-        ("cuda/table.hpp", " && *view.in_use", "", "rows that were found"),
+        ("cuda/table.hpp", "*view.id == id && ", "", "rows that were found"),
     ],
 )
 def test_a_wrong_bit_refuses_the_device_by_name(file, right, wrong, what, monkeypatch):

@@ -42,7 +42,7 @@ def counted_step(count, form, store=None, dense_too=False, **where):
             for optimizer in (*dense, sparse):
                 optimizer.step()
                 optimizer.zero_grad()
-    assert store.stats()["t0"].rows == 18
+    assert store.stats()["t0"].rows == 18 and all(p.is_cuda for p in module.parameters())
     return forward, forward + rest
 
 
@@ -50,7 +50,6 @@ def counted_step(count, form, store=None, dense_too=False, **where):
 @pytest.mark.parametrize("form", [as_keyed, as_dict])
 def test_the_native_backend(form, dense_too):
     one, many = (counted_step(count, form, dense_too=dense_too, **NATIVE) for count in (1, 200))
-    print(one)
     assert one == many
     forward, step = one
     assert forward["waits"] == 0 and 0 < step["waits"] <= 2
@@ -70,10 +69,8 @@ def test_a_trainer_on_workers(start_workers):
 
     few, many = (counted_step(count, as_keyed, store) for count in (4, 200))
     assert few == many
-    assert [counts["waits"] for counts in few] == [
-        1,
-        4,
-    ]  # The last two are each worker's gradients.
+    # The step's last two are for each worker's gradients.
+    assert [counts["waits"] for counts in few] == [1, 4]
 
 
 def test_lookup_and_update():

@@ -1,6 +1,7 @@
 """What the tests of the native GPU engine share."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -33,5 +34,9 @@ def counting():
 
     torch.cuda.synchronize()
     before, within = counts.copy(), type(counts)()
-    yield within
+    gc.disable()  # To free an earlier test's store is a wait.
+    try:
+        yield within
+    finally:
+        gc.enable()
     within.update(counts - before)

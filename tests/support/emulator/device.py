@@ -60,7 +60,7 @@ class OnDevice(torch.Tensor):
         if packet is aten.copy_ and type(args[0]) is not type(args[1]):
             return _copy_across(*args, **kwargs)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if any(not isinstance(tensor, cls) and tensor.dim() for tensor in given):
+        if any(map(_must_not_mix, given)):
             if packet not in _INDEXING or not isinstance(args[0], cls):
                 raise RuntimeError(f"{operation} expected all tensors to be on the same device")
             counts["waits"] += 1  # Indices on the host are copied first.
@@ -89,6 +89,13 @@ class OnDevice(torch.Tensor):
 
     def __repr__(self):
         return f"OnDevice({_plain(self)})"
+
+
+def _must_not_mix(tensor):
+    if isinstance(tensor, OnDevice) or tensor.dim() == 0:
+        return False
+    # For an unused output, autograd's C++ makes zeros where the data really is.
+    return torch._C._current_graph_task_id() == -1 or bool(tensor.any())
 
 
 def _posing(tensor):
@@ -153,6 +160,14 @@ def _moved(tensor, *args, copy=False, **kwargs):
     elif not isinstance(tensor, OnDevice):
         return _to(tensor, *args, copy=copy, **kwargs)
     return _to(tensor, dtype or tensor.dtype, copy=copy)
+
+
+def _replace_data(parameter, moved, swap=torch.utils.swap_tensors):
+    """For `Module.to`, which by default would keep each parameter's class, and so its device."""
+    if parameter.is_cuda == moved.is_cuda:
+        parameter.data = moved.data
+    else:
+        swap(parameter, moved)
 
 
 def _factory(make):
@@ -221,6 +236,8 @@ def install():
     for name in _FACTORIES.split():
         setattr(torch, name, _factory(getattr(torch, name)))
     torch.Tensor.to = _moved
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    torch.utils.swap_tensors = _replace_data
     torch.Tensor.cpu = lambda tensor: tensor.to("cpu")
     torch.Tensor.cuda = lambda tensor, device=None, **kwargs: tensor.to(GPU, **kwargs)
     torch.Tensor.get_device = lambda tensor: 0 if tensor.is_cuda else -1

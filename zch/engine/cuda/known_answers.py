@@ -94,6 +94,9 @@ def _training(gpu: Gpu) -> Answers:
 
     for engine in engines:
         engine.load("adam").remove(np.arange(60))
+    rows, gpu_rows = (engine.read(share, Missing.INITIAL).rows for engine in engines)
+    yield "the rows of removed IDs", rows.flat(), gpu_rows.flat()
+    for engine in engines:
         engine.load("adam").compact()
     yield "the rows that were moved", _records(host), _records(cuda)
 

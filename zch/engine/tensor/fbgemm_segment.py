@@ -26,6 +26,10 @@ FUSED_OPTIMIZERS = {
 _MAX_DIM = 2048
 # On a CPU, the unpooled mode trains an order of magnitude slower than bags of one ID.
 POOLING_MODES = {"cuda": PoolingMode.NONE, "cpu": PoolingMode.SUM}
+PLACES = {
+    "cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA),
+    "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),
+}
 
 
 def obstacle(table: Table) -> str:
@@ -46,13 +50,8 @@ class FbgemmSegment:
     """Like a TorchSegment. Our tables share one of the op's, so any number take one call."""
 
     def __init__(self, like: Table, rows: int, device: torch.device) -> None:
-        place = (
-            (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
-            if device.type == "cuda"
-            else (EmbeddingLocation.HOST, ComputeDevice.CPU)
-        )
         self._op = SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, like.dim, *place)],
+            [(rows, like.dim, *PLACES[device.type])],
             optimizer=FUSED_OPTIMIZERS[type(like.optimizer)],
             eps=getattr(like.optimizer, "eps", 0.0),
             pooling_mode=POOLING_MODES[device.type],

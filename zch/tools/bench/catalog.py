@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from zch.core.routing import BUCKETS
+from zch.engine.placement import place
+from zch.errors import InvalidInput
 from zch.tools.bench import link
 from zch.tools.bench.settings import Options
 
@@ -85,6 +87,14 @@ def _can_link(options: Options) -> str | None:
     return "this user may not make network namespaces" if tried.returncode else None
 
 
+def _has_gpu(options: Options) -> str | None:
+    try:
+        is_on_cpu = place(options.device, options.backend).device == "cpu"
+    except InvalidInput as error:
+        return f"it needs a GPU: {error}".replace(', or use device "cpu"', "")
+    return "it needs a GPU; give --device cuda" if is_on_cpu else None
+
+
 def _can_grow(factor: int) -> Obstacle:
     def obstacle(options: Options) -> str | None:
         fits = BUCKETS % (factor * options.world_size) == 0
@@ -101,8 +111,10 @@ class Case:
     by_default: bool = False
     needs: tuple[str, ...] = ()  # Modules.
     obstacles: tuple[Obstacle, ...] = ()
-    # For the estimate of its memory: how often it holds the rows, and its processes with torch.
+    # For the estimate of the host's memory: how often it holds the rows and a batch, and its
+    # processes with torch.
     copies: float = 2
+    batch_copies: int = 12
     processes: int = 2
     fleets: int = 0  # Sets of --world-size workers.
     needs_linux: bool = False
@@ -325,6 +337,25 @@ CASES = {
         copies=2.2,
     ),
     "backends": Case("embedded:backends", _ALL_STEPS, Options(distributions=_UNIFORM), copies=3),
+    "gpu": Case(
+        "gpu:step",
+        _ALL_STEPS - _OPTIMIZER - {"world_size"},
+        Options(
+            tables=10,
+            rows=5_000_000,
+            dim=128,
+            batch_sizes=(1_000_000,),
+            pooling_factors=(1,),
+            distributions=("zipf",),
+            optimizer="adam",
+            backend="native",
+            device="cuda",
+            rounds=5,
+        ),
+        obstacles=(_has_gpu,),
+        copies=0.1,
+        batch_copies=3,
+    ),
     "journal": Case("operations:journal", _ALL_STEPS, Options(rounds=20), fleets=2),
     "journal-fsync": Case(
         "operations:journal_with_fsync", _ALL_STEPS, Options(rounds=20), fleets=2

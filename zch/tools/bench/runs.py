@@ -22,7 +22,7 @@ _REMEDIES = {
     "pyarrow": "install the extra zch[demo]",
 }
 # Generous, for the estimate of a run's memory.
-_BYTES_PER_ID, _COPIES_OF_A_BATCH = 80, 12
+_BYTES_PER_ID = 80
 _TORCH_PROCESS_BYTES, _WORKER_BYTES = 500 * 10**6, 300 * 10**6
 
 
@@ -38,7 +38,7 @@ class Run:
     def memory_bytes(self) -> int:
         case, options = self.case, self.options
         tables = case.copies * options.rows * (row_bytes(options.table()) + _BYTES_PER_ID)
-        batches = _COPIES_OF_A_BATCH * max(options.batch_sizes) * (4 * options.dim + _BYTES_PER_ID)
+        batches = case.batch_copies * max(options.batch_sizes) * (4 * options.dim + _BYTES_PER_ID)
         trainers = case.processes + 2 * (options.trainers - 1) * case.hosts_trainers
         workers = case.fleets * options.world_size * _WORKER_BYTES
         return int(tables + trainers * (_TORCH_PROCESS_BYTES + batches) + workers)

@@ -100,15 +100,17 @@ def backends(options: Options) -> Iterator[Comparison]:
             Training(replace(options, backend=backend)) as ours,
         ):
             work = f"{_WORK}, {backend} on {options.device}"
-            yield from compared(work, ours, {"zch, native backend": Rival(native)})
+            rival = Rival(native, 0) if backend == "native" else Rival(native)
+            yield from compared(work, ours, {"zch, native backend": rival})
 
 
 def _other_backends(options: Options) -> list[str]:
+    others = ["torch"] if options.device == "cpu" else ["native", "torch"]
     if not importlib.util.find_spec("fbgemm_gpu"):
-        return ["torch"]
+        return others
     from zch.engine.tensor.fbgemm_segment import obstacle
 
-    return ["torch"] if obstacle(options.table()) else ["torch", "fbgemm"]
+    return others if obstacle(options.table()) else [*others, "fbgemm"]
 
 
 class Churning(Training):
