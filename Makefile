@@ -4,6 +4,8 @@ PYTHON ?= python3
 PEERS ?= $(if $(filter Linux,$(shell uname -s)),.venv/.has-peers)
 # What `make test-gpu` gives pip to install a CUDA build of torch.
 TORCH ?= torch
+# Or a Python that has one already, so that `make test-gpu` needs no network.
+GPU_PYTHON ?=
 
 BIN := .venv/bin
 PINS := requirements/constraints.txt
@@ -18,8 +20,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow demo bench install lint format stubs check-stubs check-install \
-	check-resolution check-docker test-gpu fuzz fuzz-guided simulate chaos test-native sanitize \
-	test-arm clean
+	check-resolution check-docker test-emulated test-gpu fuzz fuzz-guided simulate chaos \
+	test-native sanitize test-arm clean
 # Two pips must not write to one environment.
 .NOTPARALLEL:
 
@@ -29,9 +31,11 @@ test: install .venv/.has-test $(PEERS)
 test-slow: install .venv/.has-test $(PEERS)
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
-test-gpu: .venv-gpu/.has-zch
-	ZCH_REQUIRE_CUDA=1 .venv-gpu/bin/python -m pytest -m cuda $(ARGS)
-	.venv-gpu/bin/zch bench backends --device cuda
+test-emulated: install .venv/.has-test $(PEERS)
+	$(BIN)/python tests/support/run_emulated.py $(ARGS)
+
+test-gpu: $(if $(GPU_PYTHON),,.venv-gpu/.has-zch)
+	$(or $(GPU_PYTHON),.venv-gpu/bin/python) scripts/run_on_gpu.py $(ARGS)
 
 fuzz: install .venv/.has-test
 	bash scripts/fuzz.sh $(ARGS)
@@ -123,14 +127,13 @@ clean:
 	@touch $@
 
 # An environment of its own: the CPU and CUDA builds of FBGEMM own the same files.
-.venv-gpu/.has-zch: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*) $(PINS) \
-		requirements/test.txt | .venv-gpu/pyvenv.cfg
+.venv-gpu/.has-zch: pyproject.toml requirements/test.txt $(PINS) | .venv-gpu/pyvenv.cfg
 	$(GPU_INSTALL) $(TORCH)
 	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' || \
 		{ echo "torch is a CPU build: delete .venv-gpu, and set TORCH to the pip" \
 			"arguments that install a CUDA one" >&2; exit 1; }
-	$(GPU_INSTALL) --requirement requirements/test.txt --editable . fbgemm-gpu \
-		--config-settings build-dir=build/gpu
+	$(GPU_INSTALL) --requirement requirements/build.txt --requirement requirements/test.txt \
+		. fbgemm-gpu
 	@touch $@
 
 .venv-docker/.has-docker: requirements/docker.txt $(PINS) | .venv-docker/pyvenv.cfg

@@ -1,4 +1,4 @@
-"""The emulator finds the faults that it is there for. Each is planted in the kernels' own source."""
+"""The emulator finds the faults that it is there for, planted in the kernels' own source."""
 
 import json
 import os

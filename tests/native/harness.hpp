@@ -89,6 +89,7 @@ void test_index_bytes();
 void test_memory();
 void test_pooling();
 void test_reduce();
+void test_changed_slots();
 void test_rounding();
 void test_rows();
 void test_shard_index();

@@ -61,6 +61,7 @@ int main() {
   test_memory();
   test_pooling();
   test_reduce();
+  test_changed_slots();
   test_rounding();
   test_rows();
   test_shard_index();

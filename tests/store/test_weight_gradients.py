@@ -1,4 +1,4 @@
-"""The gradients of per-sample weights keep the order of NumPy's sum, which the first release used."""
+"""The gradients of per-sample weights keep NumPy's order of sums, as in the first release."""
 
 import numpy as np
 import pytest

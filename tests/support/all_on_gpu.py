@@ -16,9 +16,14 @@ from zch.engine.placement import place
 from zch.nn import collection, embedding, one_by_one
 from zch.nn.nested import is_nested
 
-# What these look at exists only on the host.
 LEFT_OUT = {
     "test_what_lookups_leave": "a store keeps no batch that is on a GPU",
+    "test_one_batch": "it counts the host's calls; test_waits_and_launches counts a GPU's",
+    "test_the_probe_is_on_the_gpu": "it pretends to have other GPUs",
+    **dict.fromkeys(
+        ["test_strict_export", "test_compiled_models", "test_a_compiled_training_step"],
+        "torch's compiler does not take the stand-in for a GPU",
+    ),
 }
 
 

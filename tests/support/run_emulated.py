@@ -8,12 +8,14 @@ from emulator.library import environment_for
 
 STORE = ["tests/store", "tests/golden", "tests/shard"]
 KERNELS = ["tests/gpu/test_kernels_beside_the_host.py", "tests/gpu/test_gpu_input.py"]
+MODEL = ["tests/store/test_store_against_model.py", "tests/store/test_same_bits.py"]
 # Which sanitizer, if any, and which tests.
 RUNS = [
     (None, ["-m", "cuda or emulated"]),
     (None, ["--all-on-gpu", "-m", "not slow", *STORE, "tests/nn"]),
     ("address", KERNELS),
     ("thread", KERNELS),
+    ("address", ["--all-on-gpu", "-k", "not workers", *MODEL]),
 ]
 
 

@@ -48,7 +48,7 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             "Where the rows live: cpu, cuda:N, or cuda for a GPU by local rank.",
             default="cpu",
         ),
-        _option("--backend", "Force native, torch or fbgemm. By default it is chosen per table."),
+        _option("--backend", "Force native, torch or fbgemm. On a GPU, native has the CPU's bits."),
         _option(
             "--max-memory",
             "The limit on each worker's tables, in bytes or as 8GiB. By default a share of the "

@@ -13,6 +13,7 @@ from zch.checkpoint.manifest import MANIFEST
 from zch.cli.common import ByteSize, network_options
 from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
+from zch.engine.placement import BACKENDS
 from zch.tools.command import Command
 from zch.tools.logs.events import LogSpec
 from zch.tools.options import OPTIMIZERS
@@ -26,6 +27,7 @@ _FOR_EVERY_SOURCE = {
     "source",
     "memory",
     "device",
+    "backend",
     "host_memory",
     "batch_size",
     "trainers",
@@ -47,6 +49,7 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
 @click.option(
     "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where the rows live."
 )
+@click.option("--backend", type=click.Choice(BACKENDS), help="With cuda: the workers' own.")
 @click.option("--host-memory", type=ByteSize(), help="With cuda: what one worker has on its host.")
 @click.option(
     "--batch-size",
@@ -76,6 +79,7 @@ def plan(
     source: Path,
     memory: int,
     device: str,
+    backend: str | None,
     host_memory: int | None,
     batch_size: int,
     trainers: int,
@@ -95,6 +99,8 @@ def plan(
         raise click.UsageError(
             "--host-memory is for --device cuda; on a CPU, --memory is the host's"
         )
+    if backend not in (None, "native") and device != "cuda":
+        raise click.UsageError("on a CPU, only the native backend is planned; give --device cuda")
     if source.name == MANIFEST:
         source = source.parent
     if os.path.isdir(source):
@@ -110,7 +116,8 @@ def plan(
         with progress_bar("counting") as progress:
             log = read_log(spec, progress)
             demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size)
-    setup = fitting.Setup(memory, device, host_memory, trainers, Network(gbits, round_trip_ms))
+    network = Network(gbits, round_trip_ms)
+    setup = fitting.Setup(memory, device, host_memory, trainers, network, backend)
     report = _report(demands, setup)
     click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
     if report["recommended"] is None:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import threading
 import types
+import typing
 import weakref
 
 import torch
@@ -192,7 +193,7 @@ def _factory(make):
 class Event:
     """Copies to the host arrive only when someone waits."""
 
-    arriving = collections.deque()
+    arriving: typing.ClassVar = collections.deque()
     arrived = 0
     lock = threading.RLock()
 

@@ -23,6 +23,14 @@ def test_tables_must_fit_the_default_share_and_not_just_the_memory(planned):
     assert report["recommended"] == 6
 
 
+def test_the_native_backend_keeps_a_map_on_the_gpu(planned):
+    default, native = (
+        planned(BILLION, "--device=cuda", "--memory=100GB", *flags)["at"][4]["device_memory"]
+        for flags in ([], ["--backend=native"])
+    )
+    assert 17 <= (native["rows"] - default["rows"]) / 250e6 <= 17 + (260 + 17) / 16
+
+
 def test_beside_a_gpu_the_index_must_fit_the_host(planned):
     assert planned(BILLION, "--device=cuda", "--memory=100GB")["recommended"] == 4
     report = planned(BILLION, "--device=cuda", "--memory=100GB", "--host-memory=6500MB")

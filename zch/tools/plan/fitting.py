@@ -30,11 +30,14 @@ class Setup:
     host_memory: int | None = None  # Of one worker beside a GPU. None sets no limit.
     trainers: int = 1
     network: Network = USUAL_NETWORK
+    backend: str | None = None
 
     @property
     def placement(self) -> Placement:
-        """A worker's default on that device, which this machine need not have."""
-        return Placement("cuda", "auto") if self.device == "cuda" else Placement()
+        """This machine need not have the device."""
+        return Placement(
+            self.device, self.backend or ("auto" if self.device == "cuda" else "native")
+        )
 
     @property
     def max_memory(self) -> int:
