@@ -4,6 +4,7 @@ It builds this checkout for the Python that runs it, without a network and witho
 Python's environment. A stage that fails or runs out of time does not stop the next.
 """
 
+import contextlib
 import os
 import shutil
 import signal
@@ -19,11 +20,12 @@ SITE = HOME / "site"
 ENVIRONMENT = {
     **os.environ,
     "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
-    "PATH": f"{SITE / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "PATH": f"{SITE / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}:"
+    + f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin",
     "PYTHONUNBUFFERED": "1",
     "ZCH_REQUIRE_CUDA": "1",
 }
-TOTAL_SECONDS = 580
+TOTAL_SECONDS = 560
 
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
 START_UP = "import zch; zch.Store([zch.Table('t', 4)], device='cuda:0', backend='native')"
@@ -44,10 +46,14 @@ def run(command: list[str], seconds: float) -> str:
         return f"FAILED: it took over {seconds:.0f} s"
     finally:
         if process.poll() is None:
+            process.send_signal(signal.SIGINT)  # pytest then reports what has failed so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(6)
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def install() -> None:
+def install(end: float) -> None:
     shutil.rmtree(SITE, ignore_errors=True)
     HOME.mkdir(parents=True, exist_ok=True)
     folder = os.environ.get("WHEELS")
@@ -56,8 +62,8 @@ def install() -> None:
     commands = [[*PIP, "--upgrade", f"--target={SITE}", *what] for what in (wheels, own) if what]
     imports = "import torch, pytest_timeout, xdist, hypothesis, zch.store, zch_server.main"
     for command in [*commands, [sys.executable, "-c", imports]]:
-        if run(command, TOTAL_SECONDS) != "passed":
-            sys.exit("Put the wheels of what is missing in a folder, and name that in WHEELS.")
+        if (outcome := run(command, end - time.monotonic())) != "passed":
+            sys.exit(f"== install: {outcome}. WHEELS names a folder of wheels for what is missing.")
 
 
 def stages() -> list[Stage]:
@@ -70,6 +76,8 @@ def stages() -> list[Stage]:
     )
     # With torch's cache of memory, an overrun would land in memory that is ours.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+    # The bindings ask the driver for functions that it may lack, which is no fault.
+    sanitizer += ["--report-api-errors=no", "--launch-timeout=0"]
     checked = ["--error-exitcode=1", sys.executable, "-c", START_UP]
     return [
         Stage("tests", 120, [*pytest, "-m", "cuda", *own]),
@@ -84,12 +92,13 @@ def stages() -> list[Stage]:
 
 def main() -> None:
     end, outcomes, waiting = time.monotonic() + TOTAL_SECONDS, {}, stages()
-    install()
+    install(end)
     while waiting:
         stage = waiting.pop(0)
         print(f"== {stage.name}", flush=True)
-        seconds = end - time.monotonic() - sum(later.least_seconds for later in waiting)
-        outcomes[stage.name] = run(stage.command, max(seconds, stage.least_seconds))
+        left = end - time.monotonic()
+        seconds = left - sum(later.least_seconds for later in waiting)
+        outcomes[stage.name] = run(stage.command, min(max(seconds, stage.least_seconds), left))
     for name, outcome in outcomes.items():
         print(f"== {name}: {outcome}")
     sys.exit(set(outcomes.values()) != {"passed"})

@@ -89,7 +89,9 @@ def test_the_callers_mode_changes_nothing(where, mode):
     assert moded.digest() == plain.digest()
 
 
-def test_flushed_denormals_change_nothing(where):
+def test_flushed_denormals_change_nothing(where, request):
+    if request.config.getoption("emulate_gpu") and where["backend"] == "torch":
+        pytest.skip("the emulator's tensor operations run on the CPU, which then flushes")
     plain, flushed = zch.Store(FUSED, **where), zch.Store(FUSED, **where)
     step = {"rowwise": ([1], torch.full((1, 8), 1e-20))}
     plain.update(step)

@@ -143,3 +143,48 @@ def test_a_gradient_that_is_not_finite_is_refused(count, value):
     with pytest.raises(zch.InvalidInput, match="ID 9 is not finite"):
         store.update({"t": (ids, gradients.to(GPU))})
     assert store.step == 0
+
+
+@pytest.mark.parametrize("first", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("later", [torch.no_grad, torch.enable_grad])
+def test_bad_offsets_that_no_backward_pass_refuses_give_one_warning(first, later):
+    module = zch.EmbeddingBag(zch.Store([zch.Table("t", 4)], **NATIVE), "t").to(GPU)
+    ids, (bad, sound) = torch.arange(4, device=GPU), torch.tensor([[0, 9], [0, 2]], device=GPU)
+    with first():
+        module(ids, bad)
+    with later(), pytest.warns(RuntimeWarning, match="gave NaN") as caught:
+        for _ in range(3):
+            torch.cuda.synchronize()
+            module(ids, sound)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda rows: (torch.complex(rows.detach(), rows).conj() * 2j).real, torch.sgn]
+)
+def test_gradients_whose_memory_is_not_their_value(loss):
+    """The first is negated lazily, and the second is zeros with no memory."""
+    results = []
+    for store, device in on_both([zch.Table("t", 4)]):
+        module = zch.EmbeddingBag(store, "t", mode="sum").to(device)
+        ids, weights = torch.arange(6, device=device), torch.ones(3, 2, device=device)
+        for own in (None, weights.requires_grad_()):
+            loss(module(ids.view(3, 2), per_sample_weights=own)).sum().backward()
+            zch.StoreOptimizer(store).step()
+        results.append((store.digest(), bits(weights.grad)))
+    assert results[0] == results[1]
+
+
+def test_prefetches_beside_a_step_that_merges_gradients():
+    digests = set()
+    for store, device in [*on_both([zch.Table("t", 4)]), (zch.Store([zch.Table("t", 4)]), GPU)]:
+        module, optimizer = zch.EmbeddingCollection(store, {"t": "t"}), zch.StoreOptimizer(store)
+        inputs = {"t": torch.arange(500, device=device)}
+        coming = [module.to(device).prefetch(inputs) for _ in range(2)]
+        for _ in range(10):
+            for batch in coming:
+                module(batch)["t"].sum().backward()
+            coming = [module.prefetch(inputs) for _ in range(2)]
+            optimizer.step()
+        digests.add(store.digest())
+    assert len(digests) == 1

@@ -5,6 +5,7 @@ import pytest
 from wire_samples import REPLY, ROWS, SAMPLES, SHARE, STEP, as_messages
 
 import zch
+from zch.core.native import core
 from zch.core.rows import Missing
 from zch.transport.grpc import lookup_codec, wire
 from zch.transport.grpc import shard_pb2 as pb
@@ -40,7 +41,7 @@ def test_we_read_what_the_library_writes_and_count_its_rows_once(kind):
 def test_a_step_in_pieces_of_any_size(piece_bytes):
     pieces = received(pb.StepRequest, as_messages(pb.Header(), STEP, DTYPES[1], piece_bytes))
     assert [piece.message.more for piece in pieces] == [True] * (len(pieces) - 1) + [False]
-    incoming = IncomingStep(pieces[0].message, ROWS.size, None)
+    incoming = IncomingStep(pieces[0].message, ROWS.size, None, core.RowCollector)
     for piece in pieces:
         incoming.add(piece)
     step = incoming.decoded()

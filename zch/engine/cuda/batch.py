@@ -1,7 +1,6 @@
 """A batch whose IDs are on a GPU. They come to the host only once someone asks for its shares."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn, Self, TypeAlias
@@ -18,9 +17,10 @@ from zch.engine.cuda.gpu import Gpu
 from zch.engine.tensor.copies import Download
 from zch.errors import InvalidInput, warn
 
-# Of lookups that no step will follow: whether their input was invalid, and how to tell why.
-_Unchecked: TypeAlias = collections.deque[tuple[Download, Callable[[], object]]]
-_unchecked = collections.defaultdict[Gpu, _Unchecked](collections.deque)
+# Of lookups whose input no one has refused: a copy that begins with whether it was invalid, and how
+# to tell why. Use it within the GPU's turn.
+_Unchecked: TypeAlias = dict[Download, Callable[[], object]]
+_unchecked = collections.defaultdict[Gpu, _Unchecked](dict)
 
 
 class _OnHost(NamedTuple):
@@ -33,7 +33,11 @@ class GpuBatch(Batch):
         super().__init__(tables, world_size, str(bags.gpu.device))
         self.bags, self.gpu = bags, bags.gpu
         self.listing = Listing(bags, tables.of_feature, tables.dims)
+        # No `cached_property`: on Python 3.11 all instances share its lock, and it would be taken
+        # both before and within a turn.
+        self._deduplicated: Deduplicated | None = None
         self._copy: Download | None = None
+        self._arrived: _OnHost | None = None
 
     @staticmethod
     def like(batch: HostBatch, gpu: Gpu) -> "GpuBatch":
@@ -42,7 +46,7 @@ class GpuBatch(Batch):
         with gpu.turn():
             bags = GpuBags.unpooled(gpu, gpu.upload(ids), starts, stops - starts)
         twin = GpuBatch(batch.tables, bags, batch.world_size)
-        twin._on_host = _OnHost(batch.shares, batch.counts)
+        twin._arrived = _OnHost(batch.shares, batch.counts)
         return twin
 
     def remade(self, tables: TableSet, world_size: int) -> Self:
@@ -50,11 +54,11 @@ class GpuBatch(Batch):
 
     @property
     def shares(self) -> list[Share]:
-        return self._on_host.shares
+        return (self._arrived or self._wait_for_copy()).shares
 
     @property
     def counts(self) -> Counts:
-        return self._on_host.counts
+        return (self._arrived or self._wait_for_copy()).counts
 
     @property
     def lookup_floats(self) -> int:
@@ -65,9 +69,11 @@ class GpuBatch(Batch):
         lines: list[list[int]] = np.column_stack([features["bags"], features["dim"]]).tolist()
         return lines
 
-    @functools.cached_property
+    @property
     def deduplicated(self) -> Deduplicated:
-        return deduplicate(self.listing, len(self.tables.tables), self.world_size)
+        if self._deduplicated is None:
+            self._deduplicated = deduplicate(self.listing, len(self.tables.tables), self.world_size)
+        return self._deduplicated
 
     def upload_layout(self) -> structs.Layout:
         """Of the distinct IDs' rows."""
@@ -76,12 +82,13 @@ class GpuBatch(Batch):
 
     def after_lookup(self, for_step: bool) -> None:
         """A step's IDs set out for the host now, beside the dense model."""
-        if for_step:
-            self._begin_copy()
-        elif self.bags.may_be_invalid and self._copy is None:
-            with self.gpu.turn():
-                _warn_of_invalid_input(unchecked := _unchecked[self.gpu])
-                unchecked.append((Download(self.listing.bags.invalid), self.bags.check_on_host))
+        if self._arrived is not None:
+            return
+        with self.gpu.turn():
+            _warn_of_invalid_input(unchecked := _unchecked[self.gpu])
+            copy = self._begin_copy() if for_step else None
+            if self.bags.may_be_invalid:
+                unchecked[copy or Download(self.listing.bags.invalid)] = self.bags.check_on_host
 
     def _begin_copy(self) -> Download:
         if self._copy is None:
@@ -91,10 +98,11 @@ class GpuBatch(Batch):
                 self._copy = Download(invalid, bounds, distinct.ids, distinct.starts)
         return self._copy
 
-    @functools.cached_property
-    def _on_host(self) -> _OnHost:
+    def _wait_for_copy(self) -> _OnHost:
         """The host's one wait for this batch."""
-        invalid, bounds, ids, starts = self._begin_copy().arrays()
+        invalid, bounds, ids, starts = (copy := self._begin_copy()).arrays()
+        with self.gpu.turn():
+            _unchecked[self.gpu].pop(copy, None)
         if invalid[0]:
             _refuse(self.bags.check_on_host)
         tables, sizes = self.tables, np.diff(bounds).reshape(self.world_size, -1)
@@ -103,7 +111,8 @@ class GpuBatch(Batch):
             Share(tables.numbers, tables.dims, own, ids[start:stop])
             for own, (start, stop) in zip(sizes, ranges, strict=True)
         ]
-        return _OnHost(shares, np.diff(starts[: bounds[-1] + 1]).view(np.uint32))
+        self._arrived = _OnHost(shares, np.diff(starts[: bounds[-1] + 1]).view(np.uint32))
+        return self._arrived
 
 
 def _refuse(check_on_host: Callable[[], object]) -> NoReturn:
@@ -116,8 +125,8 @@ def _refuse(check_on_host: Callable[[], object]) -> NoReturn:
 
 def _warn_of_invalid_input(unchecked: _Unchecked) -> None:
     """To raise would fail a later lookup, whose own input may be sound."""
-    while unchecked and unchecked[0][0].is_done():
-        copy, check_on_host = unchecked.popleft()
+    for copy in list(itertools.takewhile(Download.is_done, unchecked)):
+        check_on_host = unchecked.pop(copy)
         try:
             if copy.arrays()[0][0]:
                 _refuse(check_on_host)

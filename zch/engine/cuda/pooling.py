@@ -92,6 +92,19 @@ def addresses_of(tensors: Sequence[torch.Tensor]) -> Int64s:
     return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
 
 
+def in_memory(gpu: Gpu, floats: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Autograd also gives tensors that are negated lazily, and zeros that have no memory."""
+    if not any(map(torch.Tensor.is_neg, floats)) and addresses_of(floats).all():
+        return floats
+    with gpu.turn():
+        return [
+            gpu.empty(t.numel(), torch.float32).view(t.shape).copy_(t)
+            if t.is_neg() or (t.numel() and not t.data_ptr())
+            else t
+            for t in floats
+        ]
+
+
 def gather(share: Share, stored: StoredRows) -> GpuRows:
     """The rows of a share from the host, end to end."""
     gpu, sizes = stored.gpu, share.sizes
@@ -112,7 +125,8 @@ class SummedRows(NamedTuple):
     def weight_gradients(self, gradients: torch.Tensor) -> torch.Tensor:
         gpu, positions, (count, dim) = self.listing.gpu, self.listing.positions, self.rows.shape
         with gpu.turn():
-            by_bag, out = gradients.to(gpu.device, torch.float32), gpu.empty(count, torch.float32)
+            (by_bag,) = in_memory(gpu, [gradients.to(gpu.device, torch.float32)])
+            out = gpu.empty(count, torch.float32)
             arguments = self.first_position, count, dim, self.rows, by_bag.contiguous(), out
             gpu.run("weight_gradients", count, positions, *arguments)
         return out

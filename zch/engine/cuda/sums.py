@@ -1,6 +1,5 @@
 """On a GPU: from the bags' gradients to a sum for each distinct ID."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,8 @@ from zch.core.pooling import Sums
 from zch.core.rows import Rows
 from zch.engine.cuda import structs
 from zch.engine.cuda.batch import GpuBatch
-from zch.engine.cuda.pooling import Pooled, addresses_of
+from zch.engine.cuda.gpu import Gpu
+from zch.engine.cuda.pooling import Pooled, addresses_of, in_memory
 from zch.engine.cuda.rows import GpuRows
 from zch.engine.tensor.copies import Download, tensor_of
 
@@ -28,14 +28,17 @@ class GpuSums(GpuRows):
         super().__init__(batch.gpu, sums.flat)
         self._batch, self._sums, self._bounds = batch, sums, batch.float_bounds()
         self._overflows = Download(sums.overflows)
+        self._are_finite: bool | None = None
 
-    @functools.cached_property
+    @property
     def finite(self) -> bool:
-        return not self._overflows.arrays()[0].any()
+        if self._are_finite is None:
+            self._are_finite = not self._overflows.arrays()[0].any()
+        return self._are_finite
 
     def overflows(self) -> torch.Tensor | None:
         """Per table, whether a sum is not finite; or None if the host has seen that all are."""
-        if vars(self).get("finite"):
+        if self._are_finite:
             return None
         with self.gpu.turn():
             return self._sums.overflows != 0
@@ -56,26 +59,26 @@ class GpuSums(GpuRows):
             return GpuSums(self._batch, sums)
 
     def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
-        twin, (part_of, first_floats) = GpuBatch.like(batch, self.gpu), where.T
-        with self.gpu.turn():
-            flats = [tensor_of(part, self.gpu.device) for part in parts]
-            self.gpu.keep(flats)
-            rows, dims = (
-                addresses_of(flats)[part_of] + 4 * first_floats,
-                twin.listing.features["dim"],
-            )
-            return _sum(
-                twin,
-                structs.lines(
-                    structs.GRADIENT, rows.size, rows=rows, row_stride=dims, column_stride=1
-                ),
-            )
+        return sum_parts(self.gpu, batch, parts, where)
+
+
+def sum_parts(gpu: Gpu, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> GpuSums:
+    """As for `Sums.sum_here`."""
+    twin, (part_of, first_floats) = GpuBatch.like(batch, gpu), where.T
+    with gpu.turn():
+        flats = [tensor_of(part, gpu.device) for part in parts]
+        gpu.keep(flats)
+        rows, dims = addresses_of(flats)[part_of] + 4 * first_floats, twin.listing.features["dim"]
+        lines = structs.lines(structs.GRADIENT, rows.size, rows=rows, row_stride=dims)
+        lines["column_stride"] = 1
+        return _sum(twin, lines)
 
 
 def sum_gradients(
     batch: GpuBatch, gradients: Sequence[torch.Tensor], pooled: Pooled | None = None
 ) -> GpuSums:
     """`gradients` has a float32 tensor per feature, on the GPU. It may have any strides."""
+    gradients = in_memory(batch.gpu, gradients)
     if set(map(torch.Tensor.dim, gradients)) != {2}:
         gradients = [rows.reshape(-1, rows.shape[-1]) for rows in gradients]
     row_stride, column_stride = np.array(list(map(torch.Tensor.stride, gradients))).T

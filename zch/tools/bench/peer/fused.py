@@ -16,7 +16,10 @@ from zch.tools.bench.stores import fill_steps
 from zch.tools.bench.traffic import Positions, known_rows
 
 _ROWS_PER_COPY = 2**16
-_OPTIMIZERS = {**FUSED_OPTIMIZERS, optim.Adam: EmbOptimType.ADAM}  # Adam is for a GPU only.
+# Only its CUDA build has Adam.
+_OPTIMIZERS: dict[type, EmbOptimType] = dict(
+    [*FUSED_OPTIMIZERS.items(), (optim.Adam, EmbOptimType.ADAM)]
+)
 
 Batch = tuple[Tensor, Tensor, Tensor]  # IDs or row numbers, table after table; offsets; gradients.
 
