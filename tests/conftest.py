@@ -1,6 +1,8 @@
 import contextlib
+import multiprocessing
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These run whole commands, examples and fleets. A test elsewhere can be marked `slow` too.
 SLOW = ["chaos", "manual", "tools/bench", "client/test_trainer_examples.py"]
+SLOW += ["group/test_group_launches.py"]
 
 
 def pytest_itemcollected(item):
@@ -61,3 +64,14 @@ def start_workers(request):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """Calls a function on each rank of a Gloo group. All fork from one import of torch."""
+    from forked_ranks import run_ranks
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as parent:
+        yield lambda world_size, function, *args, **options: parent.submit(
+            run_ranks, world_size, function, args, **options
+        ).result()

@@ -39,7 +39,7 @@ def layer_of(module):
     top, *rest = module.split(".")
     if top == "zch_server":
         return top
-    if rest[:1] in (["tensors"], ["tensor_pooling"]):  # The store's conversions.
+    if rest[:1] in (["opening"], ["tensors"], ["tensor_pooling"]):  # The store's helpers.
         return "store"
     return rest[0] if rest and rest[0] in LAYERS else "declarations"
 

@@ -1,5 +1,6 @@
 """`Store` and `connect`: the tensor face of a client."""
 
+import contextlib
 import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -24,24 +25,24 @@ from zch.core.ids import hash_text
 from zch.core.records import StoreState, check_seed
 from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.core.rows import Missing
-from zch.engine.placement import place
 from zch.engine.records import TableStats
 from zch.engine.tensor.streams import StreamFuture
 from zch.errors import InvalidInput, warn
+from zch.opening import Begin, Start, Where, checked_timeout, opened
 from zch.shard.interface import TrainerRank
 from zch.tables import Table, by_name
 from zch.transport.grpc.array_codec import WIRE_DTYPES
 from zch.transport.grpc.credentials import Credentials, FilePath
 from zch.transport.grpc.transport import GrpcTransport
-from zch.transport.local import LocalTransport
 
 DEFAULT_TIMEOUT = 60.0
-_MAX_TIMEOUT = 10**6
+# A group that has timed out is of no more use, so it waits as long as torch's NCCL does.
+GROUP_TIMEOUT = 600.0
 _MOST_IDS_KEPT = 2**21
 
 
 class Store:
-    """Tables of embedding rows, one row per ID. This constructor keeps them in this process.
+    """Tables of embedding rows, one row per ID. This constructor keeps them in the trainers.
 
     The same calls give the same bits at every world size, here or through `zch.connect`.
     Lookups may run on many threads; the other calls take turns.
@@ -53,6 +54,9 @@ class Store:
         backend: "native", "torch" or "fbgemm". By default a CPU has the first, and a GPU the
             others, chosen per table. "native" gives the same bits on both.
         trainers: Under `torch.distributed`, pass 1 to say that this process trains on its own.
+        group: A process group, of which rank r then holds shard r. All its ranks make the store,
+            and look up, step, save and read it together.
+        timeout, wire_dtype: For a group, as in `zch.connect`.
     """
 
     def __init__(
@@ -64,10 +68,13 @@ class Store:
         device: str | torch.device = "cpu",
         backend: str | None = None,
         trainers: int | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        timeout: float = GROUP_TIMEOUT,
+        wire_dtype: Literal["float32", "bfloat16"] = "float32",
     ) -> None:
-        state = StoreState(check_seed(seed), by_name(tables))
-        self._embed(LocalTransport(world_size, place(device, backend)), state, trainers)
-        self._declared = frozenset(state.tables)
+        where = Where(world_size, device, backend, trainers, group, timeout, wire_dtype)
+        self._open(where, lambda _: Start(StoreState(check_seed(seed), by_name(tables))))
+        self._declared = frozenset(self.tables)
         self._client.check_may_write()
 
     @classmethod
@@ -82,39 +89,35 @@ class Store:
         device: str | torch.device = "cpu",
         backend: str | None = None,
         trainers: int | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        timeout: float = GROUP_TIMEOUT,
+        wire_dtype: Literal["float32", "bfloat16"] = "float32",
     ) -> Self:
-        """Opens a checkpoint in this process, at its own world size or any other.
+        """Opens a checkpoint, at its own world size or any other, or on a group of any size.
 
         Args:
             tables: Tables to add, or to change in capacity, eviction, ttl, min_count or learning
                 rate. A change that would drop records needs `allow_drop`.
             seed: If given, it must be the checkpoint's.
         """
-        declared = by_name(() if tables is None else tables)
-        with open_checkpoint(path) as checkpoint:
-            manifest = checkpoint.manifest
+        declared: dict[str, Table] = {}
+
+        def begin(stack: contextlib.ExitStack) -> Start:
+            declared.update(by_name(() if tables is None else tables))
+            checkpoint = stack.enter_context(open_checkpoint(path))
             state = saving.state_to_load(checkpoint, declared.values())
             if seed is not None and check_seed(seed) != state.seed:
                 raise InvalidInput(f"{path} has seed {state.seed}, not {seed}; leave seed out")
-            size = manifest.world_size if world_size is None else world_size
-            transport = LocalTransport(size, place(device, backend))
-            for shard in transport.local_shards:
-                shard.start_from(
-                    manifest.checksum, state, checkpoint.chunks(shard.buckets), allow_drop
-                )
+            return Start(state, checkpoint, allow_drop)
+
         store = cls.__new__(cls)
-        store._embed(transport, state, trainers)
+        store._open(Where(world_size, device, backend, trainers, group, timeout, wire_dtype), begin)
         store._declared = frozenset(declared)
         return store
 
-    def _embed(self, transport: LocalTransport, state: StoreState, trainers: int | None) -> None:
-        if trainers not in (None, 1):
-            raise InvalidInput(
-                f"an embedded store has one trainer, not {trainers}; use zch.connect"
-            )
-        client = Client(transport)
-        client.session.open(state.tables, state.seed)
-        if trainers is None:
+    def _open(self, where: Where, begin: Begin) -> None:
+        client = opened(where, begin)
+        if where.trainers is None and where.group is None:
             client.check_may_write = _refuse_to_diverge
         self._attach(client)
 
@@ -169,11 +172,13 @@ class Store:
 
     def _looking_up(self, ids: Any, missing: Any) -> Callable[[], dict[str, torch.Tensor]]:
         """Checks and copies the arguments, and returns the rest of the work."""
-        mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
-        names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
-        tables, given = self._client.session.select(names), list(ids.values())
-        bags, shapes = tensors.bags_for(tables, given, returns_rows=True)
-        batch, devices = tensors.batch_of(tables, bags, self.world_size), tensors.devices_of(given)
+        with self._client.checking_lookup():
+            mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
+            names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
+            tables, given = self._client.session.select(names), list(ids.values())
+            bags, shapes = tensors.bags_for(tables, given, returns_rows=True)
+            batch = tensors.batch_of(tables, bags, self.world_size)
+        devices = tensors.devices_of(given)
 
         def read() -> dict[str, torch.Tensor]:
             with self._client.lookup(batch, mode, placing=True) as found:
@@ -192,7 +197,8 @@ class Store:
 
     def contains(self, table: str, ids: Any) -> torch.Tensor:
         """Whether each ID has a row."""
-        array = tensors.ids_for(self._client.session.table(table).name, ids)
+        with self._client.checking_lookup():
+            array = tensors.ids_for(self._client.session.table(table).name, ids)
         found = self._client.contains(table, array)
         return torch.from_numpy(found.reshape(array.shape)).to(tensors.device_of(ids))
 
@@ -268,16 +274,9 @@ class Store:
         self, table: str, *, buckets: range | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """A table's IDs in ascending order, and their weights; all, or those of some buckets."""
-        self._client.session.table(table)
-        buckets = ALL_BUCKETS if buckets is None else buckets
-        if not (
-            isinstance(buckets, range)
-            and buckets.step == 1
-            and 0 <= buckets.start <= buckets.stop <= BUCKETS
-        ):
-            raise InvalidInput(
-                f"buckets must be a range(start, stop) within {BUCKETS}, not {checks.show(buckets)}"
-            )
+        with self._client.transport.sharing_errors("export"):
+            self._client.session.table(table)
+            buckets = _checked_buckets(buckets)
         ids, weights = self._client.export(table, buckets)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
@@ -291,6 +290,8 @@ class Store:
 
     def save(self, path: PathLike, *, extra: Any = None, delta: bool = False) -> None:
         """Writes a checkpoint, in one atomic commit, on this machine (that of trainer 0).
+
+        On a group, each rank writes its own file, so all must see the directory.
 
         Args:
             extra: Tensors and plain values to keep with it, for `zch.load_extra`. DTensors are
@@ -394,7 +395,7 @@ def connect(
         tls_cert, tls_key: This client's PEM files, for workers that require mutual TLS.
     """
     trainer = _trainer_rank(rank, trainers)
-    timeout = checks.real("timeout", timeout, low=0.001, below=_MAX_TIMEOUT)
+    timeout = checked_timeout(timeout)
     checks.one_of("wire_dtype", wire_dtype, tuple(WIRE_DTYPES))
     credentials = Credentials.load(token, token_file, tls_ca, tls_cert, tls_key)
     return connect_with(addresses, tables, seed, timeout, trainer, credentials, wire_dtype)
@@ -419,6 +420,20 @@ def connect_with(
         client.close()
         raise
     return store_over(client, Store, declared)
+
+
+def _checked_buckets(buckets: object) -> range:
+    if buckets is None:
+        return ALL_BUCKETS
+    if not (
+        isinstance(buckets, range)
+        and buckets.step == 1
+        and 0 <= buckets.start <= buckets.stop <= BUCKETS
+    ):
+        raise InvalidInput(
+            f"buckets must be a range(start, stop) within {BUCKETS}, not {checks.show(buckets)}"
+        )
+    return buckets
 
 
 def _gather_dtensors(extra: Any, team: Team) -> dict[int, torch.Tensor]:
@@ -466,6 +481,7 @@ def _refuse_to_diverge() -> None:
     if (trainers := distributed_rank().trainers) > 1:
         raise InvalidInput(
             f"each of the {trainers} ranks of torch.distributed would train its own copy of an "
-            "embedded store, and they would diverge. Start workers with `zch serve` and use "
-            "zch.connect; or pass trainers=1 if this store is meant for this rank alone"
+            "embedded store, and they would diverge. Pass group=torch.distributed.group.WORLD to "
+            "shard it over the ranks, or trainers=1 if it is meant for this rank alone; or start "
+            "workers with `zch serve` and use zch.connect"
         )

@@ -10,7 +10,7 @@ from zch.core.change import Change, Kind, share_of
 from zch.core.schema import Schema
 from zch.errors import InvalidInput, OutOfMemory, Unavailable, ZchError
 from zch.shard.interface import Step, Version
-from zch.shard.merge import Merge, merge_parts, squares_by_bucket
+from zch.shard.merge import Merge, merge_parts, squares_of
 from zch.shard.shard import Shard
 from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
@@ -163,11 +163,7 @@ class StepCalls:
         trainer, topic = part.trainer, _topic("measure", part)
 
         def squares(step: Step, schema: Schema, _: object) -> bytes:
-            share, values = step.change.share, step.change.values
-            names, buckets = schema.select_numbers(share.tables).by_feature, self._shard.buckets
-            found = [0.0] * len(buckets)
-            if values is not None:
-                found = squares_by_bucket(share, values, [t.name for t in names], buckets)
+            found = squares_of(step.change, schema, self._shard.buckets)
             reply = pb.MeasureReply(squares=found).SerializeToString()
             return self._kept(Met(topic, [None] * trainer.trainers, reply))
 

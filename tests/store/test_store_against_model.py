@@ -3,7 +3,7 @@
 import formula_reference as ref
 import numpy as np
 import pytest
-from dictionary_model import NoRoom, StoreModel, assert_agrees
+from dictionary_model import StoreModel, assert_agrees, random_run
 
 import zch
 from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
@@ -25,57 +25,13 @@ OPTIMIZERS = [
 INITS = [zch.init.Uniform(-0.3, 0.7), zch.init.Normal(0.1, 2.0), zch.init.Zeros()]
 
 
-def run(tables, universe, steps, seed, path, own_clock=False, served=None):
-    rng = np.random.default_rng(seed)
-    store, model = served or zch.Store(tables, world_size=2, seed=seed), StoreModel(tables, seed)
-
-    def draw(most):  # Skewed, so that counts differ.
-        return [universe[int(len(universe) * x**2)] for x in rng.random(rng.integers(most))]
-
-    def floats(ids, width):
-        return rng.standard_normal((len(ids), width), np.float32)
-
-    for step in range(1, steps + 1):
-        table, dice = tables[rng.integers(len(tables))], rng.random()
-        clock = None
-        if own_clock and step > 3 and rng.random() < 0.8:
-            clock = model.clock + int(rng.integers(4))
-        if dice < 0.08:
-            ids = draw(12)
-            store.remove(table.name, ids)
-            model.remove(table.name, ids)
-        elif dice < 0.2:
-            ids = list(dict.fromkeys(draw(6)))
-            state = abs(floats(ids, ref.state_width(table))) if dice < 0.14 else None
-            arguments = table.name, ids, floats(ids, table.dim)
-            try:
-                model.assign(*arguments, state=state, clock=clock)
-            except NoRoom:
-                with pytest.raises(zch.InvalidInput, match="no room"):
-                    store.assign(*arguments, state=state, clock=clock)
-            else:
-                store.assign(*arguments, state=state, clock=clock)
-        else:
-            batches = {t: draw(400 if dice > 0.96 else 50) for t in tables if rng.random() < 0.9}
-            gradients = {t.name: (ids, floats(ids, t.dim)) for t, ids in batches.items()}
-            lr = {table.name: rng.random()} if dice < 0.5 else None
-            store.update(gradients, lr=lr, clock=clock)
-            model.update(gradients, lr=lr, clock=clock)
-        if step == steps // 3 and not served:
-            store.save(path)
-            store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])))
-        if step % 10 == 0:
-            assert_agrees(store, model, draw(20))
-    return store.stats()
-
-
 @pytest.mark.parametrize("seed", range(len(OPTIMIZERS)), ids=list(map(repr, OPTIMIZERS)))
 def test_growing_tables(seed, tmp_path):
     tables = [
         zch.Table(f"t{dim}", dim, optimizer=OPTIMIZERS[seed], init=init)
         for dim, init in zip(np.roll([3, 16, 37], seed).tolist(), INITS, strict=True)
     ]
-    stats = run(tables, [0, -1, 2**63 - 1, -(2**63), *range(1, 60)], 30, seed, tmp_path)
+    stats = random_run(tables, [0, -1, 2**63 - 1, -(2**63), *range(1, 60)], 30, seed, tmp_path)
     assert all(table.rows > 40 for table in stats.values())
 
 
@@ -92,7 +48,7 @@ def test_bounded_tables(capacity, eviction, ttl_by, min_count, tmp_path):
     table = zch.Table("t", 2, optimizer=OPTIMIZERS[seed % len(OPTIMIZERS)], **options)
     crowds = zip(ref.ids_in_bucket(0, 100), ref.ids_in_bucket(767, 100), strict=True)
     universe = [1, 2, 3, *(id_ for pair in crowds for id_ in pair)]
-    stats = run([table], universe, 120, seed, tmp_path, ttl_by == "clock")["t"]
+    stats = random_run([table], universe, 120, seed, tmp_path, ttl_by == "clock")["t"]
     # The run must have met the rules that it is there for.
     assert (stats.evicted > 0) == (eviction is not None)
     assert (stats.expired > 0) == (ttl is not None)
@@ -107,13 +63,13 @@ def test_steps_in_pieces_on_workers(world_size, shared_memory, start_workers, mo
     tables = [zch.Table("a", 5, capacity=10, min_count=2), zch.Table("b", 16, optimizer=Adam(0.1))]
     universe = [*range(20), *ref.ids_in_bucket(767, 40)]
     with zch.connect(start_workers(world_size).addresses, tables, seed=3) as store:
-        assert run(tables, universe, 60, 3, None, served=store)["a"].evicted
+        assert random_run(tables, universe, 60, 3, None, served=store)["a"].evicted
 
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])
 def test_a_long_run_in_one_large_bucket(eviction, tmp_path):
     table = zch.Table("t", 1, capacity=100_000, eviction=eviction)
-    stats = run([table], ref.ids_in_bucket(400, 900), 450, 5, tmp_path)["t"]
+    stats = random_run([table], ref.ids_in_bucket(400, 900), 450, 5, tmp_path)["t"]
     assert stats.evicted > 10 * ref.quota(100_000)
 
 

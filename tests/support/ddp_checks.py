@@ -22,13 +22,16 @@ TABLES = [zch.Table(name, 4, optimizer=zch.optim.SGD(lr=LR)) for name in ("a", "
 
 
 class Model(torch.nn.Module):
+    reads_unused_tables = False  # On a group, every rank must make the same lookups.
+
     def __init__(self, embedding, head):
         super().__init__()
         self.tables = torch.nn.ModuleDict({table.name: embedding(table.name) for table in TABLES})
         self.head = head
 
     def forward(self, ids, names):
-        return (self.head(sum(self.tables[name](ids) for name in names)) - 1).square().mean()
+        rows = {n: self.tables[n](ids) for n in ("ab" if self.reads_unused_tables else names)}
+        return (self.head(sum(rows[name] for name in names)) - 1).square().mean()
 
 
 def follows_torch(

@@ -5,6 +5,9 @@ import dataclasses
 
 import formula_reference as ref
 import numpy as np
+import pytest
+
+import zch
 
 
 @dataclasses.dataclass
@@ -174,3 +177,47 @@ def assert_agrees(store, model, probes):
         rows = [table.row(i) if table.get(i) else np.zeros(table.table.dim) for i in probes]
         assert_same_bits(store.lookup({name: probes}, missing="zeros")[name], rows)
     assert store.digest() == model.digest()
+
+
+def random_run(tables, universe, steps, seed, path, own_clock=False, served=None):
+    rng = np.random.default_rng(seed)
+    store, model = served or zch.Store(tables, world_size=2, seed=seed), StoreModel(tables, seed)
+
+    def draw(most):  # Skewed, so that counts differ.
+        return [universe[int(len(universe) * x**2)] for x in rng.random(rng.integers(most))]
+
+    def floats(ids, width):
+        return rng.standard_normal((len(ids), width), np.float32)
+
+    for step in range(1, steps + 1):
+        table, dice = tables[rng.integers(len(tables))], rng.random()
+        clock = None
+        if own_clock and step > 3 and rng.random() < 0.8:
+            clock = model.clock + int(rng.integers(4))
+        if dice < 0.08:
+            ids = draw(12)
+            store.remove(table.name, ids)
+            model.remove(table.name, ids)
+        elif dice < 0.2:
+            ids = list(dict.fromkeys(draw(6)))
+            state = abs(floats(ids, ref.state_width(table))) if dice < 0.14 else None
+            arguments = table.name, ids, floats(ids, table.dim)
+            try:
+                model.assign(*arguments, state=state, clock=clock)
+            except NoRoom:
+                with pytest.raises(zch.InvalidInput, match="no room"):
+                    store.assign(*arguments, state=state, clock=clock)
+            else:
+                store.assign(*arguments, state=state, clock=clock)
+        else:
+            batches = {t: draw(400 if dice > 0.96 else 50) for t in tables if rng.random() < 0.9}
+            gradients = {t.name: (ids, floats(ids, t.dim)) for t, ids in batches.items()}
+            lr = {table.name: rng.random()} if dice < 0.5 else None
+            store.update(gradients, lr=lr, clock=clock)
+            model.update(gradients, lr=lr, clock=clock)
+        if step == steps // 3 and not served:
+            store.save(path)
+            store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])))
+        if step % 10 == 0:
+            assert_agrees(store, model, draw(20))
+    return store.stats()

@@ -1,10 +1,12 @@
 """Threads that play trainers, and a launcher for real ones."""
 
 import concurrent.futures
+import contextlib
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import torch
 
@@ -38,24 +40,35 @@ def push(store, ids, value=1.0, **options):
     store.update({"plain": (ids, torch.full((len(ids), DIM), value))}, **options)
 
 
-def torchrun(script, *arguments):
-    """The output of two ranks that have ended well."""
+@contextlib.contextmanager
+def launched(*arguments):
+    """torchrun, by default with two ranks. It must end well."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", script, *arguments]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    with subprocess.Popen(
-        list(map(str, command)),
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            list(map(str, command)),
+            env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        ) as process,
+    ):
         try:
-            output, log = process.communicate(timeout=240)
+            yield process
+            process.wait(60)
         finally:
             process.terminate()  # Unlike a kill, this lets it stop its ranks.
-    assert process.returncode == 0, log
-    return output
+        log.seek(0)
+        assert process.returncode == 0, log.read()
+
+
+def torchrun(*arguments):
+    """Its output."""
+    with launched(*arguments) as process:
+        return process.communicate(timeout=240)[0]

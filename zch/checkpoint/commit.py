@@ -12,17 +12,35 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from zch.checkpoint.files import File, is_full, naming, sync_parents
 from zch.checkpoint.listing import LOCK, NEW, OLD, Line, append_line, given_up
 from zch.checkpoint.local import LOCAL
-from zch.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from zch.checkpoint.manifest import MANIFEST, FileEntry, Manifest, read_manifest
 from zch.checkpoint.storage import Files, Mode
 from zch.checkpoint.sweep import Kept, retired_together, sweep
 from zch.errors import CheckpointError, warn
 
 _NEXT_MANIFEST = ".zch-next-manifest"
 _LOCK_WAIT_SECONDS = 10.0
+
+
+class Drafter(Protocol):
+    """What a store's save needs of a `Draft`."""
+
+    directory: Path
+    files: Files
+
+    def current(self) -> Manifest | None: ...
+
+    def write_extra(self, data: bytes | None) -> FileEntry | None: ...
+
+    def shard_paths(
+        self, world_size: int, ranks: Iterable[int] | None = None, delta: bool = False
+    ) -> list[Path]: ...
+
+    def publish(self, manifest: Manifest) -> None: ...
 
 
 class Draft:
@@ -46,6 +64,13 @@ class Draft:
 
     def extra_path(self) -> Path:
         return self._announce(["extra"])[0]
+
+    def write_extra(self, data: bytes | None) -> FileEntry | None:
+        if data is None:
+            return None
+        with File.create(self.extra_path(), self.files) as file:
+            file.write(data, 0)
+            return file.seal()
 
     def publish(self, manifest: Manifest) -> None:
         """The files that `manifest` names are sealed."""

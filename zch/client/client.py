@@ -12,10 +12,11 @@ from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.reshard import verify
 from zch.client import reads, saving
 from zch.client.prefetching import Prefetches
+from zch.client.same_start import CHECKPOINT, check_same_start
 from zch.client.session import Session
 from zch.client.team import OPEN_CHECKPOINT, Team
 from zch.client.turns import Turns
-from zch.client.writer import StepOptions, Writer
+from zch.client.writer import STEP, StepOptions, Writer
 from zch.core.batch import Bags, HostBatch
 from zch.core.change import Kind, check_state_signs
 from zch.core.gradients import Gradients
@@ -70,7 +71,7 @@ class Client:
 
     @property
     def world_size(self) -> int:
-        return len(self.transport.shards)
+        return self.transport.world_size
 
     @_in_turn
     def current_step(self) -> int:
@@ -94,7 +95,9 @@ class Client:
             yield reads.lookup(self.session, batch, missing, placing)
 
     def contains(self, table: str, ids: Int64s) -> Bools:
-        with self.lookup(self.batch([table], Bags.unpooled([ids])), Missing.NO_ROWS) as found:
+        with self.checking_lookup():
+            batch = self.batch([table], Bags.unpooled([ids]))
+        with self.lookup(batch, Missing.NO_ROWS) as found:
             return found.batch.by_position(found.flags())
 
     @_in_turn
@@ -106,10 +109,20 @@ class Client:
     def checking_input(self) -> Iterator[None]:
         """Surrounds the checks of a step's arguments, so that other trainers hear of bad ones."""
         self.check_may_write()
-        try:
-            yield
-        except InvalidInput as error:
-            self._refuse(error)
+        with self.transport.sharing_errors(STEP):
+            try:
+                yield
+            except InvalidInput as error:
+                self._refuse(error)
+
+    def checking_lookup(self) -> contextlib.AbstractContextManager[None]:
+        """The same for a lookup's, where that is collective."""
+        return self.transport.sharing_errors("a lookup")
+
+    @_in_turn
+    def claim(self) -> None:
+        """Becomes the writer now, rather than at the first step."""
+        self._writer.settle()
 
     @_in_turn
     def _refuse(self, error: InvalidInput) -> None:
@@ -182,13 +195,14 @@ class Client:
 
     @_in_turn
     def save(self, path: PathLike, extra: Callable[[], bytes | None], delta: bool) -> None:
-        """Only the leader calls `extra`."""
+        """Only trainer 0 calls `extra`."""
+        encode = extra if self.team.trainer.rank == 0 else lambda: None
         with self.transport.writing():
             self.transport.check_open()
             # The last step's outcome may be unknown to only some of the trainers.
             if any(self.team.exchange("settle", self._writer.in_doubt)):
                 self._writer.settle()
-            self.team.lead("save", lambda: saving.save(self.session, path, extra, delta))
+            self.team.lead("save", lambda: saving.save(self.session, path, encode, delta))
 
     @_in_turn
     def restore(self, path: PathLike, tables: Iterable[Table] | None, allow_drop: bool) -> None:
@@ -204,6 +218,8 @@ class Client:
                 with deadline.paused():
                     checkpoint = stack.enter_context(open_checkpoint(path))
                     opened.append((saving.state_to_load(checkpoint, ours.values()), checkpoint))
+                checksum = {CHECKPOINT: checkpoint.manifest.checksum}
+                check_same_start(self.transport, "restore", opened[0][0], checksum)
                 if self._writer.would_depose():  # Only a sound checkpoint is worth that.
                     with deadline.paused():
                         verify(checkpoint)

@@ -53,7 +53,8 @@ class Prefetches:
         self._running = [other for other in self._running if not other.has_read.is_set()]
         if len(self._running) >= _MOST_RUNNING:
             self._wait_for(self._running[0])
-        prefetch = _Prefetch(lookup, future, deadlines.current(self._transport.timeout))
+        deadline = deadlines.current(self._transport.timeout)
+        prefetch = _Prefetch(self._transport.in_order(lookup), future, deadline)
         prefetch.start()
         self._running.append(prefetch)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from zch.client.session import Session, with_rates
 from zch.core.declarations import quota_of
 from zch.core.digest import store_digest
 from zch.core.native import Floats, Int64s
-from zch.core.records import StoreState
+from zch.core.records import Size, StoreState
 from zch.core.routing import BUCKETS, overlap
 from zch.core.rows import Missing
 from zch.engine.records import TableStats
@@ -41,7 +41,7 @@ def _lookup(session: Session, batch: B, missing: Missing, placing: bool) -> Look
         tables = session.select(table.name for table in batch.tables.by_feature)
         if tables.feature_dims == batch.tables.feature_dims:
             raise
-        return _lookup(session, batch.remade(tables, len(transport.shards)), missing, placing)
+        return _lookup(session, batch.remade(tables, transport.world_size), missing, placing)
     session.keep_current()
     return found
 
@@ -77,7 +77,7 @@ def settled_step(session: Session) -> int:
 
 
 def stats(session: Session) -> dict[str, TableStats]:
-    shares = statuses(session, with_tables=True)
+    shares = session.transport.collect("stats", lambda: statuses(session, with_tables=True))
     summed = [
         field.name
         for field in dataclasses.fields(TableStats)
@@ -120,18 +120,33 @@ def state_of(session: Session, opened: list[Stream[T]]) -> StoreState:
 @streaming
 def digest(session: Session) -> tuple[StoreState, str, dict[str, int]]:
     """The digest, with the state and the rows per table that it is of."""
-    with streams(session, lambda shard, header: shard.digest(header)) as opened:
-        parts = session.transport.each(lambda stream: b"".join(stream.items), opened)
+    transport = session.transport
+
+    def read(stream: Stream[bytes]) -> tuple[bytes, Mapping[str, Size]]:
+        return b"".join(stream.items), stream.sizes
+
+    with (
+        transport.sharing_errors("digest"),
+        streams(session, lambda shard, header: shard.digest(header)) as opened,
+    ):
+        parts = transport.collect("digest", lambda: transport.each(read, opened))
     state = state_of(session, opened)
     rows = {
-        name: sum(stream.sizes[name].rows for stream in opened if name in stream.sizes)
-        for name in state.tables
+        name: sum(sizes[name].rows for _, sizes in parts if name in sizes) for name in state.tables
     }
-    return state, store_digest(state, parts), rows
+    return state, store_digest(state, [part for part, _ in parts]), rows
+
+
+def export(session: Session, name: str, buckets: range) -> tuple[Int64s, Floats]:
+    topic = f"export of table {name!r} and buckets {buckets.start} to {buckets.stop}"
+    parts = session.transport.collect(topic, lambda: [_records_of(session, name, buckets)])
+    ids, weights = map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
+    order = np.argsort(ids)
+    return ids[order], weights[order]
 
 
 @streaming
-def export(session: Session, name: str, buckets: range) -> tuple[Int64s, Floats]:
+def _records_of(session: Session, name: str, buckets: range) -> tuple[Int64s, Floats]:
     selection = Selection(name, buckets, weights_only=True)
     owners = [shard for shard in session.transport.shards if overlap(shard.buckets, buckets)]
     with streams(session, lambda shard, header: shard.dump(header, selection), owners) as opened:
@@ -148,5 +163,4 @@ def export(session: Session, name: str, buckets: range) -> tuple[Int64s, Floats]
                 raise Unavailable(f"{owners[rank].name} ended its export early; try again")
 
         session.transport.each(fill, range(len(opened)))
-    order = np.argsort(ids)
-    return ids[order], weights[order]
+    return ids, weights

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from zch import checks
-from zch.checkpoint.commit import Draft, drafting
-from zch.checkpoint.files import File, PathLike, as_path, check_size
+from zch.checkpoint.commit import Drafter
+from zch.checkpoint.files import PathLike, as_path, check_size
 from zch.checkpoint.manifest import MAX_DELTAS, FileEntry, Layer, Manifest
 from zch.checkpoint.reader import Checkpoint
 from zch.checkpoint.retable import with_tables
@@ -15,7 +15,7 @@ from zch.client import reads
 from zch.client.session import Session
 from zch.core.history import last_shared_step
 from zch.core.records import StoreState
-from zch.errors import CheckpointError, StreamBroken, warn
+from zch.errors import CheckpointError, InvalidInput, StreamBroken, warn
 from zch.shard.interface import FileOrder, Header, SavedFile, ShardHandle, Stream
 from zch.tables import Table
 from zch.transport import deadlines
@@ -25,22 +25,24 @@ def save(
     session: Session, path: PathLike, extra: Callable[[], bytes | None], delta: bool = False
 ) -> None:
     checks.one_of("delta", delta, (False, True))
+    if len(set(asked := session.transport.collect("save", lambda: [delta]))) > 1:
+        raise InvalidInput(
+            f"rank {asked.index(True)} saves with delta=True, and rank {asked.index(False)} "
+            "without; give all the same"
+        )
     deadline = deadlines.current(session.transport.timeout)
     with contextlib.ExitStack() as stack:
         with deadline.paused():
-            data, extra_entry = extra(), None
-            draft = stack.enter_context(drafting(as_path(path)))
-            if data is not None:
-                with File.create(draft.extra_path(), draft.files) as file:
-                    file.write(data, 0)
-                    extra_entry = file.seal()
+            data = extra()
+            draft = stack.enter_context(session.transport.drafting(as_path(path)))
+            extra_entry = draft.write_extra(data)
         manifest = _write(session, draft, extra_entry, delta)
         with deadline.paused(), stack.pop_all():
             draft.publish(manifest)
 
 
 @reads.streaming
-def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool) -> Manifest:
+def _write(session: Session, draft: Drafter, extra: FileEntry | None, delta: bool) -> Manifest:
     newest = max(
         session.transport.each(lambda shard: shard.describe()), key=lambda info: info.version
     )
@@ -55,7 +57,7 @@ def _write(session: Session, draft: Draft, extra: FileEntry | None, delta: bool)
 
 
 def _ancestor(
-    draft: Draft, state: StoreState, extra: FileEntry | None, may_lose_steps: bool
+    draft: Drafter, state: StoreState, extra: FileEntry | None, may_lose_steps: bool
 ) -> Manifest | None:
     """The checkpoint in the directory, if changes since its step lead from it to `state`."""
     if (manifest := draft.current()) is None:
@@ -92,12 +94,12 @@ def _ancestor(
 
 
 def _write_files(
-    session: Session, draft: Draft, parent: Manifest | None
+    session: Session, draft: Drafter, parent: Manifest | None
 ) -> tuple[StoreState, tuple[FileEntry, ...]]:
     """One attempt at a layer: a file per shard, all of one step."""
-    shards = session.transport.shards
+    transport, shards = session.transport, session.transport.shards
     since, checksum = (parent.state.step, parent.checksum) if parent else (None, None)
-    announce = functools.partial(draft.shard_paths, len(shards), delta=bool(parent))
+    announce = functools.partial(draft.shard_paths, transport.world_size, delta=bool(parent))
     unused = dict(zip(shards, announce(), strict=True))
 
     def start(shard: ShardHandle, header: Header) -> Stream[SavedFile]:
@@ -110,13 +112,14 @@ def _write_files(
         state = reads.state_of(session, opened)
         if parent and not state.descends_from(parent.state):
             raise StreamBroken("the store was restored in the middle of the save; save again")
-        files = session.transport.each(lambda stream: _finish(draft, stream), opened)
+        finish = functools.partial(_finish, draft)
+        files = transport.collect("save", lambda: transport.each(finish, opened))
     for warning in [file.warning for file in files if file.warning][:1]:
         warn(warning)
     return state, tuple(file.entry for file in files)
 
 
-def _finish(draft: Draft, stream: Stream[SavedFile]) -> SavedFile:
+def _finish(draft: Drafter, stream: Stream[SavedFile]) -> SavedFile:
     (file,) = stream.items
     check_size(draft.directory, file.entry, draft.files)
     return file

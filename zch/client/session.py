@@ -74,7 +74,8 @@ class Session:
         transport = self.transport
         described = zip(transport.each(lambda s: s.describe()), transport.shards, strict=True)
         pairs = sorted(described, key=lambda pair: pair[0].rank)
-        check_ranks(pairs)
+        if transport.reaches_all:
+            check_ranks(pairs)
         transport.shards = [shard for _, shard in pairs]
         self.position.on_replicas = pairs[0][0].incarnation == REPLICA
         return [info for info, _ in pairs]

@@ -44,7 +44,13 @@ class Team:
 
         The work may outlast the timeout, as the leader shows signs of life meanwhile.
         If any trainer brings a `refusal` of its own input, all raise and no one works.
+        Where each trainer reaches only its own shard, all work, and meet within the work.
         """
+        if not self._transport.reaches_all:
+            with self._transport.sharing_errors(topic):
+                if refusal:
+                    raise refusal
+                return work()
         notes = self.exchange(topic, {"refusal": brief(refusal)} if refusal else None)
         if refusal:
             raise refusal

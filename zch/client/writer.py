@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -23,6 +22,8 @@ from zch.transport.proposal import Proposal
 
 T = TypeVar("T")
 
+STEP = "a step"
+
 
 class StepOptions(NamedTuple):
     """As the user gave them."""
@@ -39,7 +40,6 @@ class Writer:
     def __init__(self, session: Session, team: Team) -> None:
         self._session, self._team = session, team
         self._transport, self._position = session.transport, session.position
-        self._name = secrets.token_hex(16)
         self._last_epoch = 0  # Kept while the position has none, after an unknown outcome.
         self._attempt = 0
         self._awaits_commit = False  # The last one went unanswered.
@@ -50,7 +50,7 @@ class Writer:
 
     def step(self, proposal: Proposal, options: StepOptions) -> None:
         self._join_team()
-        try:
+        with self._refusing_together():
             if not self._position.epoch:
                 # A call that is bound to be refused must not depose the writer.
                 self._clock = Clock.read(self._session)
@@ -60,19 +60,25 @@ class Writer:
             # Workers look at every value anyway, so a lone trainer spares itself a pass.
             if not (self._transport.checks_values and self._team.alone):
                 _check_finite(checked)
-        except InvalidInput as error:
-            self.refuse(error)
         try:
             self._send(checked)
         except InvalidInput:
             _check_finite(checked)  # It can say more than a worker.
             raise
 
+    @contextlib.contextmanager
+    def _refusing_together(self, measuring: bool = False) -> Iterator[None]:
+        with self._transport.sharing_errors(STEP):
+            try:
+                yield
+            except InvalidInput as error:
+                self.refuse(error, measuring)
+
     def refuse(self, error: InvalidInput, measuring: bool = False) -> NoReturn:
-        """Raises this trainer's error. In a team, the others first hear of it, rather than wait."""
-        if not self._team.alone:
+        """Raises this trainer's error. Others that wait at the workers first hear of it there."""
+        if not self._team.alone and self._transport.reaches_all:
             self._join_team()
-            nothing = HostBatch(TableSet([]), Bags.unpooled([]), len(self._transport.shards))
+            nothing = HostBatch(TableSet([]), Bags.unpooled([]), self._transport.world_size)
             refusal = Proposal(Kind.REMOVE, nothing, refusal=brief(error))
             with contextlib.suppress(InvalidInput):  # The workers' echo of it.
                 self._measure(refusal) if measuring else self._send(refusal)
@@ -127,7 +133,7 @@ class Writer:
             if sent is None or not position.is_at(sent):  # Else it moved with the step in it.
                 header = position.header()
                 sent = self.last_sent = Version(header.epoch, self._attempt, number)
-                parts = proposal.routed(len(transport.shards)).parts(sent, self._team.trainer)
+                parts = proposal.routed(transport.world_size).parts(sent, self._team.trainer)
                 with self._preparing(header, sent):
                     rejected = transport.prepare(header, parts)
             self._clock = clock_before.after(number, proposal.clock)
@@ -189,11 +195,9 @@ class Writer:
         """The norm of the gradients that a step would apply, the same at every world size."""
         self._join_team()
         batch, counts, sums = gradients
-        try:
+        with self._refusing_together(measuring=True):
             proposal = Proposal(Kind.UPDATE, batch, sums.added_up(), counts)
             _check_finite(proposal := self._with_rates(proposal, StepOptions(lr=0)))
-        except InvalidInput as error:
-            self.refuse(error, measuring=True)
         if self._team.alone:
             names, size = batch.tables.names, batch.world_size
             squares = [
@@ -210,7 +214,7 @@ class Writer:
 
         def attempt() -> list[list[float]]:
             version = Version(position.epoch, self._attempt, position.version.step + 1)
-            parts = proposal.routed(len(transport.shards)).parts(version, self._team.trainer)
+            parts = proposal.routed(transport.world_size).parts(version, self._team.trainer)
             return transport.measure(position.header(), parts)
 
         with self._doubting_silence():
@@ -222,10 +226,12 @@ class Writer:
         self._attempt += 1
 
         def attempt() -> Version:
-            header = self._position.header()
+            transport, header = self._transport, self._position.header()
             version = Version(header.epoch, self._attempt, step)
             with self._preparing(header, version):
-                self._transport.each(lambda shard: prepare(shard, header, version))
+                transport.collect(
+                    "restore", lambda: transport.each(lambda s: prepare(s, header, version))
+                )
             self._commit(version)
             return version
 
@@ -301,7 +307,7 @@ class Writer:
         header = position.header()._replace(epoch=epoch)
 
         def claim(shard: ShardHandle) -> ShardInfo:
-            info = shard.claim(header, self._name)
+            info = shard.claim(header, transport.writer_name)
             self._last_epoch = epoch
             return info
 

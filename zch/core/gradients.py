@@ -48,12 +48,12 @@ def merged(parts: Sequence[Gradients], tables: Sequence[Table], world_size: int)
     """Adds the parts up by ID, in their order. The result has just `tables`, whatever they have."""
     shares = [part.batch.shares for part in parts]
     counts = [part.counts for part in parts]
-    batch, totals, where = _merged_batch(shares, counts, TableSet(tables), world_size)
+    batch, totals, where = merged_batch(shares, counts, TableSet(tables), world_size)
     place = max((part.sums for part in parts), key=lambda sums: sums.on_device)
     return Gradients(batch, totals, place.sum_here(batch, [part.sums for part in parts], where))
 
 
-def _merged_batch(
+def merged_batch(
     parts: Sequence[Sequence[Share]], counts: Sequence[Counts], tables: TableSet, world_size: int
 ) -> tuple[HostBatch, Counts, Int64s]:
     """A batch with a feature for each table of each share, and its IDs' total counts.

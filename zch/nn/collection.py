@@ -63,7 +63,7 @@ class EmbeddingCollection(StoreModule):
         """
         refuse_transforms(inputs)
         if not isinstance(inputs, Prefetched):
-            return self._embed(self._read(inputs))
+            return self._embed(lambda: self._read(inputs))
         if inputs.features != self._features or inputs.request.pending is not self._pending:
             raise InvalidInput(
                 "the batch was prefetched for other features or another store; pass it to the "
@@ -81,7 +81,7 @@ class EmbeddingCollection(StoreModule):
         The rows are those of this moment, as with `Store.prefetch`.
         """
         refuse_transforms(inputs)
-        request = Request(self._pending, self._read(inputs))
+        request = self._request(lambda: self._read(inputs))
         rows: StreamFuture[Fetched] = StreamFuture([request.device])
         self._pending.client.in_background(lambda: rows.run(request.fetch, Fetched.tensors), rows)
         return Prefetched(self._features, request, rows)

@@ -23,7 +23,7 @@ class _OneFeature(StoreModule):
     @eager
     def _read(self, *arguments: Any) -> torch.Tensor:
         refuse_transforms(arguments[0])
-        return self._embed(read_features(self._features, [Given(*arguments)]))[""]
+        return self._embed(lambda: read_features(self._features, [Given(*arguments)]))[""]
 
     def extra_repr(self) -> str:
         return f"{self._feature}, dim={self.embedding_dim}"

@@ -1,7 +1,7 @@
 """What all modules over a store share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -49,8 +49,12 @@ class StoreModule(torch.nn.Module):
     def __prepare_scriptable__(self) -> NoReturn:
         raise untraceable("torch.jit.script")
 
-    def _embed(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        request = Request(self._pending, inputs)
+    def _request(self, read: Callable[[], Inputs]) -> Request:
+        with self._pending.client.checking_lookup():
+            return Request(self._pending, read())
+
+    def _embed(self, read: Callable[[], Inputs]) -> dict[str, torch.Tensor]:
+        request = self._request(read)
         return self._outputs(request, request.fetch())
 
     def _outputs(self, request: Request, fetched: Fetched) -> dict[str, torch.Tensor]:

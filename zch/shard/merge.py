@@ -4,6 +4,7 @@ import contextlib
 import operator
 import threading
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from zch.core.rows import HostRows, Rows
 from zch.core.schema import Schema
 from zch.errors import InvalidInput
 from zch.shard.interface import Step, TrainerRank
+
+
+class Averager(Protocol):
+    def averaged(self, parts: Sequence[Step], schema: Schema) -> Change:
+        """Each ID's gradients, added in the parts' order, and divided by the number of parts."""
 
 
 class Merge:
@@ -73,17 +79,18 @@ class Merge:
                 self._begin()
             self._add(parts[len(self._added) :])
             if (disputed := self._sums.disputed) is not None:
-                _agree_on_rates(parts, disputed, schema)
+                agree_on_rates(parts, disputed, schema)
             share, gradients, counts, lr, momentum, overflowed = self._sums.averaged()
         if overflowed is not None:
-            raise InvalidInput(
-                f"table {schema.by_number[overflowed].name!r}: the trainers' gradients overflow "
-                "when summed; clip them"
-            )
+            raise overflowed_together(schema.by_number[overflowed].name)
         return Change(share, HostRows(gradients), counts, lr, momentum)
 
 
-def merge_parts(parts: Sequence[Step], schema: Schema, begun: Merge | None = None) -> Step:
+def overflowed_together(table: str) -> InvalidInput:
+    return InvalidInput(f"table {table!r}: the trainers' gradients overflow when summed; clip them")
+
+
+def merge_parts(parts: Sequence[Step], schema: Schema, begun: Averager | None = None) -> Step:
     """`parts` are valid, and in rank order."""
     for rank, part in enumerate(parts):
         if part.refusal:
@@ -109,7 +116,7 @@ def _agree(what: str, by_rank: dict[int, object]) -> None:
             )
 
 
-def _agree_on_rates(parts: Sequence[Step], table: int, schema: Schema) -> None:
+def agree_on_rates(parts: Sequence[Step], table: int, schema: Schema) -> None:
     for what in ("lr", "momentum"):
         given: dict[int, object] = {
             rank: float(getattr(part.change, what)[at])
@@ -146,6 +153,14 @@ def _unite_table(name: str, parts: list[TableChange]) -> TableChange:
             )
     values, state = (None if rows is None else rows[firsts] for rows in (every.values, every.state))
     return TableChange(every.ids[firsts], values, state=state)
+
+
+def squares_of(change: Change, schema: Schema, buckets: range) -> list[float]:
+    """`squares_by_bucket` for all trainers' merged gradients."""
+    if change.values is None:
+        return [0.0] * len(buckets)
+    names = [table.name for table in schema.select_numbers(change.share.tables).by_feature]
+    return squares_by_bucket(change.share, change.values, names, buckets)
 
 
 def squares_by_bucket(

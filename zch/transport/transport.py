@@ -1,15 +1,18 @@
 """The `Transport` seam: one call to all shards of a store, and agreement among its trainers.
 
-This class knows how to get the shards' answers at one version. `LocalTransport` and `GrpcTransport`
-add how lookups and steps reach them.
+This class knows how to get the shards' answers at one version. `LocalTransport`,
+`GrpcTransport` and `CollectiveTransport` add how lookups and steps reach them.
 """
 
 import abc
 import contextlib
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from zch.checkpoint.commit import Drafter, drafting
 from zch.core.batch import Batch
 from zch.core.native import Bools, Floats
 from zch.core.rows import Found, Missing, Rows
@@ -45,11 +48,19 @@ class Transport(abc.ABC):
     kind = "connected"
     may_lose_steps = True  # Its shards may have come back from an old journal.
     checks_values = True  # Its shards refuse values that are not finite.
+    # Otherwise `shards` has only this trainer's own. Then every trainer does for that what one
+    # would do for all, and `collect` joins their results.
+    reaches_all = True
 
     def __init__(self, shards: Sequence[ShardHandle], timeout: float) -> None:
         self.shards = list(shards)  # By rank, once they have been described.
         self.timeout, self.position = timeout, Position()
+        self.writer_name = secrets.token_hex(16)
         self._closed = False
+
+    @property
+    def world_size(self) -> int:
+        return len(self.shards)
 
     @abc.abstractmethod
     def lookup(self, batch: B, missing: Missing, placing: bool = False) -> Lookup[B]:
@@ -71,13 +82,29 @@ class Transport(abc.ABC):
 
     def measure(self, header: Header, parts: Sequence[Step]) -> list[list[float]]:
         """By rank, each bucket's squares of all trainers' averaged gradients."""
-        raise NotImplementedError("only workers take several trainers")
+        raise NotImplementedError("an embedded store has one trainer")
 
     def exchange(
         self, header: Header, trainer: TrainerRank, topic: str, note: bytes
     ) -> list[bytes]:
         """Every trainer's note, in rank order."""
-        raise NotImplementedError("only workers take several trainers")
+        raise NotImplementedError("an embedded store has one trainer")
+
+    def collect(self, topic: str, work: Callable[[], list[T]]) -> list[T]:
+        """From `work`, which gives results for `shards`, to those of all the store's shards."""
+        return work()
+
+    def sharing_errors(self, topic: str) -> AbstractContextManager[None]:
+        """Surrounds the work before a call that other trainers would wait for in vain."""
+        return contextlib.nullcontext()
+
+    def drafting(self, directory: Path) -> AbstractContextManager[Drafter]:
+        """A checkpoint to which `shards` can add their files."""
+        return drafting(directory)
+
+    def in_order(self, read: Callable[[], T]) -> Callable[[], T]:
+        """The lookup keeps its place among this trainer's calls. Another thread must run it."""
+        return read
 
     def reading(self) -> AbstractContextManager[None]:
         """The rows that `lookup` gives are good until this ends."""
@@ -179,7 +206,7 @@ class Transport(abc.ABC):
     def copied(self) -> "Transport":
         """New shards with the same records, which no client has opened."""
         raise InvalidInput(
-            "a connected store cannot be copied, as the copy's rows would go on changing; "
+            f"a {self.kind} store cannot be copied, as the copy's rows would go on changing; "
             "save it and use Store.load, or share the model rather than copy it"
         )
 

@@ -55,6 +55,12 @@ def _bags_fit(options: Options) -> str | None:
     return None
 
 
+def _ranks_have_bags(options: Options) -> str | None:
+    least = options.world_size * sum(options.ids_per_sample())
+    lacking = min(options.batch_sizes) < least
+    return f"one sample on each rank is {least:,} IDs; raise --batch-sizes" if lacking else None
+
+
 def _models_fit(options: Options) -> str | None:
     lacking = "two-tower" in options.models and options.tables < 2
     return "two-tower needs --tables 2 or more" if lacking else None
@@ -138,6 +144,29 @@ def _collection(function: str, bag_size: int) -> Case:
         by_default=True,
         needs=_TORCHREC,
         obstacles=(_fbgemm_serves, _bags_fit),
+    )
+
+
+def _group(bag_size: int) -> Case:
+    """26 tables, and 2,048 samples on each of two ranks."""
+    return Case(
+        "group:step",
+        _CPU_STEPS | {"pooling_factors"},
+        Options(
+            tables=26,
+            batch_sizes=(2 * 26 * 2048 * bag_size,),
+            pooling_factors=(bag_size,),
+            distributions=("zipf",),
+            world_size=2,
+            rounds=5,
+        ),
+        needs=_TORCHREC,
+        obstacles=(_fbgemm_serves, _bags_fit, _ranks_have_bags),
+        copies=4.5,
+        batch_copies=0,
+        processes=3,
+        fleets=4,  # A rank has torch, and there are two for each shard.
+        needs_linux=True,
     )
 
 
@@ -314,6 +343,8 @@ CASES = {
     "fleet": Case(
         "served:fleet", _ALL_STEPS | {"trainers"}, Options(world_size=2, trainers=2), fleets=2
     ),
+    "group": _group(bag_size=1),
+    "group-bags": _group(bag_size=20),
     "readers": Case(
         "readers:beside_readers",
         _ALL_STEPS,

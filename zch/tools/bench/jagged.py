@@ -18,9 +18,10 @@ class Jagged(Pooled):
     def batch(self, positions: Positions) -> tuple[Any, Tensor]:
         """Each is used once, as a data loader's is: the tensor caches what a module asks of it."""
         bags, dense = super().batch(positions)
-        values = [ids for ids, _ in bags.values()]
-        lengths = [torch.full((len(dense),), len(ids) // len(dense)) for ids in values]
-        features = KeyedJaggedTensor.from_lengths_sync(
-            list(bags), torch.cat(values), torch.cat(lengths).int()
-        )
-        return features, dense
+        return keyed(list(bags), [ids for ids, _ in bags.values()], len(dense)), dense
+
+
+def keyed(names: list[str], values: list[Tensor], samples: int) -> Any:
+    """Each feature's bags have one size."""
+    lengths = torch.cat([torch.full((samples,), len(ids) // samples) for ids in values])
+    return KeyedJaggedTensor.from_lengths_sync(names, torch.cat(values), lengths.int())

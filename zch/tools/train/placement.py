@@ -1,4 +1,4 @@
-"""Where a run's rows live: in this process, on workers that it starts, or on a running fleet."""
+"""Where a run's rows live: in the trainers, on workers that it starts, or on a running fleet."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from zch.core.routing import check_world_size
+from zch.core.routing import WORLD_SIZES, check_world_size
 from zch.errors import InvalidInput
 from zch.serving.launch import local_workers
 from zch.shard.interface import TrainerRank
@@ -46,21 +46,27 @@ def joined_team() -> Iterator[TrainerRank]:
 def opened_store(
     placement: Placement, place: TrainerRank, tables: Sequence[Table], seed: int
 ) -> Iterator[Store]:
+    asks_for_workers = placement.addresses is not None or placement.world_size is not None
+    if not asks_for_workers and place.trainers in WORLD_SIZES:
+        group = dist.group.WORLD if place.trainers > 1 else None
+        with Store(tables, seed=seed, group=group) as store:
+            yield store
+        return
     with contextlib.ExitStack() as stack:
-        addresses = [placement.addresses]
-        if placement.addresses is None and (placement.world_size or place.trainers > 1):
+        addresses = [placement.addresses or ""]
+        if placement.addresses is None:
             if os.environ.get("LOCAL_WORLD_SIZE", str(place.trainers)) != str(place.trainers):
-                raise InvalidInput("trainers on several machines need workers; pass --connect")
+                raise InvalidInput(
+                    "workers that zch train starts serve one machine; pass --connect, or leave out "
+                    "--world-size and use a number of trainers that divides 768"
+                )
             if place.rank == 0:
                 workers = stack.enter_context(local_workers(placement.world_size or 1))
                 addresses = [",".join(workers.addresses)]
             if place.trainers > 1:
                 dist.broadcast_object_list(addresses)
-        if addresses[0] is None:
-            store = Store(tables, seed=seed)
-        else:
-            credentials = placement.credentials if placement.addresses else None
-            store = connect_with(addresses[0], tables, seed, DEFAULT_TIMEOUT, place, credentials)
+        credentials = placement.credentials if placement.addresses else None
+        store = connect_with(addresses[0], tables, seed, DEFAULT_TIMEOUT, place, credentials)
         yield stack.enter_context(store)
         if place.trainers > 1:
             dist.barrier()  # The others may still be reading from rank 0's workers.

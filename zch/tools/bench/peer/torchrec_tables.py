@@ -1,5 +1,7 @@
 """TorchRec's fused embedding bag collection, on ready row numbers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
@@ -18,16 +20,21 @@ _OPTIMIZERS = {
 }
 
 
+def optimizer_of(options: Options) -> tuple[Any, dict[str, float]]:
+    """Its class, and its settings."""
+    chosen = options.table().optimizer
+    return _OPTIMIZERS[type(chosen)], {"lr": chosen.lr, "eps": getattr(chosen, "eps", 0.0)}
+
+
 class _FusedBags(nn.Module):
     def __init__(self, options: Options) -> None:
         super().__init__()
-        optimizer, rows = options.table().optimizer, options.rows_per_table
+        rows = options.rows_per_table
         configs = [
             EmbeddingBagConfig(rows, options.dim, name, feature_names=[name])
             for name in options.names
         ]
-        settings = {"lr": optimizer.lr, "eps": getattr(optimizer, "eps", 0.0)}
-        self.bags = FusedEmbeddingBagCollection(configs, _OPTIMIZERS[type(optimizer)], settings)
+        self.bags = FusedEmbeddingBagCollection(configs, *optimizer_of(options))
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, Tensor]:
         # As in TorchRec's own DLRM. Indexing by key would cost a whole gradient for each key.
