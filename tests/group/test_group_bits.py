@@ -61,7 +61,8 @@ def fbgemm_digest(embedded):
     where = {"backend": "fbgemm", **({} if embedded else {"group": dist.group.WORLD})}
     with zch.Store(tables, **where) as store:
         for _ in range(2):
-            store.update({"t": (ids, store.lookup({"t": ids})["t"])})
+            gradients = {"t": (ids.numpy(), store.lookup({"t": ids})["t"].numpy())}
+            (store if embedded else Spread(store)).update(gradients)
         return store.digest()
 
 

@@ -42,7 +42,7 @@ class _Sharded(RankSide):
         ways = {
             name: sharding_plan.row_wise()
             if sharding == "row_wise"
-            else sharding_plan.table_wise(rank=number % size)
+            else sharding_plan.table_wise(rank=number * size // len(names))  # In the outputs' order.
             for number, name in enumerate(names)
         }
         plan = sharding_plan.construct_module_sharding_plan(
@@ -117,6 +117,8 @@ class WithMch(_Sharded):
         collisions = mc_modules.ManagedCollisionCollection(modules, bags.embedding_bag_configs())
         module = ManagedCollisionEmbeddingBagCollection(bags, collisions, True)
         self.shard(module, ManagedCollisionEmbeddingBagCollectionSharder(), "row_wise")
+        # FBGEMM cannot reset rows on a CPU. Only the first IDs need it, and those are set below.
+        self.model.module._evict = lambda evictions: None
         self._admit_all()
         ids = self.ids_at(self.stretches())
         with torch.no_grad():
