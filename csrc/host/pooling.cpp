@@ -200,8 +200,12 @@ void GradientSums::derive_terms(std::span<const BagGradients> gradients,
 }
 
 Terms GradientSums::of_rank(std::size_t rank) const {
-  return {terms_.data(), batch_.positions.data(), batch_.starts.data() + batch_.first_of(rank),
-          weights_.size() ? weights_.data() : nullptr, terms_.size()};
+  return {terms_.data(),
+          batch_.positions.data(),
+          batch_.starts.data() + batch_.first_of(rank),
+          weights_.size() ? weights_.data() : nullptr,
+          terms_.size(),
+          divisor_};
 }
 
 bool GradientSums::are_moderate() const {

@@ -42,6 +42,8 @@ class GradientSums {
                const std::int32_t* winners, bool copy);
 
   const Batch& batch() const { return batch_; }
+  // Once only, by 1 or more.
+  void divide(float divisor) { divisor_ = divisor; }
   // Sum 0 is that of the rank's first ID.
   Terms of_rank(std::size_t rank) const;
   // True proves that all sums are finite, without adding them up.
@@ -57,6 +59,7 @@ class GradientSums {
   Layout derived_layout_;              // Per segment: its terms that are in `derived_`, if any.
   Buffer<float> derived_;
   bool derived_are_moderate_ = true;
+  float divisor_ = 1;
   Buffer<const float*> terms_;  // Per position.
   Buffer<float> weights_;       // In the order of the batch's `positions`; empty for ones.
 };

@@ -21,6 +21,7 @@ struct Terms {
   const std::int32_t *index, *starts;
   const float* weights;  // Or null, for ones.
   std::size_t size;      // Of `index`.
+  float divisor = 1;     // Of each sum.
 
   // Term k. It fetches later ones, so it is fastest in ascending order.
   const float* row(std::size_t k, std::size_t dim) const {
@@ -30,7 +31,19 @@ struct Terms {
   }
 
   // Returns `room`, or the row itself if that is the sum.
-  const float* sum(std::size_t s, float* __restrict room, std::size_t dim) const {
+  const float* sum(std::size_t s, float* room, std::size_t dim) const {
+    const float* whole = undivided(s, room, dim);
+    if (divisor == 1) return whole;
+    const float by = divisor;
+    if (whole == room) {
+      for (std::size_t j = 0; j < dim; ++j) room[j] /= by;
+    } else {
+      for (std::size_t j = 0; j < dim; ++j) room[j] = whole[j] / by;
+    }
+    return room;
+  }
+
+  const float* undivided(std::size_t s, float* __restrict room, std::size_t dim) const {
     const std::size_t first = starts[s], last = starts[s + 1];
     if (last - first == 1 && !weights) return row(first, dim);
     if (first == last) std::fill_n(room, dim, 0.0f);

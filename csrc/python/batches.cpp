@@ -263,6 +263,7 @@ void make_sums(BoundSums* self, const Batch& batch, nb::handle given, MaybeLongs
 void bind_sums(nb::module_& m) {
   nb::class_<BoundSums>(m, "GradientSums")
       .def("__init__", make_sums, nb::keep_alive<1, 2>())
+      .def("divide", &GradientSums::divide)
       .def("are_moderate", &GradientSums::are_moderate, kNoGil)
       .def("add_up",
            [](const BoundSums& self) {

@@ -51,6 +51,8 @@ void test_dim(std::size_t dim) {
     CHECK(sum_terms(of_sums, terms, out.data()) && out == sums);
     divide(out, 3);
     CHECK(out == thirds);
+    terms.divisor = 3;
+    CHECK(sum_terms(of_sums, terms, out.data()) && out == thirds);
     return hash_of(out, hash);
   });
 }

@@ -98,7 +98,7 @@ class HostSums:
         return HostSums(self._batch, self._values, finite)
 
     def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
-        return _sum_parts(batch, parts, where)
+        return sum_parts(batch, parts, where).added_up()
 
 
 class DeferredSums:
@@ -122,6 +122,7 @@ class DeferredSums:
         self._terms: tuple[Any, ...] = gradients, where, weights, winners
         self._in_core: core.GradientSums | None = None
         self._added_up: HostSums | None = None
+        self._is_divided = False
 
     def _native(self, copy: bool = False) -> core.GradientSums:
         """Made at first use, as only then is it known whether the gradients must be copied."""
@@ -157,11 +158,16 @@ class DeferredSums:
         return self._added_up
 
     def divided(self, divisor: float) -> Sums:
-        return self.added_up().divided(divisor)
+        """One division can wait too, unless it could overflow."""
+        if self._added_up or self._is_divided or divisor < 1:
+            return self.added_up().divided(divisor)
+        self._native().divide(divisor)
+        self._is_divided = True
+        return self
 
     def sum_here(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
-        return _sum_parts(batch, parts, where)
+        return sum_parts(batch, parts, where).added_up()
 
 
-def _sum_parts(batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
-    return DeferredSums(batch, [part.flat() for part in parts], where=where).added_up()
+def sum_parts(batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
+    return DeferredSums(batch, [part.flat() for part in parts], where=where)

@@ -18,6 +18,7 @@ from zch.core.rows import NO_ROWS, NOTHING_FOUND, Found, Missing
 from zch.shard.interface import Header, Step, TrainerRank
 from zch.shard.machine import StepMachine
 from zch.shard.merge import merge_parts
+from zch.transport.collective.averaging import AllAtOnce
 from zch.transport.collective.channel import Channel
 from zch.transport.collective.lane import Bundle, Lane, Layout, Size
 
@@ -129,7 +130,7 @@ class Calls:
                 own.kind, own.version, clock, change, TrainerRank(rank, len(parts))
             )
         schema = self._machine.check(header).engine.schema
-        return merge_parts(arrived, schema, lane.new_averager())
+        return merge_parts(arrived, schema, AllAtOnce(lane))
 
     def _packed(self, parts: Sequence[Step], as_bfloat16: bool) -> Bundle:
         notes, sizes = {}, [_NOTHING] * len(parts)

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from zch.core.batch import Share
-from zch.core.change import Change
-from zch.core.gradients import Gradients, merged_batch
+from zch.core.batch import HostBatch, Share
+from zch.core.native import Int64s
+from zch.core.pooling import Sums
 from zch.core.rows import Rows
-from zch.core.schema import Schema
 from zch.engine.cuda.gpu import Gpu
 from zch.engine.cuda.rows import GpuRows
 from zch.engine.cuda.sums import sum_parts
 from zch.engine.tensor.copies import Download, tensor_of, upload_into
-from zch.shard.interface import Step
-from zch.shard.merge import Averager, agree_on_rates, overflowed_together
 from zch.transport.collective.channel import Channel
 from zch.transport.collective.lane import Bundle, Lane, Layout
 
@@ -98,35 +95,9 @@ class GpuLane(Lane):
         with self._gpu.turn():
             return GpuRows(self._gpu, bundle.memory[bundle.layout.rows(rank)].view(dtype).float())
 
-    def new_averager(self) -> Averager:
-        return _GpuAverager(self._gpu)
+    def sum_parts(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
+        return sum_parts(self._gpu, batch, parts, where)
 
     def close(self) -> None:
         self._nccl.abort()  # Nothing is under way, and `shutdown` would wait for the other ranks.
         self._room = self._gpu.empty(0, torch.uint8)
-
-
-class _GpuAverager:
-    """It gives the bits of `Merge`: an ID's gradients in rank order, and then one division."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-
-    def averaged(self, parts: Sequence[Step], schema: Schema) -> Change:
-        changes: list[Any] = [part.change for part in parts]
-        numbers, lr, momentum = (
-            np.concatenate(arrays)
-            for arrays in zip(*[(c.share.tables, c.lr, c.momentum) for c in changes], strict=True)
-        )
-        distinct, firsts, inverse = np.unique(numbers, return_index=True, return_inverse=True)
-        disputed = (lr != lr[firsts[inverse]]) | (momentum != momentum[firsts[inverse]])
-        if disputed.any():
-            agree_on_rates(parts, int(numbers[disputed][0]), schema)
-
-        tables, shares = schema.select_numbers(distinct), [[c.share] for c in changes]
-        batch, counts, where = merged_batch(shares, [c.counts for c in changes], tables, 1)
-        sums = sum_parts(self._gpu, batch, [c.values for c in changes], where).divided(len(parts))
-        for name in Gradients(batch, counts, sums).not_finite():
-            raise overflowed_together(name)
-        own = firsts[distinct.searchsorted(tables.numbers)]
-        return Change(batch.shares[0], sums.part(0), counts, lr[own], momentum[own])

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from zch.core.batch import Share
+from zch.core.batch import HostBatch, Share
 from zch.core.floats import from_bfloat16
-from zch.core.native import empty_rows
+from zch.core.native import Int64s, empty_rows
+from zch.core.pooling import Sums, sum_parts
 from zch.core.rows import HostRows, Rows, reader_of
-from zch.shard.merge import Averager, Merge
 from zch.transport.collective.channel import Channel
 
 _ALIGNMENT = 64
@@ -90,8 +90,8 @@ class Lane(abc.ABC):
         """As float32."""
 
     @abc.abstractmethod
-    def new_averager(self) -> Averager:
-        """It adds up the ranks' gradients where they have arrived."""
+    def sum_parts(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
+        """As `Sums.sum_here`, where this lane's rows arrive."""
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -123,5 +123,5 @@ class HostLane(Lane):
             return HostRows(from_bfloat16(data.view(np.uint16)))
         return HostRows(data.view(np.float32))
 
-    def new_averager(self) -> Averager:
-        return Merge()
+    def sum_parts(self, batch: HostBatch, parts: Sequence[Rows], where: Int64s) -> Sums:
+        return sum_parts(batch, parts, where)

@@ -42,7 +42,9 @@ class _Sharded(RankSide):
         ways = {
             name: sharding_plan.row_wise()
             if sharding == "row_wise"
-            else sharding_plan.table_wise(rank=number * size // len(names))  # In the outputs' order.
+            else sharding_plan.table_wise(
+                rank=number * size // len(names)
+            )  # In the outputs' order.
             for number, name in enumerate(names)
         }
         plan = sharding_plan.construct_module_sharding_plan(
