@@ -115,6 +115,18 @@ def faq(reader, start_workers):
     assert names["rows"].tolist() == [vectors[7], [0] * 32]
 
 
+@scene("groups.md")
+def groups(reader, start_workers):
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in alone.items():
+            patch.setenv(name, value)
+        yield
+    reader.names["store"].close()
+    torch.distributed.destroy_process_group()
+    assert zch.Store.load("ckpt").stats()["user"].rows == 2
+
+
 @scene("gateway.md")
 def gateway(reader, start_workers):
     trained_workers(reader, start_workers)

@@ -84,6 +84,13 @@ def test_the_parameter_servers_agree_from_processes_of_their_own():
 
 
 @on_linux
+def test_a_group_agrees_with_torchrecs_sharding_and_counts_its_bytes():
+    *beside, sent = measure("group-bags", tables=2, pooling_factors=(3,), batch_sizes=(600,))
+    assert [(result.ours.ids, result.theirs.ids) for result in beside] == [(600, 600)] * 3
+    assert 0.002 < sent.value < 0.1
+
+
+@on_linux
 def test_the_link_is_as_slow_as_it_is_told_to_be():
     try:
         halves, error, ahead = measure("network", gbits=0.01, round_trip_ms=20, dim=64)
