@@ -17,6 +17,8 @@ from zch.transport.collective.transport import START, CollectiveTransport
 from zch.transport.grpc.array_codec import WIRE_DTYPES
 from zch.transport.local import LocalTransport
 
+# A group that has timed out is of no more use, so it waits as long as torch's NCCL does.
+GROUP_TIMEOUT = 600.0
 _MAX_TIMEOUT = 10**6
 
 
@@ -79,9 +81,13 @@ def _embedded(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client
 
 def _on_group(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client:
     """The ranks connect first, so that all hear of whatever is wrong on one."""
-    backends = Backends(where.group, checked_timeout(where.timeout), where.device)
+    timeout = GROUP_TIMEOUT
+    with contextlib.suppress(InvalidInput):
+        timeout = checked_timeout(where.timeout)
+    backends = Backends(where.group, timeout, where.device)
 
     def checked_place() -> Placement:
+        checked_timeout(where.timeout)
         checks.one_of("wire_dtype", where.wire_dtype, tuple(WIRE_DTYPES))
         for name, default in (("world_size", 1), ("trainers", None)):
             if (given := getattr(where, name)) not in (None, default, backends.size):
@@ -92,27 +98,21 @@ def _on_group(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client
         return place(where.device, where.backend)
 
     transport = CollectiveTransport(backends, checked_place, where.wire_dtype == "bfloat16")
-    client, starts = Client(transport, transport.trainer), []
+    client = Client(transport, transport.trainer)
 
-    def read() -> list[None]:
-        starts.append(begin(stack))
-        return []
-
-    def load() -> list[None]:
+    def load() -> None:
         start.fill(transport.local_shards[0])
         client.session.open(start.state.tables, start.state.seed)
-        return []
 
     try:
-        transport.collect(START, read)
-        (start,) = starts
+        start = transport.patiently(START, lambda: begin(stack))
         settings = {
             "wire_dtype": where.wire_dtype,
             "the timeout": backends.timeout,
             CHECKPOINT: start.checkpoint and start.checkpoint.manifest.checksum,
         }
         check_same_start(transport, START, start.state, settings)
-        transport.collect(START, load)
+        transport.patiently(START, load)
         client.claim()
     except BaseException:
         client.close()

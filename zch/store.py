@@ -28,7 +28,7 @@ from zch.core.rows import Missing
 from zch.engine.records import TableStats
 from zch.engine.tensor.streams import StreamFuture
 from zch.errors import InvalidInput, warn
-from zch.opening import Begin, Start, Where, checked_timeout, opened
+from zch.opening import GROUP_TIMEOUT, Begin, Start, Where, checked_timeout, opened
 from zch.shard.interface import TrainerRank
 from zch.tables import Table, by_name
 from zch.transport.grpc.array_codec import WIRE_DTYPES
@@ -36,8 +36,6 @@ from zch.transport.grpc.credentials import Credentials, FilePath
 from zch.transport.grpc.transport import GrpcTransport
 
 DEFAULT_TIMEOUT = 60.0
-# A group that has timed out is of no more use, so it waits as long as torch's NCCL does.
-GROUP_TIMEOUT = 600.0
 _MOST_IDS_KEPT = 2**21
 
 

@@ -34,7 +34,7 @@ def test_compatible_tables_take_one_call_of_distinct_ids(fbgemm_calls, device):
 def test_the_choice_is_per_table(fbgemm_calls, device, monkeypatch):
     native = zch.Store(FUSED + OTHERS)
     if device == "cpu":  # Only a GPU chooses by itself.
-        monkeypatch.setattr("zch.store.place", lambda *_: placement.Placement("cpu", "auto"))
+        monkeypatch.setattr("zch.opening.place", lambda *_: placement.Placement("cpu", "auto"))
     store = zch.Store(FUSED + OTHERS, device=device)
     fbgemm_calls.clear()
     expected = {t.name: "fbgemm" if t in FUSED else "torch" for t in FUSED + OTHERS}

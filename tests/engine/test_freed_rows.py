@@ -25,7 +25,7 @@ LIMIT = 6_000_000
 @pytest.fixture
 def limited(monkeypatch):
     transport = functools.partial(LocalTransport, max_memory=LIMIT)
-    monkeypatch.setattr("zch.store.LocalTransport", transport)
+    monkeypatch.setattr("zch.opening.LocalTransport", transport)
 
 
 def engine_of(store):

@@ -21,7 +21,7 @@ def grow(store, start):
 
 def test_the_limit_is_neither_passed_nor_wasted(where, monkeypatch, tmp_path):
     limited = functools.partial(LocalTransport, max_memory=LIMIT)
-    monkeypatch.setattr("zch.store.LocalTransport", limited)
+    monkeypatch.setattr("zch.opening.LocalTransport", limited)
     store = zch.Store(TABLES, **where)
     with pytest.raises(zch.OutOfMemory, match="3,000,000 that --max-memory"):
         for start in range(0, 100_000, 1000):

@@ -29,6 +29,9 @@ class StandIn:
             self._gloo.alltoall_base(taken.detach(), sent.detach(), *lengths).wait()
         return types.SimpleNamespace(is_completed=lambda: True, wait=lambda: None)
 
+    def eager_connect_single_device(self, device):
+        assert device == GPU
+
     def abort(self):
         self._gloo = None
 

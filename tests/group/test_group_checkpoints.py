@@ -68,7 +68,6 @@ def refused_saves(path):
     store, rank = group_store(), dist.get_rank()
     store.save(path / "shared")
     train(store, 1)
-    (path / str(rank)).mkdir()
     with pytest.raises(zch.CheckpointError, match="rank 1 does not see the directory"):
         store.save(path / str(rank))
     with pytest.raises(zch.CheckpointError, match="there is no directory"):
@@ -96,7 +95,7 @@ def refused_saves(path):
 def test_a_save_that_fails_on_one_rank_leaves_the_old_checkpoint(on_ranks, tmp_path):
     assert on_ranks(2, refused_saves, tmp_path) == [1, 1]
     assert zch.Store.load(tmp_path / "shared").step == 0
-    assert len(os.listdir(tmp_path / "shared")) == 3 and os.listdir(tmp_path / "0") == []
+    assert len(os.listdir(tmp_path / "shared")) == 3 and not (tmp_path / "0").exists()
 
 
 def restore_a_damaged_file(path):
@@ -147,7 +146,9 @@ def save_slowly(path):
     store, publish = group_store(TABLES[:1], timeout=2), Draft.publish
     Draft.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
     store.update({"user": ([1], torch.ones(1, 16))})
-    store.save(path)
+    encode = zch.store.encode_extra
+    zch.store.encode_extra = lambda *arguments: time.sleep(3) or encode(*arguments)
+    store.save(path, extra=1)
     return store.digest()
 
 

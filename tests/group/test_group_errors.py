@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ def differing_starts():
         ({"wire_dtype": "bfloat16"}, "wire_dtype: rank 1 has"),
         ({"tables": ["t"]}, "Table"),
         ({"device": "gpu"}, "device must be"),
+        ({"timeout": -1}, "timeout must"),
         ({"world_size": 4}, "leave world_size out"),
     ]:
         with pytest.raises(zch.InvalidInput, match=message):
@@ -86,6 +88,10 @@ def prefetch(store, ids=IDS):
     return store.prefetch({"t": ids}).result()
 
 
+def clip(store, parameters):
+    zch.StoreOptimizer(store).clip_grad_norm_(parameters, 1.0)
+
+
 def faults(path):
     """What most ranks do, what one does, and the error of all."""
     bad, no_room, other = zch.InvalidInput, zch.OutOfMemory, "rank 1 has come to"
@@ -107,6 +113,7 @@ def faults(path):
         (look_up, lambda s: s.save(path), bad, f"{other} save, but rank 0 to a lookup"),
         (lambda s: s.save(path), look_up, bad, f"{other} a lookup, but rank 0 to save"),
         (update, lambda s: s.remove("t", IDS), bad, f"{other} remove, but rank 0 to update"),
+        (lambda s: clip(s, []), lambda s: clip(s, None), Exception, "NoneType"),
         (update, zch.Store.digest, bad, f"{other} digest"),
         (zch.Store.stats, lambda s: s.restore(path), zch.ZchError, "rank 1|directory"),
         (update, full("_reserve", update), no_room, "shard 1 is out of memory"),
@@ -212,3 +219,25 @@ def prefetch_beside_other_collectives():
 
 def test_prefetches_keep_their_order_and_wait_for_no_one(on_ranks):
     on_ranks(2, prefetch_beside_other_collectives)
+
+
+def prefetch_at_a_bad_moment():
+    store, start = group_store(TABLES), threading.Thread.start
+
+    def interrupted(thread):
+        signal.raise_signal(signal.SIGINT)
+        start(thread)
+
+    def refused(thread):
+        raise RuntimeError("can't start new thread")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            store.prefetch({"t": IDS})
+        patch.setattr(threading.Thread, "start", refused)
+        assert prefetch(store)["t"].equal(look_up(store)["t"])
+
+
+def test_a_prefetch_that_starts_badly_gives_up_its_place(on_ranks):
+    on_ranks(2, prefetch_at_a_bad_moment)

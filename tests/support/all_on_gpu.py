@@ -67,8 +67,8 @@ def _read_keyed_jagged(features, keys, jagged, read=collection.read_keyed_jagged
 
 
 def pytest_configure():
-    import zch.store
+    import zch.opening
 
-    zch.store.place, tensors.bags_for = _place, _bags_for
+    zch.opening.place, tensors.bags_for = _place, _bags_for
     collection.read_features = embedding.read_features = _read_features
     collection.read_keyed_jagged = _read_keyed_jagged

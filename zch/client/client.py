@@ -213,13 +213,17 @@ class Client:
         opened: list[tuple[StoreState, Checkpoint]] = []  # Only on the leader.
         with self._writing(), contextlib.ExitStack() as stack:
 
+            def read() -> tuple[StoreState, Checkpoint]:
+                checkpoint = stack.enter_context(open_checkpoint(path))
+                return saving.state_to_load(checkpoint, ours.values()), checkpoint
+
             def read_manifest() -> int:
                 deadline = deadlines.current(self.transport.timeout)
                 with deadline.paused():
-                    checkpoint = stack.enter_context(open_checkpoint(path))
-                    opened.append((saving.state_to_load(checkpoint, ours.values()), checkpoint))
+                    opened.append(self.transport.patiently("restore", read))
+                state, checkpoint = opened[0]
                 checksum = {CHECKPOINT: checkpoint.manifest.checksum}
-                check_same_start(self.transport, "restore", opened[0][0], checksum)
+                check_same_start(self.transport, "restore", state, checksum)
                 if self._writer.would_depose():  # Only a sound checkpoint is worth that.
                     with deadline.paused():
                         verify(checkpoint)

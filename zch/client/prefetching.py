@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from zch.transport import deadlines
 from zch.transport.deadlines import Deadline
+from zch.transport.signals import uninterrupted
 from zch.transport.transport import Transport
 
 T = TypeVar("T")
@@ -54,9 +55,15 @@ class Prefetches:
         if len(self._running) >= _MOST_RUNNING:
             self._wait_for(self._running[0])
         deadline = deadlines.current(self._transport.timeout)
-        prefetch = _Prefetch(self._transport.in_order(lookup), future, deadline)
-        prefetch.start()
-        self._running.append(prefetch)
+        with uninterrupted():  # Whatever has a place in the order must run.
+            prefetch = _Prefetch(self._transport.in_order(lookup), future, deadline)
+            try:
+                prefetch.start()
+            except RuntimeError:  # There is no thread to be had.
+                prefetch.run()
+            self._running.append(prefetch)
+        if not self._transport.runs_ahead:
+            prefetch.has_read.wait()
 
     def wait(self) -> None:
         for prefetch in self._running:

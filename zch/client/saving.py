@@ -33,7 +33,7 @@ def save(
     deadline = deadlines.current(session.transport.timeout)
     with contextlib.ExitStack() as stack:
         with deadline.paused():
-            data = extra()
+            data = session.transport.patiently("save", extra)
             draft = stack.enter_context(session.transport.drafting(as_path(path)))
             extra_entry = draft.write_extra(data)
         manifest = _write(session, draft, extra_entry, delta)

@@ -145,11 +145,13 @@ class StoreOptimizer(torch.optim.Optimizer):
         Under a `GradScaler`, call `unscale_` on both optimizers first. If the norm is not finite,
         nothing is clipped.
         """
-        if isinstance(dense_parameters, torch.Tensor):
-            dense_parameters = [dense_parameters]
-        grads = [p.grad for p in dense_parameters if p.grad is not None]
-        with self._without_probe():
-            client, gradients = self._pending.client, self._pending.gradients()
+        client = self._pending.client
+        with client.transport.sharing_errors("clip"):
+            if isinstance(dense_parameters, torch.Tensor):
+                dense_parameters = [dense_parameters]
+            grads = [p.grad for p in dense_parameters if p.grad is not None]
+            with self._without_probe():
+                gradients = self._pending.gradients()
         own = _dense_norm(grads)
         if not gradients.sums.finite:
             own = math.inf

@@ -51,6 +51,7 @@ class Transport(abc.ABC):
     # Otherwise `shards` has only this trainer's own. Then every trainer does for that what one
     # would do for all, and `collect` joins their results.
     reaches_all = True
+    runs_ahead = True  # A prefetch may go on once its call has returned.
 
     def __init__(self, shards: Sequence[ShardHandle], timeout: float) -> None:
         self.shards = list(shards)  # By rank, once they have been described.
@@ -93,6 +94,17 @@ class Transport(abc.ABC):
     def collect(self, topic: str, work: Callable[[], list[T]]) -> list[T]:
         """From `work`, which gives results for `shards`, to those of all the store's shards."""
         return work()
+
+    def patiently(self, topic: str, work: Callable[[], T]) -> T:
+        """This trainer's own work, for which the others wait however long it takes."""
+        own: list[T] = []
+
+        def run() -> list[None]:
+            own.append(work())
+            return []
+
+        self.collect(topic, run)
+        return own[0]
 
     def sharing_errors(self, topic: str) -> AbstractContextManager[None]:
         """Surrounds the work before a call that other trainers would wait for in vain."""

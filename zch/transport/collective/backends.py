@@ -38,9 +38,11 @@ class Backends:
                 "cannot reach each other, name their network interface in GLOO_SOCKET_IFNAME"
             ) from None
 
-    def new_nccl(self) -> Any:
+    def new_nccl(self, device: torch.device) -> Any:
         """Its watchdog ends the process, so its timeout lets ours come first."""
-        return _c10d.ProcessGroupNCCL(*self._arguments("nccl", 2 * self.timeout + 60))
+        nccl = _c10d.ProcessGroupNCCL(*self._arguments("nccl", 2 * self.timeout + 60))
+        nccl.eager_connect_single_device(device)
+        return nccl
 
     def _arguments(self, name: str, timeout: float) -> tuple[Any, int, int, datetime.timedelta]:
         store = _c10d.PrefixStore(name, self._store)

@@ -24,6 +24,8 @@ class GroupDraft:
         self.files: Files = LOCAL
 
         def begin() -> str:
+            if not self.files.exists(directory):
+                stack.callback(_remove_if_empty, directory)
             self._draft: Draft = stack.enter_context(drafting(directory))
             return self._draft.extra_path().name  # A name that only this save has listed.
 
@@ -63,3 +65,8 @@ def drafting_together(channel: Channel, directory: Path) -> Iterator[GroupDraft]
     # The others hear of an error, and so have stopped writing, before rank 0 tidies up.
     with contextlib.ExitStack() as stack, channel.sharing_errors("save"):
         yield GroupDraft(channel, directory, stack)
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with contextlib.suppress(OSError):
+        directory.rmdir()

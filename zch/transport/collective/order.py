@@ -22,7 +22,7 @@ class Order:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """A signal's handler may save, so it waits until the turn is over."""
+        """A signal's handler waits until it is over, or it could leave a collective half done."""
         if self._holder == threading.get_ident():
             yield
             return

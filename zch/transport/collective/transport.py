@@ -64,7 +64,9 @@ class CollectiveTransport(Transport):
         self._lane: Lane = HostLane(channel)
         if self._gpu is not None and all(on_gpus):
             with self.sharing_errors(START):
-                self._lane = GpuLane(channel, self._gpu, backends.new_nccl())
+                self._lane = GpuLane(channel, self._gpu, backends.new_nccl(self._gpu.device))
+            # NCCL can deadlock unless all ranks launch our collectives and DDP's in one order.
+            self.runs_ahead = False
         self._calls = Calls(channel, self._lane, self._machine, rounds)
 
     @property
