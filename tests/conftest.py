@@ -12,10 +12,18 @@ from zch.serving.launch import local_workers
 # A run in the background starts with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# No test may reach a cloud, or look for its credentials, whatever URL it gives.
+os.environ |= {
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "AWS_ACCESS_KEY_ID": "test-key",
+    "AWS_SECRET_ACCESS_KEY": "test-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 # These run whole commands, examples and fleets. A test elsewhere can be marked `slow` too.
 SLOW = ["chaos", "manual", "tools/bench", "client/test_trainer_examples.py"]
-SLOW += ["group/test_group_launches.py"]
+SLOW += ["group/test_group_launches.py", "checkpoint/test_object_stores.py"]
 
 
 def pytest_itemcollected(item):

@@ -14,6 +14,8 @@ MAX_SLOTS = 2**31 - 1
 # The rows that one lookup returns, and the part of them that one worker sends.
 MAX_LOOKUP_BYTES = 16 * 2**30
 MAX_REPLY_BYTES = 2**30
+# The IDs that one call of `records` asks for, and that one of `top` returns.
+MAX_RECORD_IDS = 2**22
 # One message to a worker. Steps above it stream; a lookup's IDs must fit.
 MAX_REQUEST_BYTES = 2**27
 # The arrays of one call in shared memory. Larger ones go over the wire.

@@ -43,7 +43,7 @@ class Start(NamedTuple):
 
     def fill(self, shard: Shard) -> None:
         if (checkpoint := self.checkpoint) is not None:
-            chunks = checkpoint.chunks(shard.buckets)
+            chunks = checkpoint.chunks_for(self.state, shard.buckets)
             shard.start_from(checkpoint.manifest.checksum, self.state, chunks, self.allow_drop)
 
 

@@ -1,6 +1,7 @@
 """`Store` and `connect`: the tensor face of a client."""
 
 import contextlib
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -13,15 +14,18 @@ from zch import checks, limits, tensor_pooling, tensors
 from zch.checkpoint.extra import encode_extra, tensors_in
 from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import open_checkpoint
-from zch.client import reads, saving
-from zch.client.client import Client
+from zch.checkpoint.retable import check_columns
+from zch.client import reads, records, saving
+from zch.client.client import Client, check_lookup_size
+from zch.client.records import Records
+from zch.client.saving import SaveOrder
 from zch.client.team import Team
 from zch.client.writer import StepOptions
 from zch.core import native
 from zch.core.batch import Bags, Batch, HostBatch
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
-from zch.core.ids import hash_text
+from zch.core.ids import as_ids, hash_text
 from zch.core.records import StoreState, check_seed
 from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.core.rows import Missing
@@ -29,7 +33,7 @@ from zch.engine.records import TableStats
 from zch.engine.tensor.streams import StreamFuture
 from zch.errors import InvalidInput, warn
 from zch.opening import GROUP_TIMEOUT, Begin, Start, Where, checked_timeout, opened
-from zch.shard.interface import TrainerRank
+from zch.shard.interface import TablesChange, TrainerRank
 from zch.tables import Table, by_name
 from zch.transport.grpc.array_codec import WIRE_DTYPES
 from zch.transport.grpc.credentials import Credentials, FilePath
@@ -94,8 +98,8 @@ class Store:
         """Opens a checkpoint, at its own world size or any other, or on a group of any size.
 
         Args:
-            tables: Tables to add, or to change in capacity, eviction, ttl, min_count or learning
-                rate. A change that would drop records needs `allow_drop`.
+            tables: Tables to add, or to change as with `alter`. A change that would drop records
+                or columns needs `allow_drop`.
             seed: If given, it must be the checkpoint's.
         """
         declared: dict[str, Table] = {}
@@ -103,7 +107,7 @@ class Store:
         def begin(stack: contextlib.ExitStack) -> Start:
             declared.update(by_name(() if tables is None else tables))
             checkpoint = stack.enter_context(open_checkpoint(path))
-            state = saving.state_to_load(checkpoint, declared.values())
+            state = saving.state_to_load(checkpoint, declared.values(), allow_drop)
             if seed is not None and check_seed(seed) != state.seed:
                 raise InvalidInput(f"{path} has seed {state.seed}, not {seed}; leave seed out")
             return Start(state, checkpoint, allow_drop)
@@ -261,12 +265,71 @@ class Store:
         options = StepOptions(clock=clock, allow_clock_leap=allow_clock_leap)
         self._client.assign(declared, array, weights, state, options)
 
-    def remove(self, table: str, ids: Any) -> None:
-        """Forgets IDs, in one step. Unknown ones are passed over."""
+    def remove(self, table: str, ids: Any, *, purge: bool = False) -> None:
+        """Forgets IDs, in one step. Unknown ones are passed over.
+
+        Args:
+            purge: The workers then rewrite their journals, so that no file there holds the IDs.
+        """
         with self._client.checking_input():
             declared = self._client.session.table(table)
             array = tensors.ids_for(table, ids)
-        self._client.remove(declared, array)
+            checks.one_of("purge", purge, (False, True))
+        self._client.remove(declared, array, purge)
+
+    def create(self, table: Table) -> None:
+        """Adds an empty table, in one step."""
+        with self._client.checking_together("create"):
+            by_name([table])
+        self._client.create(table)
+        self._declared |= {table.name}
+
+    def alter(self, table: Table, *, allow_drop: bool = False) -> None:
+        """Gives the table of that name this declaration, in one step. Its counts stay.
+
+        Another kind of optimizer starts with no state. With another dim the old columns stay, and
+        new ones take their initial values. To lose records or columns takes `allow_drop`.
+        """
+        with self._client.checking_together("alter"):
+            checks.one_of("allow_drop", allow_drop, (False, True))
+            (name,) = tables = by_name([table])
+            check_columns(self._client.session.table(name), table, allow_drop)
+        self._client.change_tables(TablesChange(tables, allow_drop=allow_drop))
+
+    def drop(self, table: str) -> None:
+        """Removes a table with all its records, in one step."""
+        with self._client.checking_together("drop"):
+            self._client.session.table(table)
+        self._client.change_tables(TablesChange({}, (table,)))
+        self._declared -= {table}
+
+    def records(
+        self, table: str, ids: Any = None, *, buckets: range | None = None
+    ) -> Records[torch.Tensor]:
+        """The `ids`, `found`, `weights`, `state`, `count` and `last_step` of some records.
+
+        It has a line for each of `ids`, with zeros for one that has no row. Without `ids`, it has
+        the table's rows by ascending ID: all, or those of some buckets.
+        """
+        with self._client.transport.sharing_errors("records"):
+            declared, within = self._client.session.table(table), _checked_buckets(buckets)
+            if ids is None:
+                reader = functools.partial(records.of_buckets, table=declared, buckets=within)
+            elif buckets is None:
+                array = as_ids(ids, f"the IDs for table {table!r}", limits.MAX_RECORD_IDS).ravel()
+                check_lookup_size(array.size * (declared.dim + state_dim(declared)))
+                reader = functools.partial(records.of_ids, table=declared, ids=array)
+            else:
+                raise InvalidInput("records takes IDs or buckets; leave one of them out")
+        return Records(*map(torch.from_numpy, self._client.read(reader)))
+
+    def top(self, table: str, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The IDs of the `n` rows with the highest counts, and those counts. Ties go by ID."""
+        with self._client.transport.sharing_errors("top"):
+            self._client.session.table(table)
+            most = checks.integer("n", n, 1, limits.MAX_RECORD_IDS)
+        ids, counts = self._client.read(lambda session: records.top(session, table, most)).T
+        return torch.from_numpy(ids.copy()), torch.from_numpy(counts.copy())
 
     def export(
         self, table: str, *, buckets: range | None = None
@@ -286,21 +349,36 @@ class Store:
         """A hash of the step, the tables and all records. The world size plays no part."""
         return self._client.digest()
 
-    def save(self, path: PathLike, *, extra: Any = None, delta: bool = False) -> None:
+    def save(
+        self, path: PathLike, *, extra: Any = None, delta: bool = False, keep: int | None = None
+    ) -> None:
         """Writes a checkpoint, in one atomic commit, on this machine (that of trainer 0).
 
         On a group, each rank writes its own file, so all must see the directory.
 
         Args:
+            path: A directory, or an s3:// or gs:// URL.
             extra: Tensors and plain values to keep with it, for `zch.load_extra`. DTensors are
                 saved whole, so every trainer must pass its parts of the same ones.
             delta: Adds only what has changed since the checkpoint at `path` was saved, and keeps
                 its `extra` unless one is given. With nothing to add to, it saves in full.
+            keep: Each full save gets a numbered folder under `path`, and the last so many stay.
         """
+        self._client.save(SaveOrder(path, delta, keep), self._encoder_of(extra))
+
+    def save_async(
+        self, path: PathLike, *, extra: Any = None, delta: bool = False, keep: int | None = None
+    ) -> "Future[None]":
+        """`save` of this very step, while training goes on. `extra` is copied before it returns.
+
+        A failure is raised by the future, or else by the next save, restore or `close`. Those wait
+        for it, as does the end of the program.
+        """
+        return self._client.save_async(SaveOrder(path, delta, keep), self._encoder_of(extra))
+
+    def _encoder_of(self, extra: Any) -> Callable[[], bytes | None]:
         whole = _gather_dtensors(extra, self._client.team)
-        self._client.save(
-            path, lambda: None if extra is None else encode_extra(extra, whole), delta
-        )
+        return lambda: None if extra is None else encode_extra(extra, whole)
 
     def restore(
         self, path: PathLike, *, tables: Iterable[Table] | None = None, allow_drop: bool = False
@@ -317,8 +395,8 @@ class Store:
 
     def close(self) -> None:
         """Frees an embedded store's rows, or ends a connection. Workers keep what they hold."""
-        self._client.close()
         self._last_batch = None
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self

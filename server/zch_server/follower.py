@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import xxhash
 
-from zch.checkpoint.files import as_path
+from zch.checkpoint import series
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import MANIFEST, Manifest
+from zch.checkpoint.places import files_for, is_url, location
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.storage import Files
 from zch.core.declarations import without_lr
@@ -22,6 +23,7 @@ from zch.shard.interface import Version
 from zch_server.replica import Replica
 
 _POLL_SECONDS = 0.125
+_PAID_POLL_SECONDS = 8.0  # An object store charges for each request.
 # How long the other replicas have to follow suit, before lookups wait for them.
 _GRACE_SECONDS = 10.0
 _MOST_RETRY_SECONDS = 30.0
@@ -39,8 +41,8 @@ class Follower:
         guard: Callable[[Iterable[Chunk]], Iterator[Chunk]],
         files: Files = LOCAL,
     ) -> None:
-        self._replica, self._directory, self._guard = replica, as_path(path), guard
-        self._files = files
+        self._replica, self._directory, self._guard = replica, location(path), guard
+        self._files = files_for(self._directory, files)
         self._loaded: Manifest | None = None
         self._seen: object = None
         self._outpaced, self._load_seconds = False, 0.0
@@ -52,7 +54,7 @@ class Follower:
         Saves may come faster than they load, and replicas must then skip the same ones. So all
         look at the same ticks of the wall clock, which lie further apart the longer a load takes.
         """
-        period = _POLL_SECONDS
+        period = _PAID_POLL_SECONDS if is_url(self._directory) else _POLL_SECONDS
         while self._outpaced and period < 2 * self._load_seconds:
             period *= 2
         return period - time.time() % period
@@ -105,7 +107,8 @@ class Follower:
 
     def _stamp(self) -> object:
         try:
-            return self._files.stamp(self._directory / MANIFEST)
+            newest = series.newest(self._directory, self._files)
+            return newest, self._files.stamp(newest / MANIFEST)
         except OSError as error:
             return error.errno
 

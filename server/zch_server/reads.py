@@ -83,17 +83,18 @@ class ReadCalls:
         if selection.weights_only and selection.since is not None:
             raise InvalidInput("changes are of all tables; leave out the table, or since")
 
-        def encode(chunk: Chunk) -> pb.DumpReply:
-            reply = pb.DumpReply()
-            codec.put_chunk(reply.chunk, chunk)
-            return reply
-
         def start() -> Stream[Chunk]:
             return self._shard.dump(self._read_header(request, call), selection)
 
         if selection.table is None and selection.buckets is None:
-            return self._stream(start, encode, finished=self._context.metrics.checkpointed)
-        return self._stream(start, encode)
+            return self._stream(start, _encode_chunk, finished=self._context.metrics.checkpointed)
+        return self._stream(start, _encode_chunk)
+
+    def Records(self, request: pb.RecordsRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
+        query = codec.decode_query(request)
+        return self._stream(
+            lambda: self._shard.records(self._read_header(request, call), query), _encode_chunk
+        )
 
     def Digest(self, request: pb.DigestRequest, call: Call) -> AsyncIterator[pb.DumpReply]:
         return self._stream(
@@ -121,3 +122,9 @@ class ReadCalls:
             while (reply := await self._context.in_thread(advance, stream)) is not None:
                 yield reply
             finished()
+
+
+def _encode_chunk(chunk: Chunk) -> pb.DumpReply:
+    reply = pb.DumpReply()
+    codec.put_chunk(reply.chunk, chunk)
+    return reply

@@ -23,6 +23,7 @@ from zch.shard.interface import (
     REPLICA,
     Header,
     LookupReply,
+    Query,
     Selection,
     ShardInfo,
     Status,
@@ -180,6 +181,12 @@ class Replica:
             )
         with self.reading(header) as tables, allocating(self.name):
             return self._streams.open(tables, self._version, selection)
+
+    def records(self, header: Header, query: Query) -> Stream[Chunk]:
+        raise InvalidInput(
+            "a replica has no optimizer state, so it has no whole records; load the checkpoint "
+            "that it follows, or use export"
+        )
 
     def digest(self, header: Header) -> Stream[bytes]:
         return digests_of(self.dump(header, Selection()), self.buckets)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from zch.checkpoint.root import CheckpointRoot
+from zch.checkpoint.root import Root
 from zch.shard.shard import Shard
 from zch.transport.grpc import shard_pb2 as pb
 from zch_server.admission import Bounds, Lanes
@@ -45,7 +45,7 @@ class Service:
         shard: Shard,
         bounds: Bounds,
         journal: Journal | None = None,
-        root: CheckpointRoot | None = None,
+        root: Root | None = None,
     ) -> "Service":
         waits_for_disk = journal is not None and journal.waits_for_disk
         service = cls(

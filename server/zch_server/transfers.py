@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from zch import checks
 from zch.checkpoint.manifest import FileEntry
-from zch.checkpoint.root import CheckpointRoot
+from zch.checkpoint.places import files_for
+from zch.checkpoint.root import Root
 from zch.checkpoint.writer import write_shard
 from zch.core.records import Chunk
 from zch.errors import CheckpointError, InvalidInput, Moved, NotShared, Unavailable
 from zch.serving import logs
-from zch.shard.interface import Header, Selection
+from zch.shard.interface import Header, Selection, TablesChange
 from zch.shard.shard import Shard
 from zch.transport.grpc import codec
 from zch.transport.grpc import shard_pb2 as pb
@@ -31,9 +33,7 @@ _SAVE_THREADS = 4
 class TransferCalls:
     """A plain method runs on a thread of the pool; a coroutine runs on the event loop."""
 
-    def __init__(
-        self, shard: Shard, context: Context, steps: StepCalls, root: CheckpointRoot | None
-    ) -> None:
+    def __init__(self, shard: Shard, context: Context, steps: StepCalls, root: Root | None) -> None:
         self._shard, self._context, self._steps, self._root = shard, context, steps, root
         self._source, self._target = ResizeSource(shard.machine), ResizeTarget(shard.machine)
         self._save_pool = context.new_pool(_SAVE_THREADS, "zch-save")
@@ -104,7 +104,8 @@ class TransferCalls:
             def write() -> FileEntry:
                 tables, buckets = stream.state.tables, self._shard.buckets
                 with _unless_taken():
-                    return write_shard(path, tables, buckets, stream.sizes, stream.items, parent)
+                    sizes, files = stream.sizes, files_for(path)
+                    return write_shard(path, tables, buckets, sizes, stream.items, parent, files)
 
             # If the caller hangs up, the file stays for its sweep: it may be another call's.
             writing = asyncio.get_running_loop().run_in_executor(self._save_pool, write)
@@ -118,17 +119,36 @@ class TransferCalls:
     async def PrepareLoad(self, request: pb.LoadRequest, call: Call) -> AsyncIterator[pb.Done]:
         def load() -> None:
             checkpoint = self._shared().checkpoint(request.path, request.checksum)
-            self._restore(request.head, lambda: checkpoint.chunks(self._shard.buckets))
+            state = codec.decode_state(request.head.state)
+            self._restore(request.head, lambda: checkpoint.chunks_for(state, self._shard.buckets))
 
-        await self._begin_restore(self._context.header(request.head))
+        async for sign in self._long_write(self._context.header(request.head), load):
+            yield sign
+
+    async def PrepareTables(self, request: pb.TablesRequest, call: Call) -> AsyncIterator[pb.Done]:
+        header, version = self._context.header(request), codec.decode_version(request.version)
+        change = TablesChange(
+            codec.decode_tables(request.tables_json), tuple(request.dropped), request.allow_drop
+        )
+        work = functools.partial(self._shard.prepare_tables, header, version, change)
+        async for sign in self._long_write(header, work):
+            yield sign
+
+    async def Purge(self, request: pb.PurgeRequest, call: Call) -> AsyncIterator[pb.Done]:
+        header = self._context.header(request)
+        async for sign in self._long_write(header, functools.partial(self._shard.purge, header)):
+            yield sign
+
+    async def _long_write(self, header: Header, work: Callable[[], None]) -> AsyncIterator[pb.Done]:
+        await self._begin_restore(header)
         # It goes on if the caller hangs up, and a retry then finds it done.
-        loading = asyncio.get_running_loop().run_in_executor(self._restore_pool, load)
-        loading.add_done_callback(_no_one_hears)
-        async for _ in _signs_of_life(loading):
+        working = asyncio.get_running_loop().run_in_executor(self._restore_pool, work)
+        working.add_done_callback(_no_one_hears)
+        async for _ in _signs_of_life(working):
             yield pb.Done()
         yield pb.Done()
 
-    def _shared(self) -> CheckpointRoot:
+    def _shared(self) -> Root:
         if self._root is None:
             raise NotShared("it was started without --checkpoint-root")
         return self._root

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2
 from prometheus_client import start_http_server
 
 from zch.checkpoint.files import as_path
-from zch.checkpoint.root import CheckpointRoot
+from zch.checkpoint.root import root_at
 from zch.core import native
 from zch.core.native import core
 from zch.engine.placement import place
@@ -116,7 +116,7 @@ def _trained(settings: Settings, stack: contextlib.ExitStack) -> _Role:
     rank, world_size, journal = settings.rank, settings.world_size, None
     placement = place(settings.device, settings.backend)
     shard = Shard(StepMachine(rank, world_size, placement, settings.max_memory))
-    root = None if settings.checkpoint_root is None else CheckpointRoot(settings.checkpoint_root)
+    root = None if settings.checkpoint_root is None else root_at(settings.checkpoint_root)
     if settings.journal is not None:
         folder = Folder(as_path(settings.journal), rank, world_size, settings.journal_fsync)
         journal = Journal(folder, settings.journal_fsync, settings.journal_compact_at)

@@ -73,7 +73,7 @@ def test_out_may_be_another_name_for_the_source(tmp_path):
         ([".", "--to-world-size", 10], "use 8 or 12"),
         (["absent", "--to-world-size", 4, "--out", "out"], "there is no directory absent"),
         ([".", "--to-world-size", 4, "--out", ""], "must name a directory"),
-        ([".", "--to-world-size", 4, "--out", "s3://bucket/ckpt"], "URL"),
+        ([".", "--to-world-size", 4, "--out", "hdfs://bucket/ckpt"], "URL"),
         ([".", "--to-world-size", 4, "--out", "manifest.json"], "cannot write manifest.json"),
     ],
 )

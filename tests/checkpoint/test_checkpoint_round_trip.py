@@ -96,7 +96,7 @@ def test_dropping_records_on_load_takes_consent(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", ["", None, "a\0b", "s3://bucket/ckpt", Path("gs://b/c"), "x" * 300]
+    "path", ["", None, "a\0b", "hdfs://host/ckpt", Path("ftp://b/c"), "x" * 300]
 )
 def test_what_cannot_be_a_directory_is_refused(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)

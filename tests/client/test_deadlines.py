@@ -10,11 +10,11 @@ from service_helpers import IDS, TABLES, count_up, frozen, tallies, train
 
 import zch
 from zch.checkpoint.reader import Checkpoint
-from zch.client import saving
 from zch.core.locks import LockTimeout, ReadWriteLock
 from zch.core.routing import buckets_of
 from zch.serving.launch import local_workers
 from zch.shard import streams
+from zch.transport import transport
 from zch.transport.grpc import calls
 from zch.transport.grpc.transport import GrpcTransport
 
@@ -117,14 +117,14 @@ def test_a_worker_that_freezes_within_a_stream_gets_one_timeout(start_workers, m
 
 
 def test_a_long_save_fails_neither_itself_nor_the_calls_behind_it(store, tmp_path, monkeypatch):
-    drafting, began = saving.drafting, threading.Event()
+    drafting, began = transport.drafting, threading.Event()
 
     def slow_disk(*arguments):
         began.set()
         time.sleep(1.2 * TIMEOUT)
         return drafting(*arguments)
 
-    monkeypatch.setattr(saving, "drafting", slow_disk)
+    monkeypatch.setattr(transport, "drafting", slow_disk)
     step = store.step
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         saved = pool.submit(store.save, tmp_path)

@@ -56,7 +56,7 @@ def test_restore_takes_all_trainers_back_to_the_save(team, tmp_path):
 
 
 def test_a_save_may_outlast_the_timeout(team, tmp_path, monkeypatch):
-    timeout, save = 3, saving.save
+    timeout, save = 3, saving.Save.run
     stores = team(2, timeout=timeout)
 
     def slow_save(*arguments):
@@ -68,7 +68,7 @@ def test_a_save_may_outlast_the_timeout(team, tmp_path, monkeypatch):
         store.save(tmp_path / "slow")
         return zch.Store.load(tmp_path / "slow").digest()
 
-    monkeypatch.setattr(saving, "save", slow_save)
+    monkeypatch.setattr(saving.Save, "run", slow_save)
     assert together(stores, run) == [stores[0].digest()] * 2
 
 

@@ -11,7 +11,7 @@ from golden_runs import TABLES, InOrder, Run, take_steps
 from group_support import group_store
 
 import zch
-from zch.checkpoint.commit import Draft
+from zch.checkpoint.commit import LockedDraft
 from zch.checkpoint.local import LocalFiles
 from zch.checkpoint.manifest import read_manifest
 
@@ -126,7 +126,7 @@ def die_within_a_save(path, victim):
     train(store, 1)
     if dist.get_rank() == victim:
         die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-        Draft.publish = die
+        LockedDraft.publish = die
         if victim:
             os.fsync = die
     with pytest.raises(zch.Unavailable):
@@ -143,8 +143,8 @@ def test_a_rank_that_is_killed_in_a_save_leaves_the_old_checkpoint(victim, on_ra
 
 
 def save_slowly(path):
-    store, publish = group_store(TABLES[:1], timeout=2), Draft.publish
-    Draft.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
+    store, publish = group_store(TABLES[:1], timeout=2), LockedDraft.publish
+    LockedDraft.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
     store.update({"user": ([1], torch.ones(1, 16))})
     encode = zch.store.encode_extra
     zch.store.encode_extra = lambda *arguments: time.sleep(3) or encode(*arguments)

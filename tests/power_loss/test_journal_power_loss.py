@@ -24,6 +24,7 @@ import zch
 from zch.checkpoint.reshard import reshard
 from zch.checkpoint.storage import Mode
 from zch.client.client import Client
+from zch.client.saving import SaveOrder
 from zch.client.writer import StepOptions
 from zch.engine.placement import place
 from zch.transport.local import LocalTransport
@@ -190,7 +191,7 @@ def test_without_fsync_a_power_loss_keeps_all_that_was_saved(calls):
         for call in CALLS[:calls]:
             worker.call(call)
         worker.call(lambda client: None)  # A snapshot that has begun is written.
-        worker.call(lambda client: client.save(Path("/zch-saved"), lambda: None, False))
+        worker.call(lambda client: client.save(SaveOrder("/zch-saved"), lambda: None))
         assert Recoveries(fsync=False).after_power_losses(files) == {calls}
 
 
@@ -300,7 +301,7 @@ def test_a_power_loss_at_any_point_of_a_start_from_a_checkpoint(journal):
         worker.call(CALLS[0])
         files = (later if journal == "behind" else first_disk()).after_kill()
         worker.call(CALLS[1])
-        worker.call(lambda client: client.save(saved, lambda: None, False))
+        worker.call(lambda client: client.save(SaveOrder(saved), lambda: None))
     reshard(saved, 2, files=later, out_files=files)
 
     def start(disk):

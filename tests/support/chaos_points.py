@@ -25,7 +25,7 @@ RECORD = "zch_server.journal.journal:Journal.record"
 FOLDER = "zch_server.journal.folder:"
 SEND_CHUNK = "zch.transport.grpc.codec:put_chunk"
 SEAL = "zch.checkpoint.files:File.seal"
-PUBLISH = "zch.checkpoint.commit:Draft.publish"
+PUBLISH = "zch.checkpoint.commit:LockedDraft.publish"
 
 
 class Point(NamedTuple):

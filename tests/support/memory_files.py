@@ -104,6 +104,11 @@ class MemoryFiles:
     def make_directory(self, path):
         self.directories |= {path, *path.parents}
 
+    def remove_directory(self, path):
+        if self.names(path):
+            raise OSError(errno.ENOTEMPTY, "Directory not empty", str(path))
+        self.directories.discard(path)
+
     def names(self, directory):
         paths = [*self.contents, *self.directories]
         return [path.name for path in paths if path.name and path.parent == directory]

@@ -21,7 +21,7 @@ from zch.core.rows import Missing
 from zch.core.schema import Schema
 from zch.engine.placement import place
 from zch.serving.requests import parse_request
-from zch.shard.interface import Header, Redirect, ResizeMessage, Selection, Step, Version
+from zch.shard.interface import Header, Query, Redirect, ResizeMessage, Selection, Step, Version
 from zch.shard.machine import StepMachine
 from zch.shard.shard import Shard
 from zch.tables import by_name
@@ -169,6 +169,19 @@ class Worker:
                 head, source = self._restore(header, random)[0].head, self.checkpoint
                 path, checksum = str(source.directory), source.manifest.checksum
                 return [pb.LoadRequest(head=head, path=path, checksum=checksum)]
+            case "PrepareTables":
+                table = dataclasses.replace(self.state.tables["adam"], dim=random.choice([1, 9]))
+                text = codec.encode_tables({table.name: table})
+                return [
+                    pb.TablesRequest(
+                        header=header, version=version, tables_json=text, allow_drop=True
+                    )
+                ]
+            case "Purge":
+                return [pb.PurgeRequest(header=header)]
+            case "Records":
+                which = random.choice([{"ids": IDS}, {"top": 3}, {"buckets": range(2)}])
+                return [codec.encode_query(header, Query("adam", **which))]
             case "BeginMove":
                 return [pb.BeginMoveRequest(header=header)]
             case "Hold":

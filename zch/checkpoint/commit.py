@@ -7,17 +7,21 @@ sweep.py says what stays for readers.
 """
 
 import contextlib
-import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import cast
 
+from zch.checkpoint.draft import Draft, manifest_in
 from zch.checkpoint.files import File, is_full, naming, sync_parents
-from zch.checkpoint.listing import LOCK, NEW, OLD, Line, append_line, given_up
+from zch.checkpoint.listing import LOCK, OLD, Line, append_line, given_up
 from zch.checkpoint.local import LOCAL
-from zch.checkpoint.manifest import MANIFEST, FileEntry, Manifest, read_manifest
+from zch.checkpoint.manifest import MANIFEST, Manifest
+from zch.checkpoint.object_commit import drafting_objects
+from zch.checkpoint.objects import ObjectFiles
+from zch.checkpoint.places import files_for, is_url
 from zch.checkpoint.storage import Files, Mode
 from zch.checkpoint.sweep import Kept, retired_together, sweep
 from zch.errors import CheckpointError, warn
@@ -26,54 +30,16 @@ _NEXT_MANIFEST = ".zch-next-manifest"
 _LOCK_WAIT_SECONDS = 10.0
 
 
-class Drafter(Protocol):
-    """What a store's save needs of a `Draft`."""
-
-    directory: Path
-    files: Files
-
-    def current(self) -> Manifest | None: ...
-
-    def write_extra(self, data: bytes | None) -> FileEntry | None: ...
-
-    def shard_paths(
-        self, world_size: int, ranks: Iterable[int] | None = None, delta: bool = False
-    ) -> list[Path]: ...
-
-    def publish(self, manifest: Manifest) -> None: ...
-
-
-class Draft:
-    """The files of a checkpoint that is being written."""
-
+class LockedDraft(Draft):
     def __init__(self, directory: Path, lock: File, files: Files) -> None:
-        self.directory, self.files = directory, files
+        super().__init__(directory, files)
         self._lock: File | None = lock
         self._listing = threading.Lock()
 
     def current(self) -> Manifest | None:
-        """What the directory holds now. No one else can replace it meanwhile."""
-        return _manifest_in(self.directory, self.files)
-
-    def shard_paths(
-        self, world_size: int, ranks: Iterable[int] | None = None, delta: bool = False
-    ) -> list[Path]:
-        """New names with each call, so that no attempt at a file can meet an earlier one."""
-        kind, ranks = "delta" if delta else "shard", range(world_size) if ranks is None else ranks
-        return self._announce([f"{kind}-{rank:03}-of-{world_size:03}" for rank in ranks])
-
-    def extra_path(self) -> Path:
-        return self._announce(["extra"])[0]
-
-    def write_extra(self, data: bytes | None) -> FileEntry | None:
-        if data is None:
-            return None
-        with File.create(self.extra_path(), self.files) as file:
-            file.write(data, 0)
-            return file.seal()
+        return manifest_in(self.directory, self.files)
 
     def publish(self, manifest: Manifest) -> None:
-        """The files that `manifest` names are sealed."""
         if (current := self.current()) is None:
             # The directory may be new, whoever has made it.
             sync_parents(self.directory, self.files)
@@ -95,12 +61,6 @@ class Draft:
         with self._listing:
             self._lock = None
 
-    def _announce(self, stems: list[str]) -> list[Path]:
-        token = secrets.token_hex(8)
-        names = tuple(f"{stem}-{token}.safetensors" for stem in stems)
-        self._list(Line(NEW, names))
-        return [self.directory / name for name in names]
-
     def _list(self, line: Line) -> None:
         with self._listing:
             if self._lock is None:
@@ -108,20 +68,26 @@ class Draft:
             append_line(self._lock, line)
 
 
-@contextlib.contextmanager
-def drafting(directory: Path, files: Files = LOCAL) -> Iterator[Draft]:
+def drafting(directory: Path, files: Files = LOCAL) -> AbstractContextManager[Draft]:
     """Unless the draft is published, the directory keeps the checkpoint that it had."""
+    if is_url(directory):
+        return drafting_objects(directory, cast(ObjectFiles, files_for(directory)))
+    return _drafting_under_lock(directory, files)
+
+
+@contextlib.contextmanager
+def _drafting_under_lock(directory: Path, files: Files) -> Iterator[Draft]:
     with naming(directory, "write"):
         files.make_directory(directory)
         try:
-            _manifest_in(directory, files)
+            manifest_in(directory, files)
         except CheckpointError as error:
             raise CheckpointError(f"nothing was written, as {error}") from None
         with _writer_lock(directory, files) as lock:
             kept = _tidy(directory, lock, files)
             try:
                 files.sync_directory(directory)  # The list's name, before any file on the list.
-                with contextlib.closing(Draft(directory, lock, files)) as draft:
+                with contextlib.closing(LockedDraft(directory, lock, files)) as draft:
                     yield draft
             except CheckpointError as error:
                 if kept.names and is_full(error.__cause__):
@@ -159,9 +125,5 @@ def _tidy(directory: Path, lock: File, files: Files) -> Kept:
     files.delete(directory / _NEXT_MANIFEST)
     if not lock.size():
         return Kept()
-    manifest = _manifest_in(directory, files)
+    manifest = manifest_in(directory, files)
     return sweep(directory, lock, manifest.file_names if manifest else set(), files)
-
-
-def _manifest_in(directory: Path, files: Files) -> Manifest | None:
-    return read_manifest(directory, files) if files.exists(directory / MANIFEST) else None

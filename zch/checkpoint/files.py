@@ -28,8 +28,8 @@ def as_path(path: PathLike) -> Path:
         raise InvalidInput(f"a checkpoint's path must name a directory, not {show(path)}")
     if _URL.match(text):  # Or a save would quietly make a local directory named "s3:".
         raise InvalidInput(
-            f"a checkpoint's path must name a directory, not the URL {show(text)}; "
-            "use a local or mounted one, and copy it"
+            f"this path must name a directory, not a URL that begins {show(text.partition('/')[0])}"
+            "; use a local or mounted one. A checkpoint may also be at s3:// or gs://"
         )
     return Path(text)
 
@@ -61,6 +61,8 @@ def is_full(error: BaseException | None) -> bool:
 def _failure(path: Path, action: str, error: OSError) -> CheckpointError:
     full = is_full(error)
     remedy = "Free some space or use another disk" if full else "Check the path and its owner"
+    if _URL.match(str(path)) and not full:
+        remedy = "Check the URL, the endpoint and the credentials"
     return CheckpointError(
         f"cannot {action} {error.filename or path}: {error.strerror or error}. {remedy}"
     )

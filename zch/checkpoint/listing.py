@@ -14,16 +14,23 @@ from typing import NamedTuple
 from zch.checkpoint.files import File, naming
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import DATA_FILE_NAME
+from zch.checkpoint.places import is_url
 from zch.checkpoint.storage import Files, Mode
 from zch.errors import CheckpointError
 
 LOCK = ".zch-lock"
+LIST_PREFIX = ".zch-list-"  # In an object store, each line is an object of its own.
 NEW, OLD, BARE = "new", "old", ""
 
 
 class Line(NamedTuple):
     mark: str
     names: tuple[str, ...]
+
+
+def list_name(new_name: str) -> str:
+    """The names of one line of new files end in one token."""
+    return LIST_PREFIX + new_name.removesuffix(".safetensors")[-16:]
 
 
 def read_lines(lock: File) -> list[Line]:
@@ -89,6 +96,8 @@ def _discard(file: File, files: Files) -> None:
 
 
 def _is_listed(path: Path, files: Files) -> bool:
+    if is_url(path) and DATA_FILE_NAME.fullmatch(path.name):
+        return files.exists(path.with_name(list_name(path.name)))
     if not (DATA_FILE_NAME.fullmatch(path.name) and files.size(path.with_name(LOCK))):
         return False
     with File.open(path.with_name(LOCK), Mode.READ, files) as lock:

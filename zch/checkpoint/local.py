@@ -88,6 +88,9 @@ class LocalFiles:
     def make_directory(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
 
+    def remove_directory(self, path: Path) -> None:
+        path.rmdir()
+
     def names(self, directory: Path) -> list[str]:
         return os.listdir(directory)
 

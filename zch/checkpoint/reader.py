@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from zch.checkpoint import series
 from zch.checkpoint.chain import FoldedTable
-from zch.checkpoint.files import File, PathLike, as_path, check_size, naming
+from zch.checkpoint.files import File, PathLike, check_size, naming
 from zch.checkpoint.layout import Layout
 from zch.checkpoint.local import LOCAL
-from zch.checkpoint.manifest import FileEntry, Layer, Manifest, damaged, read_manifest
+from zch.checkpoint.manifest import MANIFEST, FileEntry, Layer, Manifest, damaged, read_manifest
+from zch.checkpoint.places import files_for, location
+from zch.checkpoint.retable import converted
 from zch.checkpoint.shard_file import ShardFile, TablePart, read_layout
 from zch.checkpoint.storage import Files, Mode
 from zch.checkpoint.sweep import holding
 from zch.core.digest import COUNTERS, BucketDigests, digest_chunks, store_digest
 from zch.core.native import Int64s
-from zch.core.records import Chunk, Size
+from zch.core.records import Chunk, Size, StoreState
 from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of_rank
 from zch.errors import CheckpointError
 
@@ -51,6 +54,10 @@ class Checkpoint:
         """The records, with the deltas folded in. Use nothing before the end."""
         for files in self._side_by_side(self.manifest.layers, buckets):
             yield from self._chunks_of(files)
+
+    def chunks_for(self, state: StoreState, buckets: range) -> Iterator[Chunk]:
+        """As the tables of `state` hold them."""
+        return converted(self.chunks(buckets), self.state, state)
 
     def changes(self, deltas: Sequence[Layer], buckets: range) -> Iterator[Chunk]:
         """Those deltas' chunks, to be applied in order."""
@@ -147,13 +154,15 @@ class Checkpoint:
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, files: Files = LOCAL) -> Iterator[Checkpoint]:
     """Inside, saves leave the checkpoint's files in place."""
-    directory = as_path(path)
+    directory = location(path)
+    files = files_for(directory, files)
     with contextlib.ExitStack() as stack:
         with naming(directory, "read"):
             if not files.is_directory(directory):
                 raise CheckpointError(
                     f"there is no directory {directory}; give the one that was passed to save()"
                 )
+            directory = series.newest(directory, files)
             stack.enter_context(files.reading(directory))
         checkpoint = Checkpoint(directory, files)
         stack.enter_context(holding(directory, checkpoint.manifest, files))
@@ -172,6 +181,8 @@ def _was_deleted(checkpoint: Checkpoint) -> bool:
     """By a save: on storage with no locks, or before this reader could take its own."""
     directory, files = checkpoint.directory, checkpoint.files
     with contextlib.suppress(OSError, CheckpointError):
+        if not files.exists(directory / MANIFEST):  # Its folder was no longer to be kept.
+            return True
         retired = checkpoint.manifest.file_names - read_manifest(directory, files).file_names
         return any(not files.exists(directory / name) for name in retired)
     return False

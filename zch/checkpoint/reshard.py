@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from zch.checkpoint.commit import Draft, drafting
-from zch.checkpoint.files import File, PathLike, as_path
+from zch.checkpoint.commit import drafting
+from zch.checkpoint.draft import Draft
+from zch.checkpoint.files import File, PathLike
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry, Manifest
+from zch.checkpoint.places import location
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.storage import Files
 from zch.checkpoint.writer import write_shards
@@ -61,7 +63,8 @@ def reshard(
     """
     world_size = check_world_size(world_size)
     with open_checkpoint(path, files) as source:  # Create nothing for a path that is no checkpoint.
-        target = source.directory if out is None else as_path(out)
+        target = source.directory if out is None else location(out)
+        path = source.directory  # A later save may add a folder.
     # The reader closes first, so that the draft can retire its files.
     with drafting(target, out_files or files) as draft, open_checkpoint(path, files) as source:
         return publish_resharded(source, draft, world_size, progress)
@@ -70,11 +73,17 @@ def reshard(
 def publish_resharded(
     source: Checkpoint, draft: Draft, world_size: int, progress: Progress | None
 ) -> Manifest:
+    draft.publish(manifest := resharded(source, draft, world_size, progress))
+    return manifest
+
+
+def resharded(
+    source: Checkpoint, draft: Draft, world_size: int, progress: Progress | None
+) -> Manifest:
+    """Writes its files, and leaves it to be published."""
     meter = _Meter(source, progress)
     extra = _carry_extra(source, draft)
-    manifest = Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
-    draft.publish(manifest)
-    return manifest
+    return Manifest(source.state, _write_shards(source, draft, world_size, meter), extra)
 
 
 def _write_shards(

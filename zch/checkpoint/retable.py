@@ -1,26 +1,31 @@
-"""Opening a checkpoint with changed or added tables."""
+"""Records under changed or added tables: for a load, a restore, or `alter`."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from zch.core.declarations import differences, with_stored_quota, without_lr
+import numpy as np
+
+from zch.core.declarations import differences, rule_of, state_dim, with_stored_quota, without_lr
 from zch.core.history import author_from, extended
-from zch.core.records import StoreState
-from zch.errors import InvalidInput
+from zch.core.native import Floats, core
+from zch.core.records import Chunk, StoreState, rows_per_chunk
+from zch.core.routing import ALL_BUCKETS
+from zch.core.schema import Schema
+from zch.engine.host import HostEngine
+from zch.errors import InvalidInput, warn
 from zch.tables import Table, by_name
 
 
-def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState:
-    """Saved tables that `tables` leaves out stay as they were."""
+def with_tables(state: StoreState, tables: Iterable[Table] | None, allow_drop: bool) -> StoreState:
+    """For a load or a restore. Saved tables that `tables` leaves out stay as they were."""
     merged = dict(state.tables)
     for name, table in by_name(() if tables is None else tables).items():
         saved = state.tables.get(name, table)
+        check_columns(saved, table, allow_drop)
         if changed := differences(table, saved, ("dim", "optimizer", "init")):
-            raise InvalidInput(
-                f"table {name!r} differs from the checkpoint's: {changed}. Only capacity, "
-                "eviction, ttl, min_count and the learning rate can change; for more, export "
-                "the rows and assign them to a new table"
-            )
+            # Or a slip in a declaration would cost a trained optimizer's state, unseen.
+            anew = ", and its optimizer's state starts anew" * _starts_anew(saved, table)
+            warn(f"table {name!r} differs from the checkpoint's: {changed}. It is converted{anew}")
         merged[name] = with_stored_quota(table, saved)
     changed_state = dataclasses.replace(state, tables=by_name(merged.values()))
     if changed_state.has_tables_of(state):
@@ -28,3 +33,51 @@ def with_tables(state: StoreState, tables: Iterable[Table] | None) -> StoreState
     # The change may drop records, so no earlier checkpoint is its ancestor.
     author = author_from(state.history, [without_lr(merged[name]) for name in sorted(merged)])
     return dataclasses.replace(changed_state, history=extended((), author, state.step))
+
+
+def check_columns(old: Table, new: Table, allow_drop: bool) -> None:
+    if new.dim < old.dim and not allow_drop:
+        raise InvalidInput(
+            f"table {old.name!r} has dim {old.dim}, so dim {new.dim} would drop columns; keep the "
+            "dim, or pass allow_drop=True"
+        )
+
+
+def converted(chunks: Iterable[Chunk], old: StoreState, new: StoreState) -> Iterator[Chunk]:
+    """Those of tables that `new` lacks are left out."""
+    for chunk in chunks:
+        if (table := new.tables.get(chunk.table)) is None:
+            continue
+        was = old.tables[chunk.table]
+        if not chunk.ids.size or (was.dim == table.dim and not _starts_anew(was, table)):
+            yield chunk
+            continue
+        most = rows_per_chunk(table)
+        for part in (slice(at, at + most) for at in range(0, chunk.ids.size, most)):
+            weights = _initial(table, new.seed, chunk.ids[part])
+            weights[:, : was.dim] = chunk.weights[part, : table.dim]
+            state = _state(chunk.state[part], was, table, len(weights))
+            yield Chunk(table.name, chunk.ids[part], chunk.usage[part], weights, state)
+        yield Chunk(table.name, pending=chunk.pending, counters=chunk.counters)
+
+
+def _starts_anew(old: Table, new: Table) -> bool:
+    return rule_of(old.optimizer) != rule_of(new.optimizer)
+
+
+def _initial(table: Table, seed: int, ids: np.ndarray) -> Floats:
+    engine = HostEngine(ALL_BUCKETS)
+    engine.declare(Schema({table.name: table}, seed))
+    return engine.initial(table, ids).copy()
+
+
+def _state(state: Floats, old: Table, new: Table, rows: int) -> Floats:
+    """A column keeps its state, and a new one has zeros."""
+    result = np.zeros((rows, state_dim(new)), np.float32)
+    if _starts_anew(old, new) or not result.size:
+        return result
+    if rule_of(new.optimizer) == core.Rule.rowwise_adagrad:
+        return state
+    by_part = state.reshape(rows, -1, old.dim)[:, :, : new.dim]
+    result.reshape(rows, -1, new.dim)[:, :, : old.dim] = by_part
+    return result

@@ -5,13 +5,15 @@ import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from zch.checkpoint.files import naming
 from zch.checkpoint.listing import LOCK, is_announced
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import MANIFEST
+from zch.checkpoint.places import files_for, is_url, location
 from zch.checkpoint.reader import Checkpoint
-from zch.checkpoint.storage import Mode
+from zch.checkpoint.storage import Files, Mode
 from zch.checks import show
 from zch.errors import CheckpointError, InvalidInput, NotShared
 
@@ -45,12 +47,7 @@ class CheckpointRoot:
         """The caller holds it open for reading meanwhile."""
         directory = self._inside(path)
         self._inside(str(directory / MANIFEST))
-        try:
-            checkpoint = Checkpoint(directory)
-        except CheckpointError as error:
-            raise NotShared(str(error)) from None
-        if checkpoint.manifest.checksum != checksum:
-            raise NotShared(f"{show(path)} holds another checkpoint, as this worker sees it")
+        checkpoint = _checkpoint_at(directory, LOCAL, checksum)
         for entry in checkpoint.manifest.files:
             file = self._inside(str(directory / entry.name))
             with naming(file, "read"), _needing_permission(f"read {show(str(file))}"):
@@ -65,6 +62,44 @@ class CheckpointRoot:
                 if (real := Path(os.path.realpath(path, strict=True))).is_relative_to(self._root):
                     return real
         raise NotShared(f"{show(path)} is not found under this worker's --checkpoint-root")
+
+
+class ObjectRoot:
+    """The same for a prefix in an object store, which the caller and the worker name alike."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._files = root, files_for(root)
+
+    def new_file(self, path: str) -> Path:
+        if not is_announced(file := self._inside(path), self._files):
+            raise NotShared(f"no save to {show(path)} is under way, as this worker sees it")
+        return file
+
+    def checkpoint(self, path: str, checksum: str) -> Checkpoint:
+        return _checkpoint_at(self._inside(path), self._files, checksum)
+
+    def _inside(self, path: str) -> Path:
+        with contextlib.suppress(InvalidInput):
+            if is_url(url := location(path)) and url.is_relative_to(self._root):
+                return url
+        raise NotShared(f"{show(path)} is not found under this worker's --checkpoint-root")
+
+
+Root: TypeAlias = CheckpointRoot | ObjectRoot
+
+
+def root_at(path: str) -> Root:
+    return ObjectRoot(root) if path and is_url(root := location(path)) else CheckpointRoot(path)
+
+
+def _checkpoint_at(directory: Path, files: Files, checksum: str) -> Checkpoint:
+    try:
+        checkpoint = Checkpoint(directory, files)
+    except CheckpointError as error:
+        raise NotShared(str(error)) from None
+    if checkpoint.manifest.checksum != checksum:
+        raise NotShared(f"{show(str(directory))} holds another checkpoint, as this worker sees it")
+    return checkpoint
 
 
 @contextlib.contextmanager

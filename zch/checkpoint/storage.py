@@ -65,6 +65,9 @@ class Files(Protocol):
     def make_directory(self, path: Path) -> None:
         """Makes its parents too. An existing directory is no error."""
 
+    def remove_directory(self, path: Path) -> None:
+        """It must be empty."""
+
     def names(self, directory: Path) -> list[str]:
         """In any order."""
 

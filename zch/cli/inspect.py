@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
+from zch import limits
 from zch.checkpoint import reshard
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
-from zch.cli import find_id, inspect_text
+from zch.cli import find_id, inspect_text, most_counted
 from zch.cli.common import client_options
 from zch.cli.survey import Survey, skew, survey
 from zch.client import reads
@@ -37,7 +38,13 @@ from zch.transport.grpc.transport import GrpcTransport
     metavar="N",
     help="Show this ID's bucket, owner and records instead.",
 )
-@click.option("--table", metavar="NAME", help="With --id: only this table's record.")
+@click.option(
+    "--top",
+    type=click.IntRange(1, limits.MAX_RECORD_IDS),
+    metavar="N",
+    help="Show each table's N most counted IDs instead.",
+)
+@click.option("--table", metavar="NAME", help="With --id or --top: only this table.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0.001, 1e6),
@@ -50,6 +57,7 @@ def inspect(
     as_json: bool,
     no_digest: bool,
     id_: int | None,
+    top: int | None,
     table: str | None,
     timeout: float,
     credentials: Credentials,
@@ -58,24 +66,32 @@ def inspect(
 
     Workers that disagree or do not answer are shown too, and the exit status is then 1.
     """
-    if table is not None and id_ is None:
-        raise click.UsageError("--table chooses among an ID's records; give --id too")
+    if table is not None and id_ is None and top is None:
+        raise click.UsageError("--table chooses among an ID's records; give --id too, or --top")
+    if id_ is not None and top is not None:
+        raise click.UsageError("--id and --top each show something else; give one")
     # Path.exists would raise for a list of addresses that is too long to be a file's name.
     if is_address(target.partition(",")[0].strip()) and not os.path.exists(target):
         with contextlib.closing(GrpcTransport(target, timeout, credentials)) as transport:
             session = Session(transport)
             seen = survey(session)
-            if id_ is None:
+            if top is not None:
+                report = most_counted.in_fleet(session, top, table)
+            elif id_ is None:
                 report = _of_workers(session, seen, not no_digest)
             else:
                 report = {**find_id.in_fleet(seen, id_, table), "problems": seen.problems}
     else:
         with open_checkpoint(target) as checkpoint:
-            if id_ is None:
+            if top is not None:
+                report = most_counted.in_checkpoint(checkpoint, top, table)
+            elif id_ is None:
                 report = _of_checkpoint(checkpoint, not no_digest)
             else:
                 report = find_id.in_checkpoint(checkpoint, id_, table)
     as_text = inspect_text.of_store if id_ is None else inspect_text.of_id
+    if top is not None:
+        as_text = most_counted.as_text
     click.echo(json.dumps(report, indent=2) if as_json else as_text(report))
     if problems := report.get("problems"):
         raise click.ClickException("\n".join(problems))

@@ -3,6 +3,7 @@
 import click
 
 from zch.cli.bench import bench
+from zch.cli.erase import erase
 from zch.cli.gateway import gateway
 from zch.cli.import_torchrec import import_torchrec
 from zch.cli.inspect import inspect, verify
@@ -14,7 +15,7 @@ from zch.cli.train import train
 
 @click.group(
     "zch",
-    commands=[train, plan, bench, serve, resize, gateway, inspect, verify, import_torchrec],
+    commands=[train, plan, bench, serve, resize, gateway, inspect, verify, erase, import_torchrec],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="zch")

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from zch.checkpoint.files import as_path
+from zch.checkpoint.places import location
 from zch.cli.common import client_options, with_options
 from zch.cli.log_options import log_options
 from zch.tools.command import Command
@@ -114,7 +114,7 @@ def train(
     from zch.tools.train.run import Job, run
 
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    save_to, resume_from = (None if path is None else as_path(path) for path in (save, resume))
+    save_to, resume_from = (None if path is None else location(path) for path in (save, resume))
     placement, image = (
         Placement(world_size, connect, credentials),
         None if plot is None else Path(plot),

@@ -11,22 +11,27 @@ from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import Checkpoint, open_checkpoint
 from zch.checkpoint.reshard import verify
 from zch.client import reads, saving
+from zch.client.background_save import BackgroundSave
 from zch.client.prefetching import Prefetches
 from zch.client.same_start import CHECKPOINT, check_same_start
+from zch.client.saving import Save, SaveOrder
 from zch.client.session import Session
 from zch.client.team import OPEN_CHECKPOINT, Team
 from zch.client.turns import Turns
 from zch.client.writer import STEP, StepOptions, Writer
 from zch.core.batch import Bags, HostBatch
 from zch.core.change import Kind, check_state_signs
+from zch.core.declarations import to_json
+from zch.core.digest import canonical_json
 from zch.core.gradients import Gradients
+from zch.core.ids import hash_text
 from zch.core.native import Bools, Floats, Int64s, core
 from zch.core.pooling import DeferredSums
 from zch.core.records import StoreState
 from zch.core.rows import Missing
 from zch.errors import InvalidInput
 from zch.limits import MAX_LOOKUP_BYTES
-from zch.shard.interface import Header, ShardHandle, TrainerRank, Version
+from zch.shard.interface import Header, ShardHandle, TablesChange, TrainerRank, Version
 from zch.tables import Table, Tables, by_name
 from zch.transport import deadlines
 from zch.transport.proposal import Proposal
@@ -57,6 +62,7 @@ class Client:
         self.transport, self.session = transport, Session(transport, needs_batches=True)
         self.team = Team(transport, trainer)
         self._writer = Writer(self.session, self.team)
+        self._background: BackgroundSave | None = None
         self._turns, self._prefetches = Turns(transport), Prefetches(transport)
         # The learning rates that the last `restore` was given, which an optimizer may follow.
         self.restored_rates: dict[str, float] = {}
@@ -154,10 +160,63 @@ class Client:
         in_order = DeferredSums(batch, [weights]).added_up()  # Each is a sum of one.
         self._step(Proposal(Kind.ASSIGN, batch, in_order, state=state), options)
 
-    def remove(self, table: Table, ids: Int64s) -> None:
-        self._step(
-            Proposal(Kind.REMOVE, self.batch([table.name], Bags.unpooled([ids]))), StepOptions()
-        )
+    @_in_turn
+    def remove(self, table: Table, ids: Int64s, purge: bool = False) -> None:
+        batch = self.batch([table.name], Bags.unpooled([ids]))
+        self._step(Proposal(Kind.REMOVE, batch), StepOptions())
+        if purge and self.transport.may_lose_steps:  # Only workers have journals.
+            self.team.lead("purge", lambda: self.transport.following(self._purge))
+
+    def _purge(self) -> None:
+        header = self.session.position.header()
+        self.transport.each(lambda shard: shard.purge(header))
+
+    @_in_turn
+    def create(self, table: Table) -> None:
+        """The table is declared first. If the step then fails, it stays, with no records."""
+        transport, session = self.transport, self.session
+        with self._writing():
+            self._agree_on("create", to_json(table))
+            session.refresh()
+            if any(self.team.exchange("create", table.name in self.tables)):
+                raise InvalidInput(f"there is a table {table.name!r} already; alter it, or drop it")
+            with transport.sharing_errors("create"):
+                tables = {**self.tables, table.name: table}
+                transport.patiently("create", lambda: session.open(tables, session.schema.seed))
+            nothing = Proposal(Kind.REMOVE, self.batch([], Bags.unpooled([])))
+            self._writer.step(nothing, StepOptions())
+
+    @_in_turn
+    def change_tables(self, change: TablesChange) -> None:
+        def prepare(shard: ShardHandle, header: Header, version: Version) -> None:
+            shard.prepare_tables(header, version, change)
+
+        with self._writing():
+            forms = [to_json(table) for table in change.tables.values()]
+            self._agree_on("alter or drop", [forms, change.dropped, change.allow_drop])
+            ours = {**self.tables, **change.tables}
+            self._writer.replace(None, prepare)
+            self.session.refresh(rates_of=ours)
+            self.restored_rates |= {name: t.optimizer.lr for name, t in change.tables.items()}
+
+    def _agree_on(self, call: str, arguments: object) -> None:
+        hashes = self.team.exchange(call, hash_text(canonical_json(arguments).decode()))
+        for rank, other in enumerate(hashes):
+            if other != hashes[0]:
+                raise InvalidInput(
+                    f"trainers 0 and {rank} have other arguments for {call}; give all the same"
+                )
+
+    @contextlib.contextmanager
+    def checking_together(self, call: str) -> Iterator[None]:
+        """Surrounds the checks of `create`, `alter` and `drop`."""
+        self.check_may_write()
+        refusal = None
+        try:
+            yield
+        except InvalidInput as error:
+            refusal = error
+        self.team.lead(call, lambda: self.transport.patiently(call, lambda: None), refusal)
 
     @_in_turn
     def _step(self, proposal: Proposal, options: StepOptions) -> None:
@@ -194,15 +253,64 @@ class Client:
         return reads.digest(self.session)[1]
 
     @_in_turn
-    def save(self, path: PathLike, extra: Callable[[], bytes | None], delta: bool) -> None:
+    def read(self, reader: Callable[[Session], T]) -> T:
+        """For those of zch/client/records.py."""
+        return reader(self.session)
+
+    @_in_turn
+    def save(self, order: SaveOrder, extra: Callable[[], bytes | None]) -> None:
         """Only trainer 0 calls `extra`."""
-        encode = extra if self.team.trainer.rank == 0 else lambda: None
-        with self.transport.writing():
-            self.transport.check_open()
+
+        def write(checked: SaveOrder, data: bytes | None) -> None:
+            Save(self.session, self.transport, checked).run(data)
+
+        self._saving(order, extra, write)
+
+    @_in_turn
+    def save_async(self, order: SaveOrder, extra: Callable[[], bytes | None]) -> "Future[None]":
+        """On workers, only trainer 0 writes, and the others' futures are done at once."""
+        future: Future[None] = Future()
+        future.set_result(None)
+
+        def begin(checked: SaveOrder, data: bytes | None) -> None:
+            nonlocal future
+            save = functools.partial(Save, self.session, self.transport.for_background(), checked)
+            future = self._background = BackgroundSave(checked.path)
+            with deadlines.current(self.transport.timeout).paused():
+                self._background.start(lambda pinned: save(pinned).run(data))
+
+        self._saving(order, extra, begin)
+        return future
+
+    def _saving(
+        self,
+        order: SaveOrder,
+        extra: Callable[[], bytes | None],
+        write: Callable[[SaveOrder, bytes | None], None],
+    ) -> None:
+        transport = self.transport
+
+        def get_ready() -> bytes | None:
+            self._settle_background()
+            return extra() if self.team.trainer.rank == 0 else None
+
+        def lead() -> None:
+            with transport.sharing_errors("save"), deadlines.current(transport.timeout).paused():
+                checked = saving.checked(transport, order)
+                data = transport.patiently("save", get_ready)
+            write(checked, data)
+
+        with transport.writing():
+            transport.check_open()
             # The last step's outcome may be unknown to only some of the trainers.
             if any(self.team.exchange("settle", self._writer.in_doubt)):
                 self._writer.settle()
-            self.team.lead("save", lambda: saving.save(self.session, path, encode, delta))
+            # Each of a group's ranks writes, and shares its errors as it does.
+            self.team.lead("save", lead) if transport.reaches_all else lead()
+
+    def _settle_background(self) -> None:
+        if self._background is not None:
+            self._background.settle()
 
     @_in_turn
     def restore(self, path: PathLike, tables: Iterable[Table] | None, allow_drop: bool) -> None:
@@ -214,8 +322,9 @@ class Client:
         with self._writing(), contextlib.ExitStack() as stack:
 
             def read() -> tuple[StoreState, Checkpoint]:
+                self._settle_background()
                 checkpoint = stack.enter_context(open_checkpoint(path))
-                return saving.state_to_load(checkpoint, ours.values()), checkpoint
+                return saving.state_to_load(checkpoint, ours.values(), allow_drop), checkpoint
 
             def read_manifest() -> int:
                 deadline = deadlines.current(self.transport.timeout)
@@ -246,7 +355,10 @@ class Client:
     def close(self) -> None:
         # A `with` block that Ctrl-C or an exit ends must not wait for a frozen worker.
         self._prefetches.finish(cancel=isinstance(sys.exception(), KeyboardInterrupt | SystemExit))
-        self.transport.close()
+        try:
+            self._settle_background()
+        finally:
+            self.transport.close()
 
 
 def check_lookup_size(floats: int) -> None:

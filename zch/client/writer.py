@@ -220,14 +220,20 @@ class Writer:
         with self._doubting_silence():
             return transport.following(attempt)
 
-    def replace(self, step: int, prepare: Callable[[ShardHandle, Header, Version], None]) -> None:
-        """Replaces all that the shards hold, in a new epoch. Only the leader's `prepare` runs."""
-        self.settle(take_over=True)
+    def replace(
+        self, step: int | None, prepare: Callable[[ShardHandle, Header, Version], None]
+    ) -> None:
+        """Replaces all that the shards hold, in a new epoch. Only the leader's `prepare` runs.
+
+        With no `step`, it is the next one, and a writer that has been deposed is refused.
+        """
+        self.settle(take_over=step is not None)
+        number = self._position.version.step + 1 if step is None else step
         self._attempt += 1
 
         def attempt() -> Version:
             transport, header = self._transport, self._position.header()
-            version = Version(header.epoch, self._attempt, step)
+            version = Version(header.epoch, self._attempt, number)
             with self._preparing(header, version):
                 transport.collect(
                     "restore", lambda: transport.each(lambda s: prepare(s, header, version))

@@ -10,6 +10,8 @@ import xxhash
 from zch import checks, limits
 
 _MOST_STRETCHES = 64
+# Begins the author of a step that alters or drops a table. No delta can span one.
+RETABLING = "tables-"
 
 
 class Stretch(NamedTuple):
@@ -33,6 +35,10 @@ def extended(history: History, author: str, step: int) -> History:
 
 def passes_through(history: History, end: Stretch) -> bool:
     return any(s.author == end.author and s.last_step >= end.last_step for s in history)
+
+
+def was_retabled_after(history: History, step: int) -> bool:
+    return any(s.author.startswith(RETABLING) and s.last_step > step for s in history)
 
 
 def last_shared_step(ours: History, theirs: History) -> int:

@@ -1,7 +1,7 @@
 """A store's state in the form in which it moves between shards, files and the wire."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from zch import checks, limits
 from zch.core.declarations import differences, state_dim
-from zch.core.history import History, passes_through
+from zch.core.history import History, passes_through, was_retabled_after
 from zch.core.native import Floats, Int64s, core
 from zch.core.routing import buckets_of
 from zch.errors import InvalidInput
@@ -51,8 +51,11 @@ class StoreState:
 
     def descends_from(self, earlier: "StoreState") -> bool:
         """Whether steps alone led from there to here, so that changes since then apply to it."""
-        if not self.has_tables_of(earlier):
-            return False
+        was_retabled = was_retabled_after(self.history, earlier.step)
+        return self.has_tables_of(earlier) and not was_retabled and self.is_run_of(earlier)
+
+    def is_run_of(self, earlier: "StoreState") -> bool:
+        """The same, but some of those steps may have altered or dropped tables."""
         if not earlier.history:
             return earlier.step == 0
         return passes_through(self.history, earlier.history[-1])
@@ -151,6 +154,14 @@ class Chunk:
     def nbytes(self) -> int:
         return sum(getattr(self, name).nbytes for name in CHUNK_ARRAYS)
 
+    def taken(self, which: Any) -> "Chunk":
+        """Those of its records, by a mask or by their places. The other parts stay."""
+        if not self.ids.size:
+            return self
+        state = self.state[which] if len(self.state) else self.state
+        rows = self.ids[which], self.usage[which], self.weights[which], state
+        return Chunk(self.table, *rows, self.pending, self.counters, self.whole)
+
     def within(self, buckets: range) -> "Chunk":
         def part(found: Int64s) -> slice:
             return slice(*np.searchsorted(found, (buckets.start, buckets.stop)))
@@ -169,6 +180,23 @@ class Chunk:
 
 
 CHUNK_ARRAYS = ("ids", "usage", "weights", "state", "pending", "counters", "whole")
+
+
+def most_counted(chunks: Iterable[Chunk], most: int) -> Int64s:
+    """Lines of (id, count), by falling count and then by ID. It holds one chunk at a time."""
+    best = np.empty((0, 2), np.int64)
+    for chunk in chunks:
+        lines = np.column_stack([chunk.ids, chunk.usage[:, 0]])
+        if len(best) == most:
+            lines = lines[lines[:, 1] >= best[-1, 1]]
+        best = top_lines([best, lines], most)
+    return best
+
+
+def top_lines(parts: Sequence[Int64s], most: int) -> Int64s:
+    lines = np.concatenate(parts)
+    best: Int64s = lines[np.lexsort((lines[:, 0], -lines[:, 1]))[:most]]
+    return best
 
 
 def record_order(ids: Int64s) -> Int64s:

@@ -60,6 +60,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._in_doubt: Version | None = None
         self._unscaled = False  # So that a step that is tried again does not unscale twice.
         self._declared_rates = {name: t.optimizer.lr for name, t in store.tables.items()}
+        self._declared_momenta = {group["table"]: group["momentum"] for group in groups}
         self._expiry = ExpiryWatch()
         self._listen()
         self._attach_anchors()
@@ -111,8 +112,11 @@ class StoreOptimizer(torch.optim.Optimizer):
             raise
 
     def _follow_restored_rate(self, group: dict[str, Any]) -> None:
-        """`restore(tables=...)` may change a learning rate after we have copied it."""
+        """`alter` and `restore(tables=...)` may change a table after we have copied its rates."""
         name = group["table"]
+        momentum = momentum_of(self._pending.client.tables[name].optimizer)
+        if momentum != self._declared_momenta[name]:
+            group["momentum"] = self._declared_momenta[name] = momentum
         old, new = self._declared_rates[name], self._pending.client.restored_rates.get(name)
         if new is None or new == old:
             return
@@ -122,7 +126,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         else:
             warn(
                 f"table {name!r} was restored with lr={new}, but its param group has been set to "
-                f"{group['lr']}, which stays; make the StoreOptimizer after the restore"
+                f"{group['lr']}, which stays; make the StoreOptimizer after a restore or alter"
             )
 
     def _settle_doubt(self) -> bool:
@@ -206,6 +210,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             "_in_doubt": None,
             "_unscaled": False,
             "_declared_rates": self._declared_rates,
+            "_declared_momenta": self._declared_momenta,
             "_expiry": self._expiry,
         }
 

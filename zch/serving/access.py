@@ -14,7 +14,8 @@ from zch.transport.grpc.status import Forbidden
 
 # A list of what is allowed, so that a new method is closed to readers until it is added here.
 LOOKUP_METHODS = frozenset({"LookupBatch", "LookupPieces", "Lookup"})
-READ_METHODS = LOOKUP_METHODS | {"Describe", "Open", "Status", "OpenRegion", "Dump", "Digest"}
+_STREAMS = {"Dump", "Digest", "Records"}
+READ_METHODS = LOOKUP_METHODS | _STREAMS | {"Describe", "Open", "Status", "OpenRegion"}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """All that can happen to a shard. The same events, in the same order, rebuild it bit for bit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
 from zch.core.change import Kind, TableChange
@@ -62,6 +62,9 @@ class Journal(Protocol):
 
     def sync(self) -> None:
         """Makes all that is recorded survive a power loss, if it can. Steps go on meanwhile."""
+
+    def purge(self, compact: Callable[[], None]) -> None:
+        """Has `compact` begin a snapshot, and returns once no file holds anything older."""
 
     def wants_compaction(self, held_bytes: int) -> bool: ...
 

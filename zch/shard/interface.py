@@ -12,6 +12,7 @@ from zch.checkpoint.reader import Checkpoint
 from zch.checkpoint.storage import Files
 from zch.core.batch import Share
 from zch.core.change import Change, Kind
+from zch.core.native import Int64s
 from zch.core.records import Chunk, Size, StoreState
 from zch.core.routing import overlap
 from zch.core.rows import Found, Missing
@@ -170,6 +171,23 @@ class FileOrder(NamedTuple):
     files: Files = LOCAL
 
 
+class TablesChange(NamedTuple):
+    """A step that gives some tables new declarations, and drops others."""
+
+    tables: Tables
+    dropped: tuple[str, ...] = ()
+    allow_drop: bool = False
+
+
+class Query(NamedTuple):
+    """Which of a table's records to read: those of some IDs, the most counted, or some buckets'."""
+
+    table: str
+    ids: Int64s | None = None
+    top: int = 0  # Then only their IDs and counts come.
+    buckets: range | None = None
+
+
 class SavedFile(NamedTuple):
     entry: FileEntry
     warning: str = ""  # Why a worker could not write it itself.
@@ -191,6 +209,8 @@ class ShardReader(Protocol):
 
     def dump(self, header: Header, selection: Selection) -> Stream[Chunk]: ...
 
+    def records(self, header: Header, query: Query) -> Stream[Chunk]: ...
+
     def digest(self, header: Header) -> Stream[bytes]:
         """The items, joined, are the buckets' digests."""
 
@@ -202,6 +222,12 @@ class ShardHandle(ShardReader, Protocol):
 
     def save(self, header: Header, order: FileOrder) -> Stream[SavedFile]:
         """Its one item is the file, written as that is taken."""
+
+    def prepare_tables(self, header: Header, version: Version, change: TablesChange) -> None:
+        """Stages a copy of all that the shard holds, with that step taken."""
+
+    def purge(self, header: Header) -> None:
+        """Afterwards, its journal holds nothing but the present records."""
 
     def claim(self, header: Header, writer: str) -> ShardInfo: ...
 

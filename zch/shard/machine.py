@@ -167,10 +167,8 @@ class StepMachine:
     def stage(self, step: Step) -> None:
         if (tables := self.tables) is None:
             raise InvalidInput("the store is closed")
-        # After a fork, each copy of an embedded shard goes its own way.
-        process = self._embedded and os.getpid()
         try:
-            planned = tables.prepare(step, self.ownership.author(process))
+            planned = tables.prepare(step, self.author())
         except MemoryError:
             raise out_of_memory(self.name) from None
         if self.journal is not None:
@@ -179,6 +177,10 @@ class StepMachine:
                 Prepared(self.version, step.kind, step.version, step.clock, changes)
             )
         self.staged, self._last_attempt = Staged(step.version, planned), step.version
+
+    def author(self) -> str:
+        """After a fork, each copy of an embedded shard goes its own way."""
+        return self.ownership.author(self._embedded and os.getpid())
 
     def stage_tables(self, version: Version, tables: ShardTables) -> None:
         self._record_attempt(Completed(version))
@@ -230,8 +232,12 @@ class StepMachine:
         if journal is not None and tables and journal.wants_compaction(tables.engine.memory):
             # A step that has committed must not look refused. The next one tries again.
             with contextlib.suppress(MemoryError):
-                stream = self.streams.open(tables, self.version, Selection())
-                journal.compact(self.ownership, stream)
+                self.compact()
+
+    def compact(self) -> None:
+        assert self.journal is not None and self.tables is not None
+        stream = self.streams.open(self.tables, self.version, Selection())
+        self.journal.compact(self.ownership, stream)
 
     def _record_attempt(self, event: Prepared | Completed) -> None:
         """A journal that refuses may need a snapshot first, and no commit will come to begin it."""

@@ -1,15 +1,20 @@
 """A shard in this process, as its clients see it: the step machine, under its lock."""
 
+import collections
 import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from zch.checkpoint.reader import Checkpoint
+from zch.checkpoint.retable import check_columns, converted
 from zch.core.batch import Share
+from zch.core.change import Change, Kind
+from zch.core.declarations import with_stored_quota
+from zch.core.history import RETABLING
 from zch.core.records import Chunk, StoreState
 from zch.core.rows import Missing
-from zch.core.schema import Schema
+from zch.core.schema import Schema, TableSet
 from zch.engine.engine import Announce
 from zch.errors import OutOfStep, Unavailable
 from zch.shard.events import Expected, Received
@@ -17,19 +22,23 @@ from zch.shard.interface import (
     FileOrder,
     Header,
     LookupReply,
+    Query,
     SavedFile,
     Selection,
     ShardInfo,
     Status,
     Step,
     Stream,
+    TablesChange,
     Version,
 )
 from zch.shard.machine import StepMachine
 from zch.shard.ownership import START_AFRESH
+from zch.shard.queries import answered
+from zch.shard.snapshot import Snapshot
 from zch.shard.streams import digests_of, ending_with, written
 from zch.shard.tables import ShardTables, allocating
-from zch.tables import Tables
+from zch.tables import Tables, find_table
 
 
 class Shard:
@@ -113,6 +122,24 @@ class Shard:
         dump = self.dump(header, Selection(since=order.since, for_save=True))
         return written(dump, self.buckets, order)
 
+    def records(self, header: Header, query: Query) -> Stream[Chunk]:
+        with self.reading(header) as tables, allocating(self.name):
+            find_table(tables.engine.schema.tables, query.table)
+            return answered(self.machine.streams, tables, self.machine.version, query)
+
+    def purge(self, header: Header) -> None:
+        def compact() -> None:
+            with self.lock.writing():
+                self.machine.commit(header)
+                self.machine.check_caller(header, writes=True)
+                if self.machine.staged is not None:
+                    raise OutOfStep("another step is under way; remove the IDs again")
+                self.machine.compact()
+
+        if (journal := self.machine.journal) is not None:
+            with allocating(self.name):
+                journal.purge(compact)
+
     def claim(self, header: Header, writer: str) -> ShardInfo:
         with self.lock.writing():
             self.machine.check_caller(header._replace(epoch=0))
@@ -145,7 +172,7 @@ class Shard:
         allow_drop: bool,
     ) -> None:
         self.prepare_restore(
-            header, version, state, lambda: source.chunks(self.buckets), allow_drop
+            header, version, state, lambda: source.chunks_for(state, self.buckets), allow_drop
         )
 
     def prepare_restore(
@@ -156,24 +183,49 @@ class Shard:
         chunks: Callable[[], Iterable[Chunk]],
         allow_drop: bool,
     ) -> None:
-        machine = self.machine
+        def load() -> ShardTables:
+            return self._loaded(state, self._recorded(header, state, chunks()), allow_drop)
 
-        def recorded() -> Iterator[Chunk]:
-            machine.record(Expected(state, amends=False))
-            for chunk in chunks():
-                yield chunk
-                self.check_writer(header)  # Its successor must not wait for the rest.
-                machine.record(Received(chunk))  # Only one that loaded.
+        self._prepare_replacement(header, version, load)
 
+    def prepare_tables(self, header: Header, version: Version, change: TablesChange) -> None:
+        def rebuild() -> ShardTables:
+            with contextlib.closing(self.dump(header, Selection())) as old:
+                if version.step != old.state.step + 1:
+                    raise OutOfStep(f"step {version.step} cannot follow step {old.state.step}")
+                state = _changed(old.state, change)
+                chunks = converted(old.items, old.state, state)
+                tables = self._loaded(state, chunks, change.allow_drop)
+            with allocating(self.name):
+                nothing = Step(Kind.REMOVE, version, None, Change(TableSet([]).empty_share))
+                tables.commit(tables.prepare(nothing, RETABLING + self.machine.author()))
+                if self.machine.journal is not None:
+                    with contextlib.closing(Snapshot(tables, Selection())) as new:
+                        collections.deque(self._recorded(header, new.state, new.chunks()), 0)
+            return tables
+
+        self._prepare_replacement(header, version, rebuild)
+
+    def _recorded(
+        self, header: Header, state: StoreState, chunks: Iterable[Chunk]
+    ) -> Iterator[Chunk]:
+        self.machine.record(Expected(state, amends=False))
+        for chunk in chunks:
+            yield chunk
+            self.check_writer(header)  # Its successor must not wait for the rest.
+            self.machine.record(Received(chunk))  # Only one that loaded.
+
+    def _prepare_replacement(
+        self, header: Header, version: Version, make: Callable[[], ShardTables]
+    ) -> None:
         with self._restoring:
             with self.lock.writing():
-                if not machine.begin(header, version):
+                if not self.machine.begin(header, version):
                     return
-            # Lookups go on meanwhile, from the old tables.
-            tables = self._loaded(state, recorded(), allow_drop)
+            tables = make()  # Lookups go on meanwhile, from the old tables.
             with self.lock.writing():
-                if machine.begin(header, version):
-                    machine.stage_tables(version, tables)
+                if self.machine.begin(header, version):
+                    self.machine.stage_tables(version, tables)
 
     def commit(self, header: Header, announce: Announce | None = None) -> Mapping[str, int]:
         """After `announce` it still has the lock, so any later read waits, and sees the step."""
@@ -216,3 +268,13 @@ class Shard:
                 self.machine.commit(header)
         with self.lock.reading():
             yield self.machine.check(header)
+
+
+def _changed(state: StoreState, change: TablesChange) -> StoreState:
+    for name in change.dropped:
+        find_table(state.tables, name)
+    tables = {name: table for name, table in state.tables.items() if name not in change.dropped}
+    for name, table in change.tables.items():
+        check_columns(old := find_table(tables, name), table, change.allow_drop)
+        tables[name] = with_stored_quota(table, old)
+    return dataclasses.replace(state, tables=tables)

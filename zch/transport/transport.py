@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from zch.checkpoint.commit import Drafter, drafting
+from zch.checkpoint.commit import drafting
+from zch.checkpoint.draft import Drafter
 from zch.core.batch import Batch
 from zch.core.native import Bools, Floats
 from zch.core.rows import Found, Missing, Rows
@@ -113,6 +114,14 @@ class Transport(abc.ABC):
     def drafting(self, directory: Path) -> AbstractContextManager[Drafter]:
         """A checkpoint to which `shards` can add their files."""
         return drafting(directory)
+
+    def on_first(self, topic: str, work: Callable[[], T]) -> T:
+        """Within a save: work that one trainer does for all."""
+        return work()
+
+    def for_background(self) -> "Transport":
+        """The same shards, for a save that goes on beside this one's calls."""
+        return self
 
     def in_order(self, read: Callable[[], T]) -> Callable[[], T]:
         """The lookup keeps its place among this trainer's calls. Another thread must run it."""

@@ -160,6 +160,11 @@ class Folder:
                     dropped = True
         return dropped
 
+    def check_has_no_spares(self) -> None:
+        for match in self._names():
+            if match[3]:
+                raise CheckpointError(f"{self.path / match[0]} cannot be deleted; check its owner")
+
     def sync(self) -> None:
         """A compaction may replace a file meanwhile. A power loss then leaves a journal that is
         whole or is refused, but none that ends earlier.

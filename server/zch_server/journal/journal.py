@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -189,6 +189,27 @@ class Journal:
             thread = threading.Thread(target=self._write_snapshot, args=arguments)
             self._compaction = thread, stream
             thread.start()
+
+    def purge(self, compact: Callable[[], None]) -> None:
+        """The new files must not be written over old ones, and none of those may stay."""
+        self._await_snapshot()
+        self._folder.drop_spares()
+        compact()
+        self._await_snapshot()
+        with self._appending:
+            if self._owed or self._log is None:
+                raise CheckpointError(
+                    "the IDs are removed, but its journal still holds them, as its snapshot "
+                    f"failed: {self._failure}. Remove them again"
+                )
+            self._log.trim()
+            self._folder.drop_spares()
+            self._folder.check_has_no_spares()
+        self._folder.sync()
+
+    def _await_snapshot(self) -> None:
+        if (compaction := self._compaction) is not None:
+            compaction[0].join()
 
     def _log_from(self, log: Log, now: _Start) -> tuple[int, _Start]:
         """A log that begins here. Tries with no step between them share one, so none pile up."""

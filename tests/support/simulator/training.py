@@ -6,6 +6,7 @@ import functools
 from simulator.scheduler import scheduler
 from simulator.workload import SEED, STEPS, TABLES
 from simulator.world import CHECKPOINT, connected
+from zch.client.saving import SaveOrder
 from zch.errors import CheckpointError, OutOfStep, Unavailable, ZchError
 from zch.transport.grpc.status import TrainersMissing
 
@@ -146,10 +147,12 @@ class _Job:
             self._wake_sleepers()
 
     def _save(self, client, step):
+        order = SaveOrder(CHECKPOINT, self._world.plan.saves[step])
         with self._judging_errors():
-            client.save(
-                CHECKPOINT, lambda: b"the dense weights", delta=self._world.plan.saves[step]
-            )
+            if self._world.plan.workload.number % 2 and self._trainers == 1:
+                client.save_async(order, lambda: b"the dense weights").result()
+            else:
+                client.save(order, lambda: b"the dense weights")
         self._world.note(saved=max(step, self._world.saved or 0))
 
     def _restore(self, client):

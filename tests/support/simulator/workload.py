@@ -12,9 +12,11 @@ from zch.core.batch import Bags
 from zch.core.gradients import Gradients
 from zch.core.pooling import DeferredSums, pool
 from zch.engine.placement import place
+from zch.shard.interface import TablesChange
 from zch.transport.local import LocalTransport
 
 STEPS, WORKLOADS, SEED = 6, 4, 7
+_ALTER = 7
 TABLES = {
     "lru": zch.Table("lru", 2, capacity=3000, optimizer=zch.optim.Adam(lr=0.01)),
     "ttl": zch.Table("ttl", 3, ttl=2, min_count=2, optimizer=zch.optim.SGD(lr=0.1, momentum=0.9)),
@@ -42,7 +44,9 @@ class Workload(NamedTuple):
         """A trainer takes the part of its rank. The reference takes all, and so their average."""
         kind = (self.number + step) % 8
         if kind == 4:
-            client.remove(TABLES["lru"], IDS[step::3])
+            client.remove(TABLES["lru"], IDS[step::3], purge=self.number % 2 == 1)
+        elif kind == _ALTER:  # To what it is, so that a trainer can declare it at any step.
+            client.change_tables(TablesChange({"ttl": TABLES["ttl"]}))
         elif kind == 6:
             ids = IDS[step:][:2]
             rows = np.full((len(ids), 2), step, np.float32)
@@ -83,7 +87,10 @@ class Reference:
             self.rows.append(look_up(client)[1])
             self.digests.append(client.digest())
             workload.take_step(client, step, range(workload.trainers))
-        assert len(set(self.rows)) == len(self.rows), "a step that changes no row could be lost"
+        alters = sum((workload.number + step) % 8 == _ALTER for step in range(STEPS))
+        assert len(set(self.rows)) >= len(self.rows) - alters, (
+            "a step that changes no row could be lost"
+        )
 
     def check_lookup(self, client):
         """Returns the step that it saw."""

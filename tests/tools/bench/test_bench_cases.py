@@ -47,6 +47,7 @@ CASES = [
     pytest.param("trainers", {"tables": 2, "trainers": 4}, 1, marks=on_linux),
     ("delta", {"world_size": 1}, 3),
     ("resize", ONE_WORKER, 1),
+    ("save-async", {}, 2),
     ("collection", {}, 2),
     ("collection", {"tables": 1, "optimizer": "sgd"}, 2),
     ("collection-bags", {"tables": 3, "pooling_factors": (20, 3)}, 2),

@@ -93,6 +93,10 @@ def _can_link(options: Options) -> str | None:
     return "this user may not make network namespaces" if tried.returncode else None
 
 
+def _has_s3_server(options: Options) -> str | None:
+    return None if shutil.which("weed") else "it needs SeaweedFS's command weed on the PATH"
+
+
 def _has_gpu(options: Options) -> str | None:
     try:
         is_on_cpu = place(options.device, options.backend).device == "cpu"
@@ -128,7 +132,7 @@ class Case:
 
     @property
     def gives_ratios(self) -> bool:
-        return not self.function.startswith(("footprint:", "operations:"))
+        return not self.function.startswith(("footprint:", "operations:", "saves:in_"))
 
 
 def _with_workers(**own: object) -> Options:
@@ -393,6 +397,20 @@ CASES = {
     ),
     "delta": Case(
         "operations:delta", _TABLE | _PLACE | {"rounds"}, _with_workers(rounds=5), fleets=2
+    ),
+    "save-async": Case(
+        "saves:in_background",
+        _TABLE | {"batch_sizes", "rounds"},
+        Options(rows=2_000_000, batch_sizes=(16_384,), distributions=_UNIFORM, rounds=5),
+        copies=3,
+    ),
+    "save-s3": Case(
+        "saves:to_s3",
+        _TABLE | {"rounds"},
+        Options(rows=2_000_000, rounds=3),
+        needs=("s3fs",),
+        obstacles=(_has_s3_server,),
+        copies=4,
     ),
     "resize": Case(
         "operations:resize",

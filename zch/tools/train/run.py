@@ -13,7 +13,9 @@ import torch
 
 from zch.checkpoint.commit import drafting
 from zch.checkpoint.extra import load_extra
+from zch.checkpoint.files import naming
 from zch.checkpoint.manifest import MANIFEST
+from zch.checkpoint.places import files_for, is_url
 from zch.errors import InvalidInput, warn
 from zch.shard.interface import TrainerRank
 from zch.store import Store
@@ -104,7 +106,7 @@ def dataset(log: LogSpec, settings: Settings, quiet: bool = False) -> Iterator[D
 
 
 def _saved_run(path: Path) -> Mapping[str, Any]:
-    if not os.path.lexists(path):
+    if not is_url(path) and not os.path.lexists(path):
         raise InvalidInput(f"there is no {path} to resume; check the path, or leave out --resume")
     extra = load_extra(path)
     if not isinstance(extra, Mapping) or EXTRA_KEY not in extra:
@@ -166,14 +168,20 @@ def _warn_of_data(job: Job, data: Dataset, saved: Mapping[str, Any] | None) -> N
 
 def _check_can_save(path: Path, resumed: Path | None) -> None:
     """Before the training, rather than after it."""
-    if os.path.lexists(path / MANIFEST) and not (resumed and path.samefile(resumed)):
-        warn(f"the checkpoint in {path} will be replaced; --resume {path} would go on from it")
-    existed = path.exists()
-    with drafting(path):
-        pass
-    if not existed and not os.path.lexists(path / MANIFEST):
+    files = files_for(path)
+    with naming(path, "write"):
+        if files.exists(path / MANIFEST) and not (resumed and _is_same(path, resumed)):
+            warn(f"the checkpoint in {path} will be replaced; --resume {path} would go on from it")
+        existed = files.exists(path)
+    with drafting(path) as draft:
+        draft.extra_path()
+    if not existed:
         with contextlib.suppress(OSError):
-            path.rmdir()
+            files.remove_directory(path)
+
+
+def _is_same(a: Path, b: Path) -> bool:
+    return is_url(a) == is_url(b) and files_for(a).is_same_directory(a, b)
 
 
 def _fit(

@@ -4,8 +4,10 @@ They are no part of that group, so no collective of DDP's or FSDP's can come bet
 `new_group` would not do: every process of the job must call it, also those outside the group.
 """
 
+import contextlib
 import datetime
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,14 +28,22 @@ class Backends:
         self.rank, self.size, self.timeout = int(group.rank()), int(group.size()), timeout
         by_device = dist.get_backend_config(group)  # Such as "cpu:gloo,cuda:nccl".
         self.has_nccl = "nccl" in by_device
-        try:
+        with self._connecting():
             # A job that restarts may find the keys of its last run in the store.
             token = _common_token(group, "cpu" if "cpu:" in by_device else _gpu(device), timeout)
             self._store = _c10d.PrefixStore(f"zch/{token}", group.get_group_store())
-            self.gloo: Any = _c10d.ProcessGroupGloo(*self._arguments("gloo", timeout))
+
+    def new_gloo(self, name: str) -> Any:
+        with self._connecting():
+            return _c10d.ProcessGroupGloo(*self._arguments(name, self.timeout))
+
+    @contextlib.contextmanager
+    def _connecting(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             raise Unavailable(
-                f"the {self.size} ranks did not all connect within {timeout:g} s "
+                f"the {self.size} ranks did not all connect within {self.timeout:g} s "
                 f"({first_line(error)}). Every rank of the group must make the store. If they "
                 "cannot reach each other, name their network interface in GLOO_SOCKET_IFNAME"
             ) from None

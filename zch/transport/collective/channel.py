@@ -13,7 +13,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -38,10 +38,10 @@ class _PerThread(threading.local):
 
 
 class Channel:
-    def __init__(self, backends: Backends) -> None:
+    def __init__(self, backends: Backends, name: str) -> None:
         self.rank, self.size, self.timeout = backends.rank, backends.size, backends.timeout
         self.order = Order()
-        self._gloo, backends.gloo = backends.gloo, None  # To drop it is to hang up.
+        self._gloo = backends.new_gloo(name)  # To drop it is to hang up.
         self._process, self._thread, self._why_broken = os.getpid(), _PerThread(), ""
 
     def check_usable(self) -> None:
@@ -92,6 +92,11 @@ class Channel:
             with self.in_lockstep(topic):
                 # The ranks of a job trust each other, as in torch's own collectives of objects.
                 return list(map(pickle.loads, self.swap(topic, [data] * self.size, sizes)))
+
+    def on_first(self, topic: str, work: Callable[[], T]) -> T:
+        """Rank 0 works, and all get its result."""
+        results = self.gather(topic, work if self.rank == 0 else lambda: None, takes_long=True)
+        return cast(T, results[0])
 
     def swap(self, topic: str, parts: Sequence[bytes], sizes: list[int]) -> list[memoryview]:
         """Sends a part to each rank, and takes one of a known size from each."""

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from zch.checkpoint.commit import Draft, drafting
+from zch.checkpoint.commit import drafting
+from zch.checkpoint.draft import Draft
 from zch.checkpoint.listing import is_announced
-from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import FileEntry, Manifest
+from zch.checkpoint.places import files_for
 from zch.checkpoint.storage import Files
 from zch.errors import CheckpointError
 from zch.transport.collective.channel import Channel
@@ -21,16 +22,16 @@ class GroupDraft:
 
     def __init__(self, channel: Channel, directory: Path, stack: contextlib.ExitStack) -> None:
         self.directory, self._channel = directory, channel
-        self.files: Files = LOCAL
+        self.files: Files = files_for(directory)
 
         def begin() -> str:
             if not self.files.exists(directory):
-                stack.callback(_remove_if_empty, directory)
+                stack.callback(_remove_if_empty, directory, self.files)
             self._draft: Draft = stack.enter_context(drafting(directory))
             return self._draft.extra_path().name  # A name that only this save has listed.
 
         probe = directory / self._on_first(begin)
-        seen = channel.gather("save", lambda: is_announced(probe))
+        seen = channel.gather("save", lambda: is_announced(probe, self.files))
         if blind := [rank for rank, sees in enumerate(seen) if not sees]:
             raise CheckpointError(
                 f"rank {blind[0]} does not see the directory that rank 0 saves to, so nothing was "
@@ -55,9 +56,7 @@ class GroupDraft:
         self._on_first(lambda: self._draft.publish(manifest))
 
     def _on_first(self, work: Callable[[], T]) -> T:
-        is_first = self._channel.rank == 0
-        results = self._channel.gather("save", work if is_first else lambda: None, takes_long=True)
-        return cast(T, results[0])
+        return self._channel.on_first("save", work)
 
 
 @contextlib.contextmanager
@@ -67,6 +66,6 @@ def drafting_together(channel: Channel, directory: Path) -> Iterator[GroupDraft]
         yield GroupDraft(channel, directory, stack)
 
 
-def _remove_if_empty(directory: Path) -> None:
+def _remove_if_empty(directory: Path, files: Files) -> None:
     with contextlib.suppress(OSError):
-        directory.rmdir()
+        files.remove_directory(directory)

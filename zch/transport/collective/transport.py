@@ -1,6 +1,7 @@
 """The transport of a store on a process group. Each rank reaches its own shard, and no other."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from zch.checkpoint.commit import Drafter
+from zch.checkpoint.draft import Drafter
 from zch.core import native
 from zch.core.rows import Missing
 from zch.engine.cuda.startup import usable_gpu
@@ -47,7 +48,9 @@ class CollectiveTransport(Transport):
 
     def __init__(self, backends: Backends, place: Callable[[], Placement], rounds: bool) -> None:
         """Collective. With `rounds`, a lookup's rows and an update's gradients go as bfloat16."""
-        self._channel = channel = Channel(backends)
+        self._channel = channel = Channel(backends, "calls")
+        self._backends = backends
+        self._background: CollectiveTransport | None = None
         self.trainer = TrainerRank(channel.rank, channel.size)
         super().__init__([], math.inf)  # Each collective has the channel's timeout.
 
@@ -118,6 +121,17 @@ class CollectiveTransport(Transport):
     def drafting(self, directory: Path) -> AbstractContextManager[Drafter]:
         return drafting_together(self._channel, directory)
 
+    def on_first(self, topic: str, work: Callable[[], T]) -> T:
+        return self._channel.on_first(topic, work)
+
+    def for_background(self) -> Transport:
+        """Collective. Its meetings have connections of their own, and so an order of their own."""
+        self._channel.meet("save_async")
+        if self._background is None:
+            self._background = copy.copy(self)
+            self._background._channel = Channel(self._backends, "background")
+        return self._background
+
     def in_order(self, read: Callable[[], T]) -> Callable[[], T]:
         return functools.partial(_within, self._channel.order.place(), read)
 
@@ -132,6 +146,8 @@ class CollectiveTransport(Transport):
         if not self._closed:
             self._channel.close()
             self._lane.close()
+            if self._background is not None:
+                self._background._channel.close()
         super().close()
 
 

@@ -17,6 +17,7 @@ from zch.errors import InvalidInput
 from zch.shard.interface import (
     Claim,
     Header,
+    Query,
     Redirect,
     ResizeMessage,
     ShardInfo,
@@ -278,6 +279,26 @@ def put_chunk(target: pb.Chunk, chunk: Chunk) -> None:
 
 def get_chunk(message: pb.Chunk) -> Chunk:
     return Chunk(message.table, **get_arrays(message, _CHUNK_ARRAYS))
+
+
+def encode_query(header: pb.Header, query: Query) -> pb.RecordsRequest:
+    request = pb.RecordsRequest(header=header, table=query.table)
+    if query.ids is not None:
+        put_array(request.ids, query.ids)
+    elif query.top:
+        request.top = query.top
+    elif query.buckets is not None:
+        request.buckets.CopyFrom(encode_buckets(query.buckets))
+    return request
+
+
+def decode_query(request: pb.RecordsRequest) -> Query:
+    top = checks.integer("top", request.top, 0, limits.MAX_RECORD_IDS)
+    buckets = decode_buckets(request.buckets) if request.HasField("buckets") else None
+    ids = get_arrays(request, {"ids": _CHUNK_ARRAYS["ids"]}).get("ids")
+    if ids is not None:
+        checks.integer("the number of IDs", ids.size, 0, limits.MAX_RECORD_IDS)
+    return Query(request.table, ids, top, buckets)
 
 
 def encode_stream_head(stream: Stream[Any]) -> pb.DumpReply:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from zch.checkpoint.manifest import FileEntry
+from zch.checkpoint.places import is_url
 from zch.checkpoint.reader import Checkpoint
 from zch.core.batch import Share
 from zch.core.records import Chunk, StoreState
@@ -20,6 +21,7 @@ from zch.shard.interface import (
     FileOrder,
     Header,
     LookupReply,
+    Query,
     Redirect,
     ResizeMessage,
     SavedFile,
@@ -27,6 +29,7 @@ from zch.shard.interface import (
     ShardInfo,
     Status,
     Stream,
+    TablesChange,
     TrainerRank,
     Version,
 )
@@ -116,6 +119,31 @@ class RemoteShard:
         request = pb.DigestRequest(header=self.named(header))
         return self._download("Digest", lambda: request, lambda reply: reply.digests)
 
+    def records(self, header: Header, query: Query) -> Stream[Chunk]:
+        request = codec.encode_query(self.named(header), query)
+        return self._download("Records", lambda: request, lambda r: codec.get_chunk(r.chunk))
+
+    def prepare_tables(self, header: Header, version: Version, change: TablesChange) -> None:
+        request = pb.TablesRequest(
+            header=self.named(header),
+            version=codec.encode_version(version),
+            tables_json=codec.encode_tables(change.tables),
+            dropped=change.dropped,
+            allow_drop=change.allow_drop,
+        )
+        self._long_write("PrepareTables", request)
+
+    def purge(self, header: Header) -> None:
+        self._long_write("Purge", pb.PurgeRequest(header=self.named(header)))
+
+    def _long_write(self, method: str, request: Any) -> None:
+        def attempt() -> None:
+            _, signs_of_life, _ = self._calls.replies(method, lambda: request)
+            for _ in signs_of_life:
+                pass
+
+        restarting(attempt, self._timeout)
+
     def claim(self, header: Header, writer: str) -> ShardInfo:
         request = pb.ClaimRequest(header=self.named(header), writer=writer)
         return codec.decode_info(self._calls.unary("Claim", request))
@@ -137,17 +165,13 @@ class RemoteShard:
         )
         if self._has_checkpoint_root:
             with contextlib.suppress(NotShared):
-                return restarting(lambda: self._load_shared(head, source), self._timeout)
+                path, checksum = _wire_path(source.directory), source.manifest.checksum
+                request = pb.LoadRequest(head=head, path=path, checksum=checksum)
+                return self._long_write("PrepareLoad", request)
         self._calls.upload(
-            "PrepareRestore", lambda: _restore_requests(head, source.chunks(self.buckets))
+            "PrepareRestore",
+            lambda: _restore_requests(head, source.chunks_for(state, self.buckets)),
         )
-
-    def _load_shared(self, head: pb.RestoreRequest.Head, source: Checkpoint) -> None:
-        path, checksum = _wire_path(source.directory), source.manifest.checksum
-        request = pb.LoadRequest(head=head, path=path, checksum=checksum)
-        _, signs_of_life, _ = self._calls.replies("PrepareLoad", lambda: request)
-        for _ in signs_of_life:
-            pass
 
     def commit(self, header: Header) -> Mapping[str, int]:
         return self.batches.commit(self.named(header)).result()
@@ -264,7 +288,7 @@ def _restore_requests(
 
 
 def _wire_path(path: Path) -> str:
-    text = os.path.realpath(path)
+    text = str(path) if is_url(path) else os.path.realpath(path)
     if text.encode(errors="replace").decode() != text:
         raise NotShared(f"{text!r} is not UTF-8, so it cannot be named to a worker")
     return text

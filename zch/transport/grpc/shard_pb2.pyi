@@ -604,6 +604,40 @@ class LoadRequest(_message.Message):
     checksum: str
     def __init__(self, head: _Optional[_Union[RestoreRequest.Head, _Mapping]] = ..., path: _Optional[str] = ..., checksum: _Optional[str] = ...) -> None: ...
 
+class TablesRequest(_message.Message):
+    __slots__ = ("header", "version", "tables_json", "dropped", "allow_drop")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_JSON_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_DROP_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    version: Version
+    tables_json: str
+    dropped: _containers.RepeatedScalarFieldContainer[str]
+    allow_drop: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., tables_json: _Optional[str] = ..., dropped: _Optional[_Iterable[str]] = ..., allow_drop: bool = ...) -> None: ...
+
+class PurgeRequest(_message.Message):
+    __slots__ = ("header",)
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class RecordsRequest(_message.Message):
+    __slots__ = ("header", "table", "ids", "top", "buckets")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    table: str
+    ids: Array
+    top: int
+    buckets: BucketRange
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., top: _Optional[int] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+
 class CommitRequest(_message.Message):
     __slots__ = ("header",)
     HEADER_FIELD_NUMBER: _ClassVar[int]

@@ -79,6 +79,11 @@ class ShardStub(object):
                 request_serializer=zch_dot_v1_dot_shard__pb2.DigestRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
                 _registered_method=True)
+        self.Records = channel.unary_stream(
+                '/zch.v1.Shard/Records',
+                request_serializer=zch_dot_v1_dot_shard__pb2.RecordsRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
+                _registered_method=True)
         self.Save = channel.unary_stream(
                 '/zch.v1.Shard/Save',
                 request_serializer=zch_dot_v1_dot_shard__pb2.SaveRequest.SerializeToString,
@@ -112,6 +117,16 @@ class ShardStub(object):
         self.PrepareLoad = channel.unary_stream(
                 '/zch.v1.Shard/PrepareLoad',
                 request_serializer=zch_dot_v1_dot_shard__pb2.LoadRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.PrepareTables = channel.unary_stream(
+                '/zch.v1.Shard/PrepareTables',
+                request_serializer=zch_dot_v1_dot_shard__pb2.TablesRequest.SerializeToString,
+                response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
+                _registered_method=True)
+        self.Purge = channel.unary_stream(
+                '/zch.v1.Shard/Purge',
+                request_serializer=zch_dot_v1_dot_shard__pb2.PurgeRequest.SerializeToString,
                 response_deserializer=zch_dot_v1_dot_shard__pb2.Done.FromString,
                 _registered_method=True)
         self.Commit = channel.unary_unary(
@@ -237,6 +252,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Records(self, request, context):
+        """As Dump, but of one table's records that have a row: those of some IDs, the most counted, or
+        those of some buckets. A replica refuses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Save(self, request, context):
         """As Dump, but the worker writes the records to a file under its --checkpoint-root. After the
         head come signs of life, and last the file's entry for the manifest.
@@ -291,6 +314,22 @@ class ShardServicer(object):
     def PrepareLoad(self, request, context):
         """PrepareRestore, from a checkpoint under the worker's --checkpoint-root. Replies are signs of
         life. It is staged when the stream ends well.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PrepareTables(self, request, context):
+        """Stages the next step, which alters or drops tables. As for a restore, claim a new epoch first,
+        so that other clients fetch the tables again. Replies are signs of life.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Purge(self, request, context):
+        """Rewrites the worker's journal, if it has one, so that no file holds what has been removed.
+        Replies are signs of life. It is done when the stream ends well.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -416,6 +455,11 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=zch_dot_v1_dot_shard__pb2.DigestRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.DumpReply.SerializeToString,
             ),
+            'Records': grpc.unary_stream_rpc_method_handler(
+                    servicer.Records,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.RecordsRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.DumpReply.SerializeToString,
+            ),
             'Save': grpc.unary_stream_rpc_method_handler(
                     servicer.Save,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.SaveRequest.FromString,
@@ -449,6 +493,16 @@ def add_ShardServicer_to_server(servicer, server):
             'PrepareLoad': grpc.unary_stream_rpc_method_handler(
                     servicer.PrepareLoad,
                     request_deserializer=zch_dot_v1_dot_shard__pb2.LoadRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'PrepareTables': grpc.unary_stream_rpc_method_handler(
+                    servicer.PrepareTables,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.TablesRequest.FromString,
+                    response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
+            ),
+            'Purge': grpc.unary_stream_rpc_method_handler(
+                    servicer.Purge,
+                    request_deserializer=zch_dot_v1_dot_shard__pb2.PurgeRequest.FromString,
                     response_serializer=zch_dot_v1_dot_shard__pb2.Done.SerializeToString,
             ),
             'Commit': grpc.unary_unary_rpc_method_handler(
@@ -751,6 +805,33 @@ class Shard(object):
             _registered_method=True)
 
     @staticmethod
+    def Records(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/Records',
+            zch_dot_v1_dot_shard__pb2.RecordsRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.DumpReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Save(request,
             target,
             options=(),
@@ -928,6 +1009,60 @@ class Shard(object):
             target,
             '/zch.v1.Shard/PrepareLoad',
             zch_dot_v1_dot_shard__pb2.LoadRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareTables(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/PrepareTables',
+            zch_dot_v1_dot_shard__pb2.TablesRequest.SerializeToString,
+            zch_dot_v1_dot_shard__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Purge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/zch.v1.Shard/Purge',
+            zch_dot_v1_dot_shard__pb2.PurgeRequest.SerializeToString,
             zch_dot_v1_dot_shard__pb2.Done.FromString,
             options,
             channel_credentials,
