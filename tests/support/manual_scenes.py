@@ -127,6 +127,25 @@ def groups(reader, start_workers):
     assert zch.Store.load("ckpt").stats()["user"].rows == 2
 
 
+@scene("saving.md")
+def saving(reader, start_workers):
+    store = trained(zch.Store(TABLES))
+    reader.names.update(zch=zch, store=store, model=zch.Embedding(store, "user"))
+    yield
+    assert (reader.names["frozen"].step, store.step) == (1, 2)
+    assert reader.names["evaluated"](IDS).equal(store.lookup({"user": IDS})["user"])
+
+
+@scene("tables.md")
+def tables(reader, start_workers):
+    write_checkpoint()
+    Path("ids.txt").write_text("1\n2\n")
+    reader.names.update(zch=zch, store=(store := zch.Store.load("ckpt")))
+    yield
+    assert reader.names["found"].found.tolist() == [True, True, False]
+    assert set(store.tables) == {"user", "shop"} and "removed 2 rows" in reader.printed[-1]
+
+
 @scene("gateway.md")
 def gateway(reader, start_workers):
     trained_workers(reader, start_workers)
