@@ -18,6 +18,7 @@ from simulator.training import train
 from simulator.workload import STEPS, embedded, reference_of
 from simulator.world import CHECKPOINT, Plan, World, connected
 from zch import limits
+from zch.client import background_save
 from zch.errors import OutOfStep
 
 EVENTS = [*WEIGHTS, "region given"]
@@ -41,6 +42,7 @@ def simulate(seed):
     gc.disable()
     outcome = _outcome_of(seed)
     scheduler.begin(0)
+    background_save._unsettled.clear()  # Those of killed trainers, which share this process.
     gc.collect()
     return outcome
 

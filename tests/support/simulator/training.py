@@ -29,6 +29,17 @@ def train(world, addresses):
     return None
 
 
+def _saved_in_background(client, order):
+    """False where a worker lost the pinned step, and the error says to save again."""
+    try:
+        client.save_async(order, lambda: b"the dense weights").result()
+    except CheckpointError as error:
+        if "in the middle of the save; save again" not in str(error):
+            raise
+        return False
+    return True
+
+
 class _GaveUp(Exception):
     """A trainer ends on an error that the faults explain."""
 
@@ -149,9 +160,8 @@ class _Job:
     def _save(self, client, step):
         order = SaveOrder(CHECKPOINT, self._world.plan.saves[step])
         with self._judging_errors():
-            if self._world.plan.workload.number % 2 and self._trainers == 1:
-                client.save_async(order, lambda: b"the dense weights").result()
-            else:
+            in_background = self._world.plan.workload.number % 2 and self._trainers == 1
+            if not (in_background and _saved_in_background(client, order)):
                 client.save(order, lambda: b"the dense weights")
         self._world.note(saved=max(step, self._world.saved or 0))
 
