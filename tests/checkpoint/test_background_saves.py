@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from checkpoint_support import shard_paths
@@ -97,3 +98,14 @@ def test_the_program_waits_for_it_and_reports_its_failure(tmp_path):
     )
     assert zch.Store.load(tmp_path / "good").step == 0
     assert f"save_async to {tmp_path}/bad failed" in ended.stderr
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(tmp_path, monkeypatch):
+    store = zch.Store([zch.Table("t", 64)])
+    store.assign("t", np.arange(100_000), np.ones((100_000, 64), "f4"))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    saving = store.save_async("run")
+    monkeypatch.chdir("elsewhere")
+    saving.result()
+    assert zch.Store.load(tmp_path / "run").digest() == store.digest()

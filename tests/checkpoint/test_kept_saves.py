@@ -10,6 +10,7 @@ from faulty_files import FaultyFiles
 from power_loss_support import kills_during, mounted
 
 import zch
+from zch.checkpoint.commit import drafting
 from zch.checkpoint.erase import erase
 from zch.checkpoint.manifest import read_manifest
 from zch.checkpoint.reader import open_checkpoint
@@ -102,6 +103,7 @@ def test_erase_leaves_no_byte(keep, tmp_path):
     first = run_erase(path, f"{SECRETS[0]}\r\n\r\n {SECRETS[1]}\r\n7000")
     second = run_erase(path, "ann@example.org\r\n", "--text-ids")
     assert (first.output + second.output).count("removed 1 rows") == (4 if keep else 2)
+    assert "2 of the IDs had no record" in first.output and "had no record" not in second.output
     assert traces(path, SECRETS, rows) == []
     assert zch.Store.load(path).digest() == twin.digest() and zch.load_extra(path) == 3
     with pytest.warns(RuntimeWarning, match="saved in full"):  # The store still has them.
@@ -116,11 +118,54 @@ def test_bad_input_erases_nothing(tmp_path):
         (f"1\n{2**64}", [], "line 2"),
         ("", [], "has no IDs"),
         ("1".encode("utf-16"), [], "not UTF-8"),
+        ("a".encode("utf-16-le"), ["--text-ids"], "line 1 has a NUL"),
+        ("a\n\ufeffb", ["--text-ids"], "line 2 has a NUL or a byte-order mark"),
         ("1", ["--table=tt"], "'tt'"),
     ]:
         result = run_erase(path, text, *flags)
         assert result.exit_code == 1 and message in result.output
     assert zch.Store.load(path).digest() == store.digest()
+
+
+def test_a_save_that_commits_while_erase_waits_is_erased_and_stays(tmp_path, monkeypatch):
+    step(store := zch.Store(TABLES))
+    for _ in range(2):
+        store.save(tmp_path, keep=2)
+    (manifest := tmp_path / "000002" / "manifest.json").rename(tmp_path / "uncommitted")
+
+    def after_the_commit(folder):
+        if folder == manifest.parent:
+            (tmp_path / "uncommitted").rename(manifest)
+        return drafting(folder)
+
+    monkeypatch.setattr("zch.checkpoint.erase.drafting", after_the_commit)
+    assert [erased.rows for erased in erase(tmp_path, "t", np.array([2]))] == [1, 1]
+    assert zch.Store.load(manifest.parent).export("t")[0].tolist() == [1, 3]
+
+
+def test_erase_names_the_folders_that_it_did_not_reach(tmp_path, monkeypatch):
+    step(store := zch.Store(TABLES))
+    for _ in range(2):
+        store.save(tmp_path, keep=9)
+    (tmp_path / "000001" / ".zch-kept").unlink()
+    with pytest.warns(RuntimeWarning, match="000001 is no kept save"):
+        erase(tmp_path, "t", np.array([2]))
+
+    def after_another_save(folder):
+        store.save(tmp_path, keep=9)
+        return drafting(folder)
+
+    monkeypatch.setattr("zch.checkpoint.erase.drafting", after_another_save)
+    with pytest.raises(zch.CheckpointError, match="000003 was saved meanwhile"):
+        erase(tmp_path, "t", np.array([2]))
+
+
+def test_a_save_that_was_moved_away_and_linked_is_not_pruned(tmp_path):
+    (store := zch.Store(TABLES)).save(tmp_path / "run", keep=1)
+    (tmp_path / "run" / "000001").rename(tmp_path / "best")
+    (tmp_path / "run" / "000001").symlink_to(tmp_path / "best")
+    store.save(tmp_path / "run", keep=1)
+    assert zch.Store.load(tmp_path / "best").digest() == store.digest()
 
 
 def test_a_kill_within_erase_leaves_each_checkpoint_whole():

@@ -91,6 +91,26 @@ def test_an_altered_table_is_as_one_that_was_loaded_so(tmp_path):
     assert store.digest() == loaded.digest()
 
 
+def test_a_ttl_that_ends_at_the_step_of_the_alter_needs_allow_drop():
+    store = zch.Store([table := zch.Table("t", 2)])
+    for gradients in ({"t": ([1], np.ones((1, 2), "f4"))}, {}, {}):
+        store.update(gradients)
+    with pytest.raises(zch.InvalidInput, match=r"drop records.*allow_drop"):
+        store.alter(replace(table, ttl=2))
+    store.alter(replace(table, ttl=3))
+    assert store.contains("t", [1]).all()
+
+
+def test_a_store_that_was_loaded_with_another_dim_saves_over_its_source(tmp_path):
+    trained().save(tmp_path)
+    with pytest.warns(RuntimeWarning, match="converted"):
+        store = zch.Store.load(tmp_path, tables=[replace(USER, dim=7)])
+    store.update({})
+    with pytest.warns(RuntimeWarning, match="saved in full"):
+        store.save(tmp_path, delta=True)
+    assert zch.Store.load(tmp_path).digest() == store.digest()
+
+
 def test_refusals_change_nothing():
     store = trained()
     digest = store.digest()

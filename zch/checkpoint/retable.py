@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from zch.core.declarations import differences, rule_of, state_dim, with_stored_quota, without_lr
-from zch.core.history import author_from, extended
+from zch.core.history import Stretch, author_from, passes_through
 from zch.core.native import Floats, core
 from zch.core.records import Chunk, StoreState, rows_per_chunk
 from zch.core.routing import ALL_BUCKETS
@@ -31,8 +31,17 @@ def with_tables(state: StoreState, tables: Iterable[Table] | None, allow_drop: b
     if changed_state.has_tables_of(state):
         return changed_state
     # The change may drop records, so no earlier checkpoint is its ancestor.
-    author = author_from(state.history, [without_lr(merged[name]) for name in sorted(merged)])
-    return dataclasses.replace(changed_state, history=extended((), author, state.step))
+    return dataclasses.replace(changed_state, history=(_conversion(state, changed_state),))
+
+
+def was_converted_from(state: StoreState, saved: StoreState) -> bool:
+    """Whether `state` began as `saved`, loaded with the tables that it has now."""
+    return passes_through(state.history, _conversion(saved, state))
+
+
+def _conversion(saved: StoreState, new: StoreState) -> Stretch:
+    tables = [without_lr(new.tables[name]) for name in sorted(new.tables)]
+    return Stretch(author_from(saved.history, tables), saved.step)
 
 
 def check_columns(old: Table, new: Table, allow_drop: bool) -> None:

@@ -1,6 +1,7 @@
 """The saves of `keep=N`: a numbered folder for each full one, with its deltas, under one path."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -19,18 +20,14 @@ def newest(path: Path, files: Files) -> Path:
     """The checkpoint that a reader of `path` gets: its own, or that of its last whole folder."""
     if files.exists(path / MANIFEST):
         return path
-    return next((folder for folder in _folders(path, files) if _is_whole(folder, files)), path)
+    return next(
+        (folder for folder in numbered_folders(path, files) if _is_whole(folder, files)), path
+    )
 
 
-def whole_folders(path: Path, files: Files) -> list[Path]:
-    """The newest first."""
-    return [folder for folder in _folders(path, files) if _is_whole(folder, files)]
-
-
-def unfinished_folders(path: Path, files: Files) -> list[Path]:
-    """Of saves that were killed, or are under way."""
-    marked = [folder for folder in _folders(path, files) if files.exists(folder / MARK)]
-    return [folder for folder in marked if not files.exists(folder / MANIFEST)]
+def marked_folders(path: Path, files: Files) -> list[Path]:
+    """The newest first. Some may be of saves that were killed, or are under way."""
+    return [folder for folder in numbered_folders(path, files) if files.exists(folder / MARK)]
 
 
 def begin_folder(path: Path, files: Files) -> Path:
@@ -40,7 +37,7 @@ def begin_folder(path: Path, files: Files) -> Path:
             raise CheckpointError(
                 f"{path} holds a checkpoint that was saved without keep; give keep a new path"
             )
-        last = next(iter(_folders(path, files)), None)
+        last = next(iter(numbered_folders(path, files)), None)
         if last and files.exists(last / MARK) and not files.exists(last / MANIFEST):
             return last
         files.make_directory(folder := path / f"{int(last.name) + 1 if last else 1:06}")
@@ -54,14 +51,16 @@ def prune(path: Path, keep: int, files: Files) -> None:
     """What is being read, or cannot be deleted, waits for the next save."""
     whole = 0
     with contextlib.suppress(OSError):
-        for folder in _folders(path, files):
+        for folder in numbered_folders(path, files):
             if whole < keep:
                 whole += _is_whole(folder, files)
+            elif os.path.islink(folder):  # Someone has moved it, to keep it.
+                continue
             elif files.exists(folder / MARK) and not files.has_readers(folder):
-                delete(folder, files)
+                _delete(folder, files)
 
 
-def delete(folder: Path, files: Files) -> None:
+def _delete(folder: Path, files: Files) -> None:
     """The manifest goes first, so that no reader takes what is left. Others' files stay."""
     files.delete(folder / MANIFEST)
     files.sync_directory(folder)
@@ -73,7 +72,7 @@ def delete(folder: Path, files: Files) -> None:
         files.remove_directory(folder)
 
 
-def _folders(path: Path, files: Files) -> list[Path]:
+def numbered_folders(path: Path, files: Files) -> list[Path]:
     names = files.names(path) if files.is_directory(path) else []
     numbered = sorted(filter(_FOLDER_NAME.fullmatch, names), key=int, reverse=True)
     return [path / name for name in numbered]

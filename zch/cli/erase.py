@@ -29,9 +29,14 @@ def erase(checkpoint: str, table: str, ids_file: TextIO, text_ids: bool) -> None
     If the command is interrupted, each checkpoint is either the old one or the new; run it again.
     """
     ids = _read_ids(ids_file, text_ids)
-    for directory, rows, pending in erasing.erase(checkpoint, table, ids):
+    unseen = set(ids.tolist())
+    for directory, rows, pending, found in erasing.erase(checkpoint, table, ids):
+        unseen -= found
         name = click.format_filename(str(directory))
         click.echo(f"{name}: removed {rows:,} rows and {pending:,} pending counts")
+    if unseen:
+        hint = "; spaces and quotes on a line are part of its ID" if text_ids else ""
+        click.echo(f"{len(unseen):,} of the IDs had no record in any of these checkpoints{hint}.")
     click.echo(f"No file of it now holds a record of those {ids.size:,} IDs in table {table!r}.")
 
 
@@ -40,6 +45,11 @@ def _read_ids(file: TextIO, as_text: bool) -> Int64s:
         lines = [(n, line.rstrip("\n")) for n, line in enumerate(file, start=1) if line.strip()]
     except UnicodeDecodeError:
         raise InvalidInput(f"{file.name} is not UTF-8; save it in that encoding") from None
+    for number, line in lines:
+        if "\0" in line or "\ufeff" in line:  # As text it would hash, to an ID that no one has.
+            raise InvalidInput(
+                f"{file.name}, line {number} has a NUL or a byte-order mark; save it as UTF-8"
+            )
     if not lines:
         raise InvalidInput(f"{file.name} has no IDs; give it one on each line")
     ids = [hash_text(line) if as_text else _integer(file, number, line) for number, line in lines]

@@ -274,7 +274,8 @@ class Client:
 
         def begin(checked: SaveOrder, data: bytes | None) -> None:
             nonlocal future
-            save = functools.partial(Save, self.session, self.transport.for_background(), checked)
+            background, fixed = self.transport.for_background(), saving.anchored(checked)
+            save = functools.partial(Save, self.session, background, fixed)
             future = self._background = BackgroundSave(checked.path)
             with deadlines.current(self.transport.timeout).paused():
                 self._background.start(lambda pinned: save(pinned).run(data))

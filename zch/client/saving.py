@@ -11,9 +11,9 @@ from zch.checkpoint import series
 from zch.checkpoint.draft import Drafter, manifest_in
 from zch.checkpoint.files import File, PathLike, check_size, naming
 from zch.checkpoint.manifest import MAX_DELTAS, FileEntry, Layer, Manifest
-from zch.checkpoint.places import files_for, location
+from zch.checkpoint.places import files_for, is_url, location
 from zch.checkpoint.reader import Checkpoint
-from zch.checkpoint.retable import with_tables
+from zch.checkpoint.retable import was_converted_from, with_tables
 from zch.client import reads
 from zch.client.session import Session
 from zch.core.history import last_shared_step, was_retabled_after
@@ -45,6 +45,12 @@ def checked(transport: Transport, order: SaveOrder) -> SaveOrder:
                 f"rank {rank} saves with {other}, and rank 0 with {asked[0]}; give all the same"
             )
     return SaveOrder(location(order.path), order.delta, keep)
+
+
+def anchored(order: SaveOrder) -> SaveOrder:
+    """For a save in the background, as the working directory may change under it."""
+    path = location(order.path)
+    return order if is_url(path) else order._replace(path=path.absolute())
 
 
 class Save:
@@ -126,12 +132,13 @@ class Save:
         was_retabled = was_retabled_after(state.history, saved.step)
         if was_retabled and state.seed == saved.seed and state.is_run_of(saved):
             return _Ancestor(manifest)
-        _check_same_store(directory, saved, state, self._transport.may_lose_steps)
+        if not was_converted_from(state, saved):
+            _check_same_store(directory, saved, state, self._transport.may_lose_steps)
         dropped = ", without that checkpoint's extra" if manifest.extra and not has_extra else ""
         warn(
             f"this store did not come from the checkpoint of step {saved.step} in {directory}: it "
-            "is another run, or was restored or given other tables since. It is saved in full"
-            + dropped
+            "is another run, or was restored or given other tables since, or IDs were erased from "
+            f"the checkpoint. It is saved in full{dropped}"
         )
         return _Ancestor()
 

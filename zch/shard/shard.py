@@ -16,7 +16,7 @@ from zch.core.records import Chunk, StoreState
 from zch.core.rows import Missing
 from zch.core.schema import Schema, TableSet
 from zch.engine.engine import Announce
-from zch.errors import OutOfStep, Unavailable
+from zch.errors import InvalidInput, OutOfStep, Unavailable
 from zch.shard.events import Expected, Received
 from zch.shard.interface import (
     FileOrder,
@@ -198,7 +198,13 @@ class Shard:
                 tables = self._loaded(state, chunks, change.allow_drop)
             with allocating(self.name):
                 nothing = Step(Kind.REMOVE, version, None, Change(TableSet([]).empty_share))
+                before = _records_with_shorter_ttl(tables, old.state)
                 tables.commit(tables.prepare(nothing, RETABLING + self.machine.author()))
+                if _records_with_shorter_ttl(tables, old.state) < before and not change.allow_drop:
+                    raise InvalidInput(
+                        "the shorter ttl would drop records at this very step; give a longer one, "
+                        "or pass allow_drop=True"
+                    )
                 if self.machine.journal is not None:
                     with contextlib.closing(Snapshot(tables, Selection())) as new:
                         collections.deque(self._recorded(header, new.state, new.chunks()), 0)
@@ -278,3 +284,12 @@ def _changed(state: StoreState, change: TablesChange) -> StoreState:
         check_columns(old := find_table(tables, name), table, change.allow_drop)
         tables[name] = with_stored_quota(table, old)
     return dataclasses.replace(state, tables=tables)
+
+
+def _records_with_shorter_ttl(tables: ShardTables, old: StoreState) -> int:
+    count = 0
+    for name, records in tables.engine.scan().items():
+        ttl, was = tables.state.tables[name].ttl, old.tables[name].ttl
+        if ttl is not None and (was is None or ttl < was):
+            count += sum(int(records.sizes(kind, records.buckets).sum()) for kind in (False, True))
+    return count
