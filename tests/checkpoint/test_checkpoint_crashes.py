@@ -58,6 +58,7 @@ def found_at(path):
     return len(shard_paths(path)), digest_at(path), zch.load_extra(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [save_later_step, add_delta, reshard_in_place])
 def test_a_kill_before_any_write_leaves_the_old_checkpoint_or_the_new(tmp_path, job):
     store = small_store()

@@ -91,8 +91,8 @@ def test_dropping_records_on_load_takes_consent(tmp_path):
         zch.Store.load(tmp_path, tables=smaller)
     stats = zch.Store.load(tmp_path, tables=smaller, allow_drop=True).stats()["rowwise"]
     assert 0 < stats.rows <= stats.max_rows < store.stats()["rowwise"].rows
-    with pytest.raises(zch.InvalidInput, match="dim is 6 here and 5 there"):
-        zch.Store.load(tmp_path, tables=[zch.Table("rowwise", 6)])
+    with pytest.raises(zch.InvalidInput, match=r"drop columns.*allow_drop"):
+        zch.Store.load(tmp_path, tables=[zch.Table("rowwise", 4)])
 
 
 @pytest.mark.parametrize(

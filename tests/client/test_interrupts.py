@@ -86,7 +86,7 @@ def test_a_with_block_does_not_wait_for_its_prefetch(workers):
 
 
 def test_the_leader_of_a_team_does_not_wait_for_its_work(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "save", lambda *_: time.sleep(TIMEOUT))
+    monkeypatch.setattr(saving.Save, "run", lambda *_: time.sleep(TIMEOUT))
     with (
         zch.connect(workers.addresses, rank=0, trainers=2, timeout=TIMEOUT) as leader,
         zch.connect(workers.addresses, rank=1, trainers=2, timeout=3) as follower,

@@ -17,6 +17,7 @@ def results(tmp_path_factory):
     return [json.loads((directory / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ddp_checks.CHECKS)
 def test_under_ddp(results, check):
     for by_check in results:

@@ -115,6 +115,7 @@ def test_a_pod_finds_the_driver_where_gke_mounts_it():
     assert "/usr/local/nvidia/lib64" in pod_environment(0, {})["LD_LIBRARY_PATH"].split(":")
 
 
+@pytest.mark.slow
 def test_the_stateful_set_trains_answers_its_probes_and_resumes(tmp_path, monkeypatch):
     mounts = {}
     for mount in CONTAINER["volumeMounts"]:
@@ -144,6 +145,7 @@ def test_the_stateful_set_trains_answers_its_probes_and_resumes(tmp_path, monkey
     train_and_restart(start, mounts["/checkpoints"], monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_compose_file_trains_passes_its_health_check_and_resumes(tmp_path, monkeypatch):
     (mount,) = {v.split(":")[-2] for service in SERVICES.values() for v in service["volumes"]}
     assert not any({"command", "entrypoint"} & service.keys() for service in SERVICES.values())

@@ -1,6 +1,7 @@
 """torchrun gives every worker the same flags, and they sort out their ranks and ports."""
 
 import psutil
+import pytest
 from deployment_support import (
     TABLES,
     clean_environment,
@@ -13,6 +14,7 @@ from deployment_support import (
 import zch
 
 
+@pytest.mark.slow
 def test_torchrun_starts_one_worker_per_local_rank():
     rendezvous, *ports = free_ports(3)
     command = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

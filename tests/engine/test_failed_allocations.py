@@ -38,6 +38,7 @@ def refusals(library, scratch, stride, scenarios):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_some_allocations_of_every_scenario(library, tmp_path):
     counts = refusals(library, tmp_path, 101, SCENARIOS)
     assert all(sum(counts[name]) > 0 for name in SCENARIOS)

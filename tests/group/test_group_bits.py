@@ -52,6 +52,7 @@ def golden_runs():
     return {name: hash_of(name, group_store(seed=11)) for name in RUNS}
 
 
+@pytest.mark.slow
 def test_one_rank_gives_the_first_releases_hashes(on_ranks):
     assert on_ranks(1, golden_runs) == [{name: GOLDEN[name] for name in RUNS}]
 
@@ -119,6 +120,7 @@ def count_collectives(tables):
     return [len(start), len(lookup), len(step), len(local)]
 
 
+@pytest.mark.slow
 def test_the_number_of_collectives_is_fixed(on_ranks):
     one, many = (on_ranks(2, count_collectives, tables) for tables in (1, 1000))
     assert one == many and one[0][1:] == [3, 3, 0]

@@ -48,6 +48,7 @@ def load_and_go_on(path):
     return loaded, files, store.digest()
 
 
+@pytest.mark.slow
 def test_a_chain_of_saves_moves_between_sizes_and_to_workers(on_ranks, start_workers, tmp_path):
     (digest, first), (same, second) = on_ranks(2, save_with_deltas, tmp_path)
     assert (first, second) == tuple([f"delta-00{r}-of-002", f"shard-00{r}-of-002"] for r in (0, 1))
@@ -92,6 +93,7 @@ def refused_saves(path):
     return store.step
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_on_one_rank_leaves_the_old_checkpoint(on_ranks, tmp_path):
     assert on_ranks(2, refused_saves, tmp_path) == [1, 1]
     assert zch.Store.load(tmp_path / "shared").step == 0
@@ -116,6 +118,7 @@ def restore_a_damaged_file(path):
     return store.step
 
 
+@pytest.mark.slow
 def test_a_file_that_one_rank_cannot_load_changes_none(on_ranks, tmp_path):
     assert on_ranks(2, restore_a_damaged_file, tmp_path) == [4, 4]
 
@@ -133,6 +136,7 @@ def die_within_a_save(path, victim):
         store.save(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_is_killed_in_a_save_leaves_the_old_checkpoint(victim, on_ranks, tmp_path):
     on_ranks(2, die_within_a_save, tmp_path, victim, lost=[victim])

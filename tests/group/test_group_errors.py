@@ -40,6 +40,7 @@ def differing_starts():
     return group_store(TABLES[::-1] if dist.get_rank() else TABLES).digest()
 
 
+@pytest.mark.slow
 def test_ranks_that_declare_different_stores(on_ranks):
     assert on_ranks(3, differing_starts) == [zch.Store(TABLES).digest()] * 3
 
@@ -51,10 +52,12 @@ def five_ranks():
         group_store(group="world")
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_divide_768(on_ranks):
     on_ranks(5, five_ranks)
 
 
+@pytest.mark.slow
 def test_a_wire_needs_a_group():
     with pytest.raises(zch.InvalidInput, match="no wire"):
         zch.Store(TABLES, wire_dtype="bfloat16")
@@ -142,6 +145,7 @@ def train_without_faults(steps):
     return store.step, store.digest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_every_fault_raises_on_all_ranks_and_the_run_goes_on(seed, on_ranks, tmp_path):
     expected = on_ranks(3, train_without_faults, len(faults(None)))
@@ -163,6 +167,7 @@ def lose_a_rank(how, call):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "call"),
     [(signal.SIGKILL, update), (signal.SIGKILL, prefetch), (signal.SIGSTOP, look_up)],
@@ -180,6 +185,7 @@ def leave_early():
         look_up(store)
 
 
+@pytest.mark.slow
 def test_a_collective_call_on_one_rank_alone(on_ranks):
     on_ranks(2, leave_early)
 
@@ -197,6 +203,7 @@ def fork_a_reader():
     return child.exitcode, look_up(store)["t"].shape
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_refused_and_harms_no_one(on_ranks):
     assert on_ranks(2, fork_a_reader) == [(0, (30, 4))] * 2
 
@@ -217,6 +224,7 @@ def prefetch_beside_other_collectives():
         )
 
 
+@pytest.mark.slow
 def test_prefetches_keep_their_order_and_wait_for_no_one(on_ranks):
     on_ranks(2, prefetch_beside_other_collectives)
 
@@ -239,5 +247,6 @@ def prefetch_at_a_bad_moment():
         assert prefetch(store)["t"].equal(look_up(store)["t"])
 
 
+@pytest.mark.slow
 def test_a_prefetch_that_starts_badly_gives_up_its_place(on_ranks):
     on_ranks(2, prefetch_at_a_bad_moment)

@@ -16,7 +16,7 @@ from faulty_files import FaultyFiles
 from power_loss_support import failures, kills_during, mounted, noting
 
 import zch
-from zch.checkpoint import commit
+from zch.checkpoint import commit, draft
 from zch.checkpoint.manifest import MANIFEST, read_manifest
 from zch.checkpoint.reader import open_checkpoint
 from zch.checkpoint.reshard import reshard
@@ -87,7 +87,7 @@ class Job:
         # The same names on the same disk, so that an outcome that repeats is checked only once.
         names = random.Random(str(sorted(files.contents)))
         tokens = types.SimpleNamespace(token_hex=lambda size: names.randbytes(size).hex())
-        with mounted(files), mock.patch.object(commit, "secrets", tokens):
+        with mounted(files), mock.patch.object(draft, "secrets", tokens):
             self._run()
         return files
 

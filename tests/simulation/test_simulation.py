@@ -23,6 +23,7 @@ def fingerprints(output):
     return dict(re.findall(r"^seed (\d+) ended on .*: (\w+)$", output, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_whatever_ran_before_it():
     together = fingerprints(simulate("0:8", "--each"))
     assert len(set(together.values())) == 8

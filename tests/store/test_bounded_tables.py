@@ -105,6 +105,6 @@ def test_dropping_records_needs_consent(limit, reopen):
     assert opened.contains("t", range(-50, 1)).all()
 
 
-def test_what_a_record_holds_cannot_change(reopen):
-    with pytest.raises(zch.InvalidInput, match="dim is 2 here and 1 there"):
+def test_a_change_to_what_a_record_holds_is_announced(reopen):
+    with pytest.warns(RuntimeWarning, match="dim is 2 here and 1 there"):
         reopen(zch.Store([table()]), tables=[dataclasses.replace(table(), dim=2)])

@@ -59,7 +59,7 @@ def test_the_read_only_token_allows_just_what_the_proto_lists(address):
             if code_of(list, call(b"", timeout=PATIENCE, metadata=token)) != "PERMISSION_DENIED":
                 allowed.add(method.name)
     assert allowed == {
-        *("Describe", "Open", "Status", "OpenRegion", "Dump", "Digest"),
+        *("Describe", "Open", "Status", "OpenRegion", "Dump", "Digest", "Records"),
         *("Lookup", "LookupBatch", "LookupPieces"),
     }
 

@@ -52,6 +52,7 @@ def test_sigterm_leaves_no_parsed_log_behind(log, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("zch-train-*"))
 
 
+@pytest.mark.slow
 def test_two_trainers_agree_with_one(log, unbroken):
     port = f"--master-port={free_ports(1)}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", port]
