@@ -117,7 +117,7 @@ def test_the_manual_says_which_cases_an_option_acts_on():
     page = (Path(__file__).parents[3] / "docs" / "benchmarking.md").read_text()
     for field in dataclasses.fields(Options):
         (cell,) = re.findall(rf"(?m)^\| `{flag_of(field.name)}[ `].*\| (.*) \|$", page)
-        named = set(re.findall(r"`([a-z-]+)`", cell))
+        named = set(re.findall(r"`([a-z0-9-]+)`", cell))
         said = CASES.keys() - named if cell.startswith("All but") else named
         assert said == {name for name, case in CASES.items() if field.name in case.takes}, (
             field.name
