@@ -43,10 +43,12 @@ class _Without(Checkpoint):
         self.found = np.zeros((len(ALL_BUCKETS), 2), np.int64)
         self.found_ids: set[int] = set()
         for chunk in super().chunks():
+            if chunk.table != table:
+                continue
             for kind, held in enumerate((chunk.ids, chunk.pending[:, 0])):
-                if chunk.table == table:
-                    np.add.at(self.found[:, kind], buckets_of(hits := held[np.isin(held, ids)]), 1)
-                    self.found_ids.update(hits.tolist())
+                hits = held[np.isin(held, ids)]
+                np.add.at(self.found[:, kind], buckets_of(hits), 1)
+                self.found_ids.update(hits.tolist())
 
     def report(self) -> Erased:
         rows, pending = self.found.sum(axis=0).tolist()

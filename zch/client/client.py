@@ -306,8 +306,10 @@ class Client:
             # The last step's outcome may be unknown to only some of the trainers.
             if any(self.team.exchange("settle", self._writer.in_doubt)):
                 self._writer.settle()
-            # Each of a group's ranks writes, and shares its errors as it does.
-            self.team.lead("save", lead) if transport.reaches_all else lead()
+            if transport.reaches_all:
+                self.team.lead("save", lead)
+            else:  # Each of a group's ranks writes, and shares its errors as it does.
+                lead()
 
     def _settle_background(self) -> None:
         if self._background is not None:

@@ -172,6 +172,11 @@ class TableRecords:
         self._index.sorted_slots(pending, own.start, own.stop, slots)
         return slots
 
+    def chunk_of(self, lines: Int64s, slots: Int32s, with_state: bool) -> Chunk:
+        """A copy of the records that have these lines, with the rows in these slots."""
+        weights, state = self.rows.copy_out(slots, with_state)
+        return Chunk(self.table.name, lines[:, 0].copy(), lines[:, 1:].copy(), weights, state)
+
     def lines(self, pending: bool, slots: Int32s) -> Int64s:
         """Of (id, count, last step, last clock)."""
         return np.column_stack(read_records(self._index, slots, pending))

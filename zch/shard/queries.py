@@ -33,9 +33,7 @@ def _of_ids(tables: ShardTables, query: Query) -> list[Chunk]:
     assert query.ids is not None
     if (records := tables.engine.scan().get(query.table)) is None:
         return []
-    slots, most, chunks = records.slots_of(False, query.ids), rows_per_chunk(records.table), []
+    slots, most = records.slots_of(False, query.ids), rows_per_chunk(records.table)
     slots = slots[slots >= 0]
-    for part in (slots[at : at + most] for at in range(0, slots.size, most)):
-        lines, rows = records.lines(False, part), records.rows.copy_out(part, with_state=True)
-        chunks.append(Chunk(query.table, lines[:, 0].copy(), lines[:, 1:].copy(), *rows))
-    return chunks
+    parts = (slots[at : at + most] for at in range(0, slots.size, most))
+    return [records.chunk_of(records.lines(False, part), part, with_state=True) for part in parts]

@@ -236,8 +236,7 @@ class _TableSnapshot:
         source = self._table
         if pending:
             return Chunk(source.table.name, pending=lines)
-        weights, state = source.rows.copy_out(slots, with_state=not self._weights_only)
-        return Chunk(source.table.name, lines[:, 0].copy(), lines[:, 1:].copy(), weights, state)
+        return source.chunk_of(lines, slots, with_state=not self._weights_only)
 
     def newer(self, slots: Int32s) -> Int64s:
         """The places of the slots whose records have changed since the snapshot's step."""
