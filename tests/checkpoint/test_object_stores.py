@@ -175,7 +175,9 @@ def test_each_request_may_fail_once(status, url, proxy):
     assert zch.Store.load(url).digest() == store.digest()
 
 
-def save_in_a_child(url):
+def save_in_a_child(url, endpoint):
+    # A fork server has the environment of whichever test started it.
+    os.environ |= s3_server.variables(endpoint)
     objects._PART_BYTES = 5 * 2**20
     store, ids = zch.Store([zch.Table("t", 64)]), np.arange(40_000)
     store.update({"t": (ids, np.ones((ids.size, 64), "f4"))})
@@ -183,15 +185,12 @@ def save_in_a_child(url):
 
 
 def test_a_kill_at_each_write_leaves_the_old_checkpoint_or_the_new(url, server, proxy):
-    old, steps, context = (
-        zch.Store([zch.Table("t", 64)]),
-        [],
-        multiprocessing.get_context("forkserver"),
-    )
+    old, steps = zch.Store([zch.Table("t", 64)]), []
+    context, endpoint = multiprocessing.get_context("forkserver"), os.environ["AWS_ENDPOINT_URL"]
     context.set_forkserver_preload(["zch.store", "s3fs", __name__])
     for fatal in range(100):
         old.save(url)
-        child, writes = context.Process(target=save_in_a_child, args=[url]), []
+        child, writes = context.Process(target=save_in_a_child, args=[url, endpoint]), []
 
         def meddle(request, child=child, writes=writes, fatal=fatal):
             if request.command not in ("GET", "HEAD"):
@@ -202,6 +201,7 @@ def test_a_kill_at_each_write_leaves_the_old_checkpoint_or_the_new(url, server, 
         proxy.meddle = meddle
         child.start()
         child.join()
+        assert child.exitcode in (0, -signal.SIGKILL)
         proxy.meddle = lambda request: None
         time.sleep(0.2)  # Its last request goes on without it.
         steps.append(zch.Store.load(url).step)
