@@ -22,7 +22,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DEPENDENCIES = {r.name: r.specifier for r in map(Requirement, PROJECT["dependencies"])}
 # A layer may import those before it. "declarations" is what users declare, directly in zch/.
 LAYERS = ["declarations", "core", "engine", "checkpoint", "shard", "transport", "client"]
-LAYERS += ["serving", "store", "nn", "torchrec", "tools", "cli", "zch_server"]
+LAYERS += ["serving", "store", "nn", "torchrec", "lightning", "tools", "cli", "zch_server"]
 
 
 def requirements(path):

@@ -18,13 +18,17 @@ from zch.tables import Table
 
 if TYPE_CHECKING:
     from zch.checkpoint.extra import load_extra
+    from zch.checkpoint.mapped import open as open
     from zch.nn.bags import Feature
     from zch.nn.collection import EmbeddingCollection
     from zch.nn.embedding import Embedding, EmbeddingBag
+    from zch.nn.freezing import freeze
+    from zch.nn.joint_optimizer import Optimizer
     from zch.nn.managed_hash import ManagedCollisionHash
     from zch.nn.optimizer import StoreOptimizer
     from zch.store import Store, connect
 
+# `open` is public too, but `from zch import *` must not hide Python's own.
 __all__ = [
     "CheckpointError",
     "Embedding",
@@ -33,6 +37,7 @@ __all__ = [
     "Feature",
     "InvalidInput",
     "ManagedCollisionHash",
+    "Optimizer",
     "OutOfMemory",
     "OutOfStep",
     "Store",
@@ -43,30 +48,34 @@ __all__ = [
     "ZchError",
     "bucket_of",
     "connect",
+    "freeze",
     "ids_of",
     "init",
     "load_extra",
     "optim",
 ]
 
-# These need torch, which workers and the checkpoint commands must not import.
+# Most of these need torch, which workers and the checkpoint commands must not import.
 _LAZY = {
     "Embedding": "zch.nn.embedding",
     "EmbeddingBag": "zch.nn.embedding",
     "EmbeddingCollection": "zch.nn.collection",
     "Feature": "zch.nn.bags",
     "ManagedCollisionHash": "zch.nn.managed_hash",
+    "Optimizer": "zch.nn.joint_optimizer",
     "Store": "zch.store",
     "StoreOptimizer": "zch.nn.optimizer",
     "connect": "zch.store",
+    "freeze": "zch.nn.freezing",
     "load_extra": "zch.checkpoint.extra",
+    "open": "zch.checkpoint.mapped",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "torchrec":
-            return importlib.import_module("zch.torchrec")
+        if name in ("lightning", "torchrec"):
+            return importlib.import_module(f"zch.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'zch' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
@@ -74,4 +83,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted([*__all__, "open"])

@@ -112,6 +112,7 @@ class Batch:
         offsets: _Int64s | None,
         first_offsets: _Int64s | None,
         stop_offsets: _Int64s | None,
+        side_by_side: bool,
         /,
     ) -> None: ...
     ids: _Int64s
@@ -415,6 +416,38 @@ def lay_out(
     metadata: str, tables: list[tuple[str, int, int, int, int]], buckets: int, summary_width: int, /
 ) -> tuple[bytes, _Int64s, _Int64s, int, int]:
     """A table is (key, rows, pending, dim, state_dim). Returns the fields of a layout."""
+
+class MappedRecords:
+    """A checkpoint's files. `damaged(file, table, bucket)` must raise."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        checksum: Callable[[memoryview], int],
+        damaged: Callable[[int, int, int], object],
+        /,
+    ) -> None: ...
+    def add_file(
+        self,
+        descriptor: int,
+        size: int,
+        layer: int,
+        first_bucket: int,
+        buckets: int,
+        tables: list[tuple[int, int, int, int, int, int, int]],
+        /,
+    ) -> None:
+        """A table is (number, rows, pending lines), and where four tensors begin.
+
+        Those are its summary, IDs, pending lines and weights.
+        """
+
+    def lookup(self, tables: _Numbers, ids: list[_Int64s], zero_missing: bool, /) -> list[_Floats]:
+        """Flat rows for each table's IDs."""
+
+    def contains(self, table: int, ids: _Int64s, out: NDArray[np.bool_], /) -> None: ...
+    def candidates(self, table: int, first_bucket: int, stop_bucket: int, /) -> _Int64s:
+        """The IDs that have a row in any layer. They may repeat."""
 
 class TensorWriter:
     """Calls `write(data, offset)`. Views are of bytes."""

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from zch.errors import InvalidInput
@@ -53,3 +53,9 @@ def one_of(what: str, value: Any, choices: Sequence[T]) -> T:
         if isinstance(value, type(choice)) and value == choice:
             return choice
     raise InvalidInput(f"{what} must be one of {', '.join(map(repr, choices))}, not {show(value)}")
+
+
+def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"{what} must be a dict such as {example}, not a {type(value).__name__}")
+    return value

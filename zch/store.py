@@ -16,18 +16,18 @@ from zch.checkpoint.files import PathLike
 from zch.checkpoint.reader import open_checkpoint
 from zch.checkpoint.retable import check_columns
 from zch.client import reads, records, saving
-from zch.client.client import Client, check_lookup_size
+from zch.client.client import Client
 from zch.client.records import Records
 from zch.client.saving import SaveOrder
 from zch.client.team import Team
 from zch.client.writer import StepOptions
 from zch.core import native
-from zch.core.batch import Bags, Batch, HostBatch
+from zch.core.batch import Bags, Batch, HostBatch, check_lookup_size
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
 from zch.core.ids import as_ids, hash_text
 from zch.core.records import StoreState, check_seed
-from zch.core.routing import ALL_BUCKETS, BUCKETS
+from zch.core.routing import checked_buckets
 from zch.core.rows import Missing
 from zch.engine.records import TableStats
 from zch.engine.tensor.streams import StreamFuture
@@ -175,8 +175,8 @@ class Store:
     def _looking_up(self, ids: Any, missing: Any) -> Callable[[], dict[str, torch.Tensor]]:
         """Checks and copies the arguments, and returns the rest of the work."""
         with self._client.checking_lookup():
-            mode = Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
-            names = tuple(tensors.mapping("a lookup", ids, '{"user": ids}'))
+            mode = Missing.named(missing)
+            names = tuple(checks.mapping("a lookup", ids, '{"user": ids}'))
             tables, given = self._client.session.select(names), list(ids.values())
             bags, shapes = tensors.bags_for(tables, given, returns_rows=True)
             batch = tensors.batch_of(tables, bags, self.world_size)
@@ -224,7 +224,7 @@ class Store:
         self._client.update(summed, StepOptions(lr, {}, clock, allow_clock_leap))
 
     def _summed(self, gradients: Any) -> Gradients:
-        names = tuple(tensors.mapping("an update", gradients, '{"user": (ids, grads)}'))
+        names = tuple(checks.mapping("an update", gradients, '{"user": (ids, grads)}'))
         tables, pairs = self._client.session.select(names), list(gradients.values())
         for name, pair in zip(names, pairs, strict=True):
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -312,7 +312,7 @@ class Store:
         the table's rows by ascending ID: all, or those of some buckets.
         """
         with self._client.transport.sharing_errors("records"):
-            declared, within = self._client.session.table(table), _checked_buckets(buckets)
+            declared, within = self._client.session.table(table), checked_buckets(buckets)
             if ids is None:
                 reader = functools.partial(records.of_buckets, table=declared, buckets=within)
             elif buckets is None:
@@ -337,7 +337,7 @@ class Store:
         """A table's IDs in ascending order, and their weights; all, or those of some buckets."""
         with self._client.transport.sharing_errors("export"):
             self._client.session.table(table)
-            buckets = _checked_buckets(buckets)
+            buckets = checked_buckets(buckets)
         ids, weights = self._client.export(table, buckets)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
@@ -496,20 +496,6 @@ def connect_with(
         client.close()
         raise
     return store_over(client, Store, declared)
-
-
-def _checked_buckets(buckets: object) -> range:
-    if buckets is None:
-        return ALL_BUCKETS
-    if not (
-        isinstance(buckets, range)
-        and buckets.step == 1
-        and 0 <= buckets.start <= buckets.stop <= BUCKETS
-    ):
-        raise InvalidInput(
-            f"buckets must be a range(start, stop) within {BUCKETS}, not {checks.show(buckets)}"
-        )
-    return buckets
 
 
 def _gather_dtensors(extra: Any, team: Team) -> dict[int, torch.Tensor]:

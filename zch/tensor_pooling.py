@@ -17,6 +17,7 @@ from zch.core.rows import Rows
 from zch.engine.cuda import pooling as gpu_pooling
 from zch.engine.cuda.batch import GpuBatch
 from zch.engine.cuda.startup import usable_gpu
+from zch.engine.cuda.structs import firsts
 from zch.engine.cuda.sums import GpuSums, sum_gradients
 from zch.engine.tensor.copies import download, upload
 from zch.tensors import CPU, AnyBatch, Shape
@@ -49,9 +50,12 @@ def pool(
     """A tensor per feature, of its shape and then its dim. `learned` weights need gradients.
 
     Each has memory of its own, so users may change one in place, or keep it without the others.
+    Bags that are side by side give a single tensor, with every feature's columns.
     """
-    batch = lookup.batch
-    whole = map(operator.add, shapes, zip(batch.tables.feature_dims, strict=True))
+    batch, dims = lookup.batch, lookup.batch.tables.feature_dims
+    if batch.bags.side_by_side:
+        shapes, dims = shapes[:1], [sum(dims)]
+    whole = map(operator.add, shapes, zip(dims, strict=True))
     if isinstance(batch, GpuBatch):  # It has its weights.
         return _pool_on_gpu(batch, lookup.rows(), list(whole), learned)
     array = None if weights is None else weights.numpy()
@@ -72,7 +76,10 @@ def _pool_on_gpu(
     with gpu.turn():
         empty = functools.partial(torch.empty, dtype=torch.float32, device=gpu.device)
         outputs, located = list(map(empty, shapes)), gpu_pooling.locate(batch, rows)
-        pooled = gpu_pooling.pool(listing, located, gpu_pooling.addresses_of(outputs))
+        addresses, stride = gpu_pooling.addresses_of(outputs), None
+        if batch.bags.side_by_side:
+            addresses, stride = addresses + 4 * firsts(listing.features["dim"]), shapes[0][-1]
+        pooled = gpu_pooling.pool(listing, located, addresses, stride)
         summed = gpu_pooling.summed_rows(listing, located, learned) if learned else {}
     return outputs, _PooledOnGpu(batch, pooled, summed)
 

@@ -5,14 +5,13 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from zch.client.client import check_lookup_size
-from zch.core.batch import Bags, HostBatch, bounds_of
+from zch.core.batch import Bags, HostBatch, bounds_of, check_lookup_size
 from zch.core.ids import as_ids, is_plain, ready_array
 from zch.core.native import Floats, Int64s
 from zch.core.schema import TableSet
@@ -80,12 +79,6 @@ def sharded_among(values: Sequence[Any]) -> list[bool]:
     """Which are DTensors. None is, unless someone has made that slow import."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     return list(map(isinstance, values, itertools.repeat(kind)))
-
-
-def mapping(what: str, value: Any, example: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidInput(f"{what} must be a dict such as {example}, not a {type(value).__name__}")
-    return value
 
 
 def on_host_together(values: Sequence[Any]) -> Sequence[Any]:

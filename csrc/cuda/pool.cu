@@ -16,6 +16,7 @@ struct FoundRows {
 // Per feature.
 struct Output {
   float* rows;
+  Index stride;  // In floats, from one bag's row to the next.
   // What its gradients need. Of a mean, per bag: its divisor. Of a maximum, per float: the position
   // that gave it.
   float* divisors;
@@ -108,7 +109,7 @@ ZCH_KERNEL pool_bags(Bags bags, Index bag_count, Positions positions, FoundRows 
   const Feature& feature = bags.features[f];
   const Index bag = team.row - feature.first_bag;
   const int dim = feature.dim;
-  float* out = outputs[f].rows + bag * dim;
+  float* out = outputs[f].rows + bag * outputs[f].stride;
   if (*bags.invalid) {
     const float nan = std::bit_cast<float>(0x7fc00000);
     for (int column = team.first_column(); column < dim; column += team.stride()) {

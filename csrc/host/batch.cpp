@@ -226,7 +226,7 @@ class Deduplication {
 
 Batch::Batch(std::span<const TableNumber> tables, std::span<const std::int32_t> dims,
              std::span<const FeatureInput> features, std::span<const Id> given,
-             std::span<const std::int64_t> offsets, std::size_t world_size)
+             std::span<const std::int64_t> offsets, std::size_t world_size, bool side_by_side)
     : bags((check_tables(tables, dims), dims), features, given, offsets),
       ids(bags.positions()),
       counts(bags.positions()),
@@ -235,6 +235,12 @@ Batch::Batch(std::span<const TableNumber> tables, std::span<const std::int32_t> 
       starts(bags.positions() + 1) {
   if (world_size == 0 || kBuckets % world_size != 0) {
     throw std::invalid_argument("the world size must divide 768");
+  }
+  for (std::size_t s = 0; side_by_side && s < bags.layout.segments(); ++s) {
+    if (bags.layout.rows(s) != bags.layout.rows(0)) {
+      throw std::invalid_argument("outputs side by side need as many bags each");
+    }
+    joint_width += bags.layout.dims[s];
   }
   const std::vector<std::size_t> sizes = Deduplication(*this, world_size).run();
   layout.reserve(sizes.size());

@@ -14,10 +14,11 @@
 namespace zch {
 
 struct Batch {
-  // Throws std::invalid_argument on bad tables or features, or a bad world size.
+  // Throws std::invalid_argument on bad tables or features, or a bad world size. Outputs that are
+  // `side_by_side` are the columns of one array, in the caller's order, and have as many bags each.
   Batch(std::span<const TableNumber> tables, std::span<const std::int32_t> dims,
         std::span<const FeatureInput> features, std::span<const Id> ids,
-        std::span<const std::int64_t> offsets, std::size_t world_size);
+        std::span<const std::int64_t> offsets, std::size_t world_size, bool side_by_side = false);
 
   // The index in `ids` of the rank's first.
   std::size_t first_of(std::size_t rank) const {
@@ -26,7 +27,11 @@ struct Batch {
   // How often each ID occurs, if the caller's ID i stands for given[i] occurrences. It saturates.
   Buffer<std::uint32_t> total_counts(const std::uint32_t* given) const;
 
+  // The floats from one row of an output of that dim to the next.
+  std::size_t output_stride(std::size_t dim) const { return joint_width ? joint_width : dim; }
+
   Bags bags;
+  std::size_t joint_width = 0;  // Of outputs that are side by side.
   Layout layout;  // Of the distinct IDs' rows: a segment per shard and table.
   Buffer<Id> ids;
   Buffer<std::uint32_t> counts;  // How often each occurs.

@@ -49,19 +49,20 @@ void pool(const Batch& batch, const float* const* rows, const float* weights, fl
   for (std::size_t p = 0; p < by_position.size(); ++p) by_position[p] = weights[bags.sources[p]];
   const Terms terms{rows, batch.inverse.data(), bags.starts.data(),
                     weights ? by_position.data() : nullptr, bags.positions()};
-  bags.layout.run(bags.positions(), [=, &bags](std::size_t feature, std::size_t begin,
+  bags.layout.run(bags.positions(), [=, &batch, &bags](std::size_t feature, std::size_t begin,
                                                std::size_t end, std::size_t dim) {
     const Pooling pooling = bags.poolings[feature];
-    float* room = out[bags.order[feature]] + (begin - bags.layout.starts[feature]) * dim;
+    const std::size_t stride = batch.output_stride(dim);
+    float* room = out[bags.order[feature]] + (begin - bags.layout.starts[feature]) * stride;
     if (pooling == Pooling::kMax) {
       std::int32_t* won =
           winners + bags.max_starts[feature] + (begin - bags.layout.starts[feature]) * dim;
-      for (std::size_t bag = begin; bag < end; ++bag, room += dim, won += dim) {
+      for (std::size_t bag = begin; bag < end; ++bag, room += stride, won += dim) {
         take_maximum(terms, bag, room, won, dim);
       }
       return;
     }
-    for (std::size_t bag = begin; bag < end; ++bag, room += dim) {
+    for (std::size_t bag = begin; bag < end; ++bag, room += stride) {
       const float* sum = terms.sum(bag, room, dim);
       if (sum != room) copy_floats(room, sum, dim);
       if (pooling != Pooling::kMean) continue;
@@ -93,7 +94,7 @@ void place(const Batch& batch, std::size_t rank, std::size_t first_float,
     const auto output_at = [&](std::size_t k) {
       const std::size_t bag = batch.positions[k], feature = segment_at(outputs.starts, bag);
       return out[batch.bags.order[feature]] +
-             (bag - outputs.starts[feature]) * outputs.dims[feature];
+             (bag - outputs.starts[feature]) * batch.output_stride(outputs.dims[feature]);
     };
     const bool bypass_cache = outputs.floats() >= kBypassFrom && dim % kLanes == 0;
     const RowWriter writer(bypass_cache);

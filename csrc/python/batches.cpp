@@ -66,7 +66,7 @@ void bind_share(nb::module_& m) {
 // `pooled` has a line per feature, of (pooling, whether it has padding, the padding).
 void make_batch(Batch* self, Numbers tables, Indices dims, Longs table_of, size_t world_size,
                 Ids ids, Longs starts, Longs stops, MaybeLongs pooled, MaybeLongs offsets,
-                MaybeLongs first_offsets, MaybeLongs stop_offsets) {
+                MaybeLongs first_offsets, MaybeLongs stop_offsets, bool side_by_side) {
   const nb::gil_scoped_release released;
   const size_t count = table_of.size();
   const int64_t *start = sized(starts, count), *stop = sized(stops, count);
@@ -84,7 +84,7 @@ void make_batch(Batch* self, Numbers tables, Indices dims, Longs table_of, size_
     if (line[3 * f + 1]) features[f].padding = line[3 * f + 2];
   }
   new (self) Batch(view(tables), view(dims), features, view(ids),
-                   offsets ? view(*offsets) : std::span<const int64_t>(), world_size);
+                   offsets ? view(*offsets) : std::span<const int64_t>(), world_size, side_by_side);
 }
 
 // A line of (bags, dim) for each of the caller's features.
@@ -98,15 +98,21 @@ auto outputs_of(const Batch& batch) {
   return owned(std::move(lines));
 }
 
-// Each feature has memory of its own, so that a caller who keeps one does not keep all.
+// Unless they are side by side, each feature has memory of its own, so that a caller who keeps one
+// does not keep all.
 struct Outputs {
-  explicit Outputs(const Batch& batch)
-      : batch(batch), buffers(batch.bags.layout.segments()), pointers(buffers.size()) {
+  explicit Outputs(const Batch& batch) : batch(batch), pointers(batch.bags.layout.segments()) {
     const Layout& layout = batch.bags.layout;
-    for (size_t s = 0; s < layout.segments(); ++s) {
-      const size_t feature = batch.bags.order[s];
-      buffers[feature] = Buffer<float>(layout.rows(s) * layout.dims[s]);
-      pointers[feature] = buffers[feature].data();
+    std::vector<size_t> segments(pointers.size());  // By feature.
+    for (size_t s = 0; s < segments.size(); ++s) segments[batch.bags.order[s]] = s;
+    if (batch.joint_width) buffers.emplace_back(layout.floats());
+    for (size_t feature = 0, column = 0; feature < segments.size(); ++feature) {
+      const size_t rows = layout.rows(segments[feature]), dim = layout.dims[segments[feature]];
+      if (!batch.joint_width) {
+        pointers[feature] = buffers.emplace_back(rows * dim).data();
+      } else if (rows > 0) {
+        pointers[feature] = buffers[0].data() + std::exchange(column, column + dim);
+      }
     }
   }
   Outputs(const Outputs&) = delete;

@@ -77,5 +77,6 @@ NB_MODULE(_native, m) {
   bind_engine(m);
   bind_records(m);
   bind_transfers(m);
+  bind_mapped_records(m);
   bind_gpu(m);
 }

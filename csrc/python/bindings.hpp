@@ -109,6 +109,7 @@ void bind_transfers(nb::module_& m);
 void bind_engine(nb::module_& m);
 void bind_table_index(nb::module_& m);
 void bind_records(nb::module_& m);
+void bind_mapped_records(nb::module_& m);
 void bind_gpu(nb::module_& m);
 
 }  // namespace zch::python

@@ -102,6 +102,16 @@ class Checkpoint:
             parts.append(digests.result())
         return store_digest(self.state, parts)
 
+    def layout_of(self, layer: Layer, rank: int) -> Layout:
+        """It verifies the file's size, header and summaries."""
+        entry, held = layer.shards[rank], buckets_of_rank(rank, len(layer.shards))
+        known, layout = self._layouts.get(layer.parent, (None, None))
+        if layout is None or known is not entry:
+            with File.open_checked(self.directory, entry, self.files) as file:
+                layout = read_layout(file, entry, self.state.tables, held, layer.parent)
+            self._layouts[layer.parent] = entry, layout
+        return layout
+
     def _chunks_of(self, files: list[ShardFile]) -> Iterator[Chunk]:
         for chunk in (chunk for table in self._tables(files) for chunk in table.chunks()):
             # A load would drop what has expired, and so give another digest than the file's.
@@ -136,13 +146,7 @@ class Checkpoint:
     def _open(self, layer: Layer, buckets: range, stack: contextlib.ExitStack) -> ShardFile:
         """`buckets` lie within one of the layer's files."""
         rank = buckets.start * len(layer.shards) // BUCKETS
-        entry, held = layer.shards[rank], buckets_of_rank(rank, len(layer.shards))
-        known, layout = self._layouts.get(layer.parent, (None, None))
-        if layout is None or known is not entry:
-            with File.open_checked(self.directory, entry, self.files) as file:
-                layout = read_layout(file, entry, self.state.tables, held, layer.parent)
-            self._layouts[layer.parent] = entry, layout
-        path = self.directory / entry.name
+        path, layout = self.directory / layer.shards[rank].name, self.layout_of(layer, rank)
         opened = functools.partial(File.open, path, Mode.READ, self.files)
         if layout.is_delta:
             # A restore reads all deltas for all workers at once: too many to keep open.

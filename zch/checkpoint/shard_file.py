@@ -22,7 +22,7 @@ from zch.core.records import (
     rows_per_chunk,
 )
 from zch.core.routing import buckets_of
-from zch.errors import InvalidInput
+from zch.errors import CheckpointError, InvalidInput
 from zch.tables import Tables
 
 KEY_COLUMNS = ("ids", "pending")
@@ -163,5 +163,8 @@ class TablePart:
                 raise damaged(shard.path, error) from None
             yield chunk
         if (line := core.first_difference(seen.summary, self.summary[self._lines(buckets)])) >= 0:
-            reason = f"table {self.name!r} fails its checksum in bucket {buckets[line]}"
-            raise damaged(shard.path, reason)
+            raise failed_checksum(shard.path, self.name, buckets[line])
+
+
+def failed_checksum(path: Path, table: str, bucket: int) -> CheckpointError:
+    return damaged(path, f"table {table!r} fails its checksum in bucket {bucket}")

@@ -20,6 +20,9 @@ from zch.tools.progress import progress_bar
     help="For the tables that bring no optimizer state. By default their SGD, or rowwise-adagrad.",
 )
 @click.option("--lr", type=float, help="By default the saved one, or else the optimizer's own.")
+@click.option(
+    "--rows-are-ids", is_flag=True, help="Also take the plain tables: their row n is ID n."
+)
 def import_torchrec(
     source: str,
     out: str,
@@ -27,16 +30,20 @@ def import_torchrec(
     names: tuple[str, ...],
     optimizer: str | None,
     lr: float | None,
+    rows_are_ids: bool,
 ) -> None:
-    """Turn the MCH and hash-ZCH tables of a TorchRec checkpoint into a zch checkpoint.
+    """Turn the tables of a TorchRec checkpoint into a zch checkpoint.
 
-    SRC is a file from torch.save, or the directory of a distributed checkpoint.
+    SRC is a file from torch.save, or the directory of a distributed checkpoint. It may hold MCH
+    and hash-ZCH tables, and with --rows-are-ids plain ones.
     """
     from zch.torchrec.importing import import_checkpoint  # The other commands need no torch.
 
     chosen = OPTIMIZERS[optimizer]() if optimizer else None
     with progress_bar("importing") as progress:
-        tables = import_checkpoint(source, out, world_size, progress, names, chosen, lr)
+        tables = import_checkpoint(
+            source, out, world_size, progress, names, chosen, lr, rows_are_ids
+        )
     for done in tables:
         repeated = f", {done.repeated:,} further slots of repeated IDs" if done.repeated else ""
         click.echo(

@@ -30,7 +30,6 @@ from zch.core.pooling import DeferredSums
 from zch.core.records import StoreState
 from zch.core.rows import Missing
 from zch.errors import InvalidInput
-from zch.limits import MAX_LOOKUP_BYTES
 from zch.shard.interface import Header, ShardHandle, TablesChange, TrainerRank, Version
 from zch.tables import Table, Tables, by_name
 from zch.transport import deadlines
@@ -362,11 +361,3 @@ class Client:
             self._settle_background()
         finally:
             self.transport.close()
-
-
-def check_lookup_size(floats: int) -> None:
-    if 4 * floats > MAX_LOOKUP_BYTES:
-        raise InvalidInput(
-            f"the lookup would return {4 * floats:,} bytes, over the limit of "
-            f"{MAX_LOOKUP_BYTES:,}; split the batch"
-        )

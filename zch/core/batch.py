@@ -11,7 +11,7 @@ import numpy as np
 from zch.core.native import Bools, Counts, Int32s, Int64s, core
 from zch.core.schema import TableSet
 from zch.errors import InvalidInput
-from zch.limits import MAX_BATCH_IDS
+from zch.limits import MAX_BATCH_IDS, MAX_LOOKUP_BYTES
 from zch.tables import Table
 
 # One shard's slice of a batch: its IDs of each table, end to end.
@@ -41,6 +41,8 @@ class Bags(NamedTuple):
     offsets: Int64s | None = None
     first_offsets: Int64s | None = None
     stop_offsets: Int64s | None = None
+    # All features have as many bags, and their outputs are the columns of one array.
+    side_by_side: bool = False
 
     @staticmethod
     def unpooled(arrays: Sequence[Int64s]) -> "Bags":
@@ -66,6 +68,14 @@ def check_batch_size(size: int) -> None:
         raise InvalidInput(
             f"{size:,} IDs over all tables exceed the limit of {MAX_BATCH_IDS:,} a call; "
             "split the batch"
+        )
+
+
+def check_lookup_size(floats: int) -> None:
+    if 4 * floats > MAX_LOOKUP_BYTES:
+        raise InvalidInput(
+            f"the lookup would return {4 * floats:,} bytes, over the limit of "
+            f"{MAX_LOOKUP_BYTES:,}; split the batch"
         )
 
 

@@ -3,11 +3,12 @@
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import xxhash
 
+from zch import optional
 from zch.checks import show
 from zch.core.native import Int64s
 from zch.core.routing import buckets_of
@@ -23,9 +24,8 @@ _REMEDY = "Pass integers: a float loses the low bits of a large ID. For text, us
 
 def as_ids(values: Any, what: str = "IDs", limit: int = MAX_IDS_PER_CALL) -> Int64s:
     """Any integer tensor, array or list as C-contiguous int64. It may share the input's memory."""
+    refuse_tracing(values)
     torch = sys.modules.get("torch")
-    if torch is not None:
-        refuse_tracing(values)
     if torch is not None and isinstance(values, torch.Tensor):
         ids: Int64s | None = ready_array(values, torch.int64)
         if ids is not None:
@@ -117,13 +117,16 @@ def hash_text(text: str | bytes) -> int:
     return xxhash.xxh64_intdigest(data)
 
 
-def ids_of(keys: Iterable[Any]) -> "torch.Tensor":
+@overload
+def ids_of(keys: Iterable[Any], *, numpy: Literal[False] = False) -> "torch.Tensor": ...
+@overload
+def ids_of(keys: Iterable[Any], *, numpy: Literal[True]) -> Int64s: ...
+def ids_of(keys: Iterable[Any], *, numpy: bool = False) -> "torch.Tensor | Int64s":
     """The int64 IDs of text keys, the same in every process and release.
 
     Text and bytes are hashed exactly as given: case and spaces count. An integer stays itself.
+    With `numpy`, the result is an array, and torch is not needed.
     """
-    import torch
-
     refuse_tracing(keys)
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise InvalidInput(f"ids_of takes a list of keys; write ids_of([{show(keys)}])")
@@ -138,12 +141,23 @@ def ids_of(keys: Iterable[Any]) -> "torch.Tensor":
         ids[position] = _id_of_integer(
             hash_text(key) if isinstance(key, str | bytes) else key, "keys"
         )
-    return torch.from_numpy(ids.reshape(array.shape))
+    return ids.reshape(array.shape) if numpy else _tensor_of(ids.reshape(array.shape))
 
 
-def bucket_of(ids: Any) -> "torch.Tensor":
-    """Each ID's bucket, from 0 to 767, as an int64 tensor of the same shape."""
+@overload
+def bucket_of(ids: Any, *, numpy: Literal[False] = False) -> "torch.Tensor": ...
+@overload
+def bucket_of(ids: Any, *, numpy: Literal[True]) -> Int64s: ...
+def bucket_of(ids: Any, *, numpy: bool = False) -> "torch.Tensor | Int64s":
+    """Each ID's bucket, from 0 to 767, as an int64 tensor of the same shape, or a `numpy` array."""
+    buckets = buckets_of(as_ids(ids))
+    return buckets if numpy else _tensor_of(buckets, beside=ids)
+
+
+def _tensor_of(array: Int64s, beside: Any = None) -> "torch.Tensor":
+    if "torch" not in sys.modules:
+        optional.require("torch", "a result as a tensor", "pass numpy=True")
     import torch
 
-    buckets = torch.from_numpy(buckets_of(as_ids(ids)))
-    return buckets.to(ids.device) if isinstance(ids, torch.Tensor) else buckets
+    tensor = torch.from_numpy(array)
+    return tensor.to(beside.device) if isinstance(beside, torch.Tensor) else tensor

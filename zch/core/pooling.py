@@ -17,7 +17,7 @@ _NO_WINNERS: Int32s = np.empty(0, np.int32)
 
 
 class Pooled(NamedTuple):
-    floats: list[Floats]  # By feature, and flat.
+    floats: list[Floats]  # Flat. By feature, or one for all that are side by side.
     # For the gradients of max pooling: the position that gave each float.
     winners: Int32s = _NO_WINNERS
 

@@ -27,6 +27,20 @@ def check_world_size(world_size: object) -> int:
     return size
 
 
+def checked_buckets(buckets: object) -> range:
+    if buckets is None:
+        return ALL_BUCKETS
+    if not (
+        isinstance(buckets, range)
+        and buckets.step == 1
+        and 0 <= buckets.start <= buckets.stop <= BUCKETS
+    ):
+        raise InvalidInput(
+            f"buckets must be a range(start, stop) within {BUCKETS}, not {checks.show(buckets)}"
+        )
+    return buckets
+
+
 def buckets_of_rank(rank: int, world_size: int) -> range:
     share = BUCKETS // world_size
     return range(rank * share, (rank + 1) * share)

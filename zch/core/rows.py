@@ -3,10 +3,11 @@
 import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from zch import checks
 from zch.core.native import Bools, Floats, core
 
 
@@ -71,6 +72,11 @@ class Missing(enum.IntEnum):
     INITIAL = 0
     ZEROS = 1
     NO_ROWS = 2  # No rows for any ID: only which were found.
+
+    @staticmethod
+    def named(missing: Any) -> "Missing":
+        """From a user's argument."""
+        return Missing[checks.one_of("missing", missing, ("initial", "zeros")).upper()]
 
 
 class Found(NamedTuple):

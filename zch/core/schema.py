@@ -149,7 +149,7 @@ def _spec(number: int, table: Table, seed: int) -> core.TableSpec:
         number,
         table.dim,
         core.Policy(quota_of(table), eviction, table.ttl, table.min_count, False),
-        _initializer(table, core.mix(number ^ core.mix(seed))),
+        core.Initializer(*initializer_of(table, seed)),
         rule_of(optimizer),
         optimizer.weight_decay,
         0.0 if isinstance(optimizer, SGD) else optimizer.eps,
@@ -157,11 +157,12 @@ def _spec(number: int, table: Table, seed: int) -> core.TableSpec:
     )
 
 
-def _initializer(table: Table, key: int) -> core.Initializer:
+def initializer_of(table: Table, seed: int) -> tuple[core.Distribution, int, float, float]:
+    """The distribution, key, shift and scale of csrc/common/initial.hpp."""
+    key = core.mix(number_of(table.name) ^ core.mix(seed))
     match table.init:
         case Uniform(low, high):
-            middle, reach = (low + high) / 2, (high - low) / 2
-            return core.Initializer(core.Distribution.uniform, key, middle, reach)
+            return core.Distribution.uniform, key, (low + high) / 2, (high - low) / 2
         case Normal(mean, std):
-            return core.Initializer(core.Distribution.normal, key, mean, std)
-    return core.Initializer(core.Distribution.zeros, key, 0.0, 0.0)
+            return core.Distribution.normal, key, mean, std
+    return core.Distribution.zeros, key, 0.0, 0.0

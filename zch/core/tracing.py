@@ -6,13 +6,15 @@ from typing import Any
 from zch.errors import InvalidInput
 
 REMEDY = (
-    "Call zch outside, and pass the rows or slots that it returns to the dense part of the model"
+    "Call zch outside, and pass the rows or slots that it returns to the dense part of the model; "
+    "or, for inference, use zch.freeze(model)"
 )
 
 
 def refuse_tracing(ids: Any = None) -> None:
-    """Raises if this thread is being traced, or if `ids` only stand for some. torch is loaded."""
-    if (tracer := _tracer(sys.modules["torch"], ids)) is not None:
+    """Raises if this thread is being traced, or if `ids` only stand for some."""
+    torch = sys.modules.get("torch")
+    if torch is not None and (tracer := _tracer(torch, ids)) is not None:
         raise untraceable(tracer)
 
 

@@ -1,6 +1,6 @@
 """A module's input, checked and brought to one form: all features' IDs and offsets, end to end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -66,6 +66,18 @@ class Features:
         self.weighted = np.array([feature.weighted for feature in self.declared], bool)
 
 
+def names_among(keys: Collection[str], features: Collection[str]) -> list[str]:
+    """The features that a batch with those keys has."""
+    missing = [name for name in features if name not in keys]
+    # A batch may hold other keys, or only some features; both at once looks like a slip.
+    if missing and (unknown := [name for name in keys if name not in features]):
+        raise InvalidInput(
+            f"the input has {checks.show(unknown)}, which are no features, and lacks "
+            f"{checks.show(missing)}; check their spelling"
+        )
+    return [name for name in features if name in keys]
+
+
 class Inputs(NamedTuple):
     features: Features
     bags: Bags | GpuBags
@@ -75,6 +87,10 @@ class Inputs(NamedTuple):
     weights: torch.Tensor | None = None
     learned: Mapping[int, torch.Tensor] = {}  # By feature, those weights that need gradients.
     nested: Mapping[int, Nesting] = {}  # By feature, for those outputs that are nested tensors.
+
+    def side_by_side(self) -> "Inputs":
+        """For one output, with all features' columns. They have as many bags, and none `learned`."""
+        return self._replace(bags=self.bags._replace(side_by_side=True))
 
     def with_weights(self, weights: torch.Tensor) -> "Inputs":
         """They are on the device of the bags, and no one else holds them."""

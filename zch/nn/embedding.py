@@ -6,6 +6,8 @@ import torch
 
 from zch import checks
 from zch.nn.bags import POOLINGS, Feature, Features
+from zch.nn.frozen.freezer import Freezer
+from zch.nn.frozen.modules import FrozenEmbedding, FrozenEmbeddingBag
 from zch.nn.module import StoreModule
 from zch.nn.one_by_one import Given, read_features
 from zch.nn.torch_internals import eager, refuse_transforms
@@ -23,7 +25,8 @@ class _OneFeature(StoreModule):
     @eager
     def _read(self, *arguments: Any) -> torch.Tensor:
         refuse_transforms(arguments[0])
-        return self._embed(lambda: read_features(self._features, [Given(*arguments)]))[""]
+        request = self._request(lambda: read_features(self._features, [Given(*arguments)]))
+        return self._outputs(request, request.fetch())[0]
 
     def extra_repr(self) -> str:
         return f"{self._feature}, dim={self.embedding_dim}"
@@ -42,6 +45,9 @@ class Embedding(_OneFeature):
     def forward(self, input: Any) -> torch.Tensor:
         rows: torch.Tensor = self._read(input)
         return rows
+
+    def _frozen(self, freezer: Freezer) -> torch.nn.Module:
+        return FrozenEmbedding(freezer.features(self._pending.store, [self._feature]))
 
 
 class EmbeddingBag(_OneFeature):
@@ -73,3 +79,7 @@ class EmbeddingBag(_OneFeature):
             input, offsets, per_sample_weights, self._include_last_offset
         )
         return rows
+
+    def _frozen(self, freezer: Freezer) -> torch.nn.Module:
+        features = freezer.features(self._pending.store, [self._feature])
+        return FrozenEmbeddingBag(features, self._include_last_offset)

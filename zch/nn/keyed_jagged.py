@@ -20,16 +20,23 @@ from zch.nn.bags import Feature, Features, Inputs, checked_weights
 _WHAT = "the KeyedJaggedTensor"
 
 
-def is_keyed_jagged(inputs: Any) -> bool:
-    return hasattr(inputs, "length_per_key")
+def check_is_keyed_jagged(inputs: Any, wanted: str = "a KeyedJaggedTensor") -> None:
+    if not hasattr(inputs, "length_per_key"):
+        raise InvalidInput(f"the input must be {wanted}, not {type(inputs).__name__}")
+
+
+def check_is_full_batch(inputs: Any) -> None:
+    """For a module that also takes a dict."""
+    check_is_keyed_jagged(inputs, "a dict or a KeyedJaggedTensor")
+    if inputs.inverse_indices_or_none() is not None:
+        raise InvalidInput(
+            "a KeyedJaggedTensor with inverse_indices is not supported here; pass the full batch, "
+            "or use zch.torchrec.EmbeddingBagCollection"
+        )
 
 
 def read_keyed_jagged(features: Features, keys: Int64s, jagged: Any) -> Inputs:
-    """`keys` says which of its keys each feature is."""
-    if jagged.inverse_indices_or_none() is not None:
-        raise InvalidInput(
-            "a KeyedJaggedTensor with inverse_indices is not supported; pass the full batch"
-        )
+    """`keys` says which of its keys each feature is. No two are the same."""
     bounds = np.cumsum([0, *jagged.stride_per_key()], dtype=np.int64)  # Of each key's bags.
     weights = jagged.weights_or_none() if features.weighted.any() else None
     if weights is not None:
@@ -49,7 +56,7 @@ def _read_on_host(
     """Also returns how many IDs each key has."""
     values, lengths = tensors.on_host_together([jagged.values(), jagged.lengths()])
     ids = as_ids(values, f"the IDs of {_WHAT}", limit=MAX_BATCH_IDS).flatten()
-    offsets = _offsets(as_ids(lengths, f"the lengths of {_WHAT}", MAX_BATCH_IDS), ids.size)
+    offsets = offsets_from(lengths, ids.size)
     if bounds[-1] != offsets.size - 1:
         raise InvalidInput(
             f"{_WHAT} has {offsets.size - 1} lengths, but its keys and strides make {bounds[-1]}; "
@@ -126,7 +133,9 @@ def _inputs(features: Features, bags: Bags | GpuBags, jagged: Any, rows: Int64s)
     return Inputs(features, bags, shapes, [jagged.device()] * rows.size)
 
 
-def _offsets(lengths: Int64s, size: int) -> Int64s:
+def offsets_from(given: Any, size: int) -> Int64s:
+    """From the lengths of bags that have `size` IDs in all."""
+    lengths = as_ids(given, f"the lengths of {_WHAT}", MAX_BATCH_IDS)
     # Read as unsigned, a negative length is too large as well.
     if (unsigned := lengths.view(np.uint64)).max(initial=0) > size:
         raise InvalidInput(

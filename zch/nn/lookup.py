@@ -9,8 +9,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from zch import tensor_pooling, tensors
-from zch.client.client import check_lookup_size
-from zch.core.batch import Bags, Batch
+from zch.core.batch import Bags, Batch, check_lookup_size
 from zch.core.gradients import Gradients, merged
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
@@ -25,7 +24,7 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 class Fetched(NamedTuple):
     batch: Batch  # The handle that the update takes.
-    outputs: list[torch.Tensor]  # By feature.
+    outputs: list[torch.Tensor]  # By feature, or one for all that are side by side.
     pooled: tensor_pooling.Pooled
 
     def tensors(self) -> list[torch.Tensor]:
@@ -54,7 +53,7 @@ class Request:
 
     def embed(
         self, fetched: Fetched, anchors: Sequence[torch.Tensor], to_mark: Sequence[torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
+    ) -> list[torch.Tensor]:
         """An ID's gradients add up in the features' order.
 
         `anchors` are for autograd, and `to_mark` are those that the user sees between passes. Both
@@ -69,7 +68,7 @@ class Request:
         outputs = list(outputs)
         for feature, nesting in self.inputs.nested.items():
             outputs[feature] = nesting.around(outputs[feature])
-        return dict(zip(self.inputs.features.names, outputs, strict=True))
+        return outputs
 
 
 def _check_table_sizes(tables: Sequence[str], bags: Bags) -> None:
@@ -101,10 +100,11 @@ class _Lookup(torch.autograd.Function):
         # The dtype follows `model.to(dtype)`, for the next layer's sake. The rows stay float32.
         is_in_place = tensors.are_all_on(request.device, inputs.devices)
         ctx.converts = {a.dtype for a in anchors} != {torch.float32} or not is_in_place
+        ctx.side_by_side = inputs.bags.side_by_side
         if ctx.converts:
-            places = zip(outputs, inputs.devices, table_of, strict=True)
+            places = zip(outputs, inputs.devices, table_of, strict=not ctx.side_by_side)
             outputs = [out.to(device, anchors[table].dtype) for out, device, table in places]
-        if not all(trained := ctx.needs_input_grad[2:]):
+        if not ctx.side_by_side and not all(trained := ctx.needs_input_grad[2:]):
             frozen = [
                 out for out, table in zip(outputs, table_of, strict=True) if not trained[table]
             ]
@@ -116,6 +116,9 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         batch, pooled = ctx.batch, ctx.pooled
         tables, anchors, device = batch.tables, ctx.anchors, ctx.device
+        if ctx.side_by_side:
+            dims = tables.feature_dims
+            given = (None,) * len(dims) if given[0] is None else given[0].split(dims, 1)
         used = {
             t for t, grad in zip(tables.of_feature.tolist(), given, strict=True) if grad is not None
         }

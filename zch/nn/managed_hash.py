@@ -14,6 +14,9 @@ from zch.core.routing import ALL_BUCKETS, BUCKETS
 from zch.core.tracing import untraceable
 from zch.engine.tensor.copies import upload
 from zch.errors import InvalidInput, warn
+from zch.nn.frozen.freezer import Freezer
+from zch.nn.frozen.modules import FrozenHash
+from zch.nn.module import Freezable
 from zch.nn.nested import is_nested, unnested
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
 from zch.nn.torch_internals import eager
@@ -24,7 +27,7 @@ _STATE = ("ids", "counts", "last_steps", "to_reset")
 _COUNTING = threading.Lock()
 
 
-class ManagedCollisionHash(torch.nn.Module):
+class ManagedCollisionHash(Freezable):
     """Maps raw IDs to slots in `range(num_slots)`, and no two to the same one.
 
     Bucket `b` owns the `b`-th 768th of the slots. In training mode, an ID takes its bucket's
@@ -59,6 +62,11 @@ class ManagedCollisionHash(torch.nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise untraceable("torch.jit.script")
+
+    def _frozen(self, freezer: Freezer) -> torch.nn.Module:
+        state = self._state()
+        slots = state["counts"].nonzero().flatten()
+        return FrozenHash(state["ids"][slots], slots, self.num_slots)
 
     @property
     def unknown(self) -> int:

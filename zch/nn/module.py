@@ -9,6 +9,7 @@ import torch
 from zch.core.tracing import untraceable
 from zch.errors import InvalidInput
 from zch.nn.bags import Inputs
+from zch.nn.frozen.freezer import Freezer
 from zch.nn.lookup import Fetched, Request
 from zch.nn.pending import PendingGradients
 from zch.nn.torch_internals import parameters_of
@@ -18,7 +19,13 @@ from zch.tensors import sharded_among
 _ANCHOR_NAME = re.compile(r"anchor\d+")
 
 
-class StoreModule(torch.nn.Module):
+class Freezable(torch.nn.Module):
+    def _frozen(self, freezer: Freezer) -> torch.nn.Module:
+        """What stands in its place after `zch.freeze`."""
+        raise NotImplementedError
+
+
+class StoreModule(Freezable):
     """The rows stay in the store. A `state_dict` holds the step that it belongs with instead."""
 
     def __init__(self, store: Store, tables: Iterable[str]) -> None:
@@ -49,15 +56,15 @@ class StoreModule(torch.nn.Module):
     def __prepare_scriptable__(self) -> NoReturn:
         raise untraceable("torch.jit.script")
 
+    def _store_and_anchors(self) -> tuple[Store, dict[str, torch.Tensor]]:
+        anchors = parameters_of(self, self._anchor_tables)
+        return self._pending.store, dict(zip(self._anchor_names, anchors, strict=True))
+
     def _request(self, read: Callable[[], Inputs]) -> Request:
         with self._pending.client.checking_lookup():
             return Request(self._pending, read())
 
-    def _embed(self, read: Callable[[], Inputs]) -> dict[str, torch.Tensor]:
-        request = self._request(read)
-        return self._outputs(request, request.fetch())
-
-    def _outputs(self, request: Request, fetched: Fetched) -> dict[str, torch.Tensor]:
+    def _outputs(self, request: Request, fetched: Fetched) -> list[torch.Tensor]:
         tables = fetched.batch.tables.names
         self._pending.read_tables.update(tables)
         anchors = parameters_of(self, map(self._anchor_names.__getitem__, tables))
@@ -84,8 +91,7 @@ class StoreModule(torch.nn.Module):
         for keys, own in ((missing_keys, missing), (unexpected_keys, unexpected)):
             keys += [key for key in own if not _ANCHOR_NAME.fullmatch(key, len(prefix))]
         if not self._sharded:
-            anchors = parameters_of(self, self._anchor_tables)
-            self._pending.adopt(dict(zip(self._anchor_names, anchors, strict=True)))
+            self._pending.adopt(self._store_and_anchors()[1])
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self._pending.store.step, device="cpu")
@@ -98,3 +104,13 @@ class StoreModule(torch.nn.Module):
                 '{"model": model.state_dict()}), and call store.restore(path) first. To load only '
                 'the dense weights, leave out the "_extra_state" keys and pass strict=False'
             )
+
+
+def anchors_by_store(model: torch.nn.Module) -> dict[Store, dict[str, torch.Tensor]]:
+    """The stores that a model reads, each with the anchors of the tables that it reads there."""
+    found: dict[Store, dict[str, torch.Tensor]] = {}
+    for module in model.modules():
+        if isinstance(module, StoreModule):
+            store, anchors = module._store_and_anchors()
+            found.setdefault(store, {}).update(anchors)
+    return found

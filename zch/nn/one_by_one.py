@@ -32,10 +32,28 @@ class Given(NamedTuple):
 _NO_OFFSETS: Int64s = np.empty(0, np.int64)
 
 
+def is_jagged(value: Any) -> bool:
+    return hasattr(value, "weights_or_none")  # TorchRec stays optional.
+
+
+def given_of(what: str, feature: Feature, value: Any) -> Given:
+    """From a feature's value in a dict."""
+    if is_jagged(value):
+        weights = value.weights_or_none() if feature.weighted else None
+        return Given(value.values(), value.offsets(), weights, True)
+    if not isinstance(value, tuple):
+        return Given(value)
+    if not 1 <= len(value) <= 3:
+        raise InvalidInput(
+            f"{what}: a tuple is (ids, offsets, per_sample_weights); put IDs in a list"
+        )
+    return Given(*value)
+
+
 def read_features(features: Features, given: Sequence[Given]) -> Inputs:
     given, nested = list(given), {}
     for at in [at for at, one in enumerate(given) if is_nested(one.values)]:
-        given[at], nesting = _unnested(features.labels[at], features.declared[at], given[at])
+        given[at], nesting = as_dense(features.labels[at], features.declared[at], given[at])
         if nesting is not None:
             nested[at] = nesting
     bags, shapes, id_shapes = _read_on_gpu(features, given) or _read_on_host(features, given)
@@ -122,7 +140,7 @@ def _form(feature: Feature, given: Given) -> tuple[Shape, int, int] | None:
     return ((bags,), structs.BY_OFFSETS, count) if len(shape) == 1 else None
 
 
-def _unnested(what: str, feature: Feature, given: Given) -> tuple[Given, Nesting | None]:
+def as_dense(what: str, feature: Feature, given: Given) -> tuple[Given, Nesting | None]:
     """The same as dense tensors, and the nesting of the output, unless the lists are the bags."""
     if given.offsets is not None:
         raise InvalidInput(f"{what}: nested IDs have offsets of their own; pass None for offsets")
@@ -142,20 +160,24 @@ def _bags(
     """Where each bag starts, and the shape that the bags make."""
     if feature.pooling is None:
         if offsets is not None:  # They change nothing, but wrong ones are a sign of a slip.
-            _checked_offsets(what, offsets, ids.size, include_last)
+            checked_offsets(what, offsets, ids.size, include_last)
         return _NO_OFFSETS, ids.shape
     if offsets is None and ids.ndim >= 2:
         return np.arange(math.prod(ids.shape[:-1])) * ids.shape[-1], ids.shape[:-1]
     if offsets is not None and ids.ndim == 1:
-        starts = _checked_offsets(what, offsets, ids.size, include_last)[:-1]
+        starts = checked_offsets(what, offsets, ids.size, include_last)[:-1]
         return starts, starts.shape
-    raise InvalidInput(
-        f"{what}: IDs of shape {ids.shape} came {'without' if offsets is None else 'with'} "
+    raise wrong_form(what, ids.shape, offsets)
+
+
+def wrong_form(what: str, shape: Shape, offsets: Any) -> InvalidInput:
+    return InvalidInput(
+        f"{what}: IDs of shape {shape} came {'without' if offsets is None else 'with'} "
         "offsets; pass 2-D IDs alone, or 1-D IDs with offsets"
     )
 
 
-def _checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
+def checked_offsets(what: str, offsets: Any, size: int, include_last: bool) -> Int64s:
     """Where each bag starts, and where the last ends."""
     given = as_ids(offsets, f"the offsets of {what}")
     if given.ndim != 1:

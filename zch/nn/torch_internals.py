@@ -88,6 +88,15 @@ def have_hooks(tensors: Sequence[torch.Tensor]) -> list[bool]:
     ]
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each operation in place, also one that changes no value."""
+    return tensor._version
+
+
 @functools.cache
 def watch_optimizers(
     before_step: Callable[[Any], None],

@@ -9,10 +9,25 @@ from zch.engine import fbgemm_versions
 from zch.errors import warn
 
 if TYPE_CHECKING:
+    from zch.torchrec.collections import EmbeddingBagCollection, EmbeddingCollection
     from zch.torchrec.mixing import mix_ids
     from zch.torchrec.module import ZchManagedCollisionModule, zch_size_for
 
-__all__ = ["ZchManagedCollisionModule", "mix_ids", "zch_size_for"]
+__all__ = [
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "ZchManagedCollisionModule",
+    "mix_ids",
+    "zch_size_for",
+]
+
+_HOMES = {
+    "EmbeddingBagCollection": "collections",
+    "EmbeddingCollection": "collections",
+    "ZchManagedCollisionModule": "module",
+    "mix_ids": "mixing",
+    "zch_size_for": "module",
+}
 
 
 def _import_torchrec() -> None:
@@ -43,5 +58,4 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'zch.torchrec' has no attribute {name!r}")
         _import_torchrec()
-        home = "mixing" if name == "mix_ids" else "module"
-        return getattr(importlib.import_module(f"zch.torchrec.{home}"), name)
+        return getattr(importlib.import_module(f"zch.torchrec.{_HOMES[name]}"), name)

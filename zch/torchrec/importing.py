@@ -55,13 +55,14 @@ def import_checkpoint(
     names: Sequence[str] = (),
     optimizer: Optimizer | None = None,
     lr: float | None = None,
+    rows_are_ids: bool = False,
 ) -> list[Imported]:
     """`optimizer` is for the tables that bring no state, and `lr` for all."""
     world_size, target = check_world_size(world_size), as_path(out)
     if os.path.lexists(target / MANIFEST):
         raise CheckpointError(f"{target} already holds a checkpoint; name a new directory")
     source = open_source(as_path(source_path))
-    tables, parameters = find_tables(source, names), SavedParameters(source)
+    tables, parameters = find_tables(source, names, rows_are_ids), SavedParameters(source)
     plans = [
         _plan(source, saved, find_optimizer(source, parameters, saved.weight), optimizer, lr)
         for saved in tables

@@ -7,7 +7,7 @@ to them. A loader may write them with no hook, so each call first looks whether 
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from zch.core.native import Int64s
 from zch.core.routing import ALL_BUCKETS, BUCKETS, buckets_of, check_world_size
 from zch.engine.tensor.copies import upload
 from zch.errors import InvalidInput, warn
+from zch.nn.module import Freezable
 from zch.nn.slot_map import EvictedSlots, SlotMap, slots_for
 from zch.tables import EVICTIONS, Eviction
 from zch.torchrec import surroundings
@@ -39,7 +40,7 @@ def zch_size_for(capacity: int) -> int:
     return slots_for(capacity)
 
 
-class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
+class ZchManagedCollisionModule(ManagedCollisionModule, Freezable):  # type: ignore[misc]
     """Gives each ID a slot of its own on first sight, on any device and at any world size.
 
     An unknown ID in eval mode, or one with no room, gets its bucket's last slot, which no ID owns.
@@ -106,6 +107,12 @@ class ZchManagedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
             return torch.tensor([self._current_map().free], device=self.device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _frozen(self, freezer: object) -> NoReturn:
+        raise InvalidInput(
+            "ZchManagedCollisionModule cannot be frozen; bring its tables into a store with zch "
+            "import-torchrec, and read them with zch.torchrec.EmbeddingBagCollection"
+        )
+
     def forward(self, features: Features, mutate_miss_lengths: bool = True) -> Features:
         # Unsharded, TorchRec ignores need_preprocess. An ID must get the same slot either way.
         place = surroundings.place_of(self, self._label)

@@ -17,6 +17,7 @@ from zch.torchrec.hash_slots import are_whole_ids, first_probed
 from zch.torchrec.sources import Source
 
 _KINDS = {"_mch_sorted_raw_ids": "MCH", "_hash_zch_identities": "hash ZCH", "_zch_ids": "zch"}
+_PLAIN = "row n is ID n"
 _IDS = re.compile(rf"(.*?)_managed_collision_modules\.([^.]+)\.({'|'.join(_KINDS)})", re.DOTALL)
 _WEIGHT = re.compile(r"(.*\.|)(?:embedding_bags|embeddings)\.([^.]+)\.weight", re.DOTALL)
 _MCH_EMPTY, _HASH_EMPTY = 2**63 - 1, -1
@@ -48,7 +49,8 @@ class Owners(NamedTuple):
     doubt: str  # What the checkpoint cannot tell.
 
 
-def find_tables(source: Source, chosen: Sequence[str]) -> list[SavedTable]:
+def find_tables(source: Source, chosen: Sequence[str], rows_are_ids: bool) -> list[SavedTable]:
+    """With `rows_are_ids`, the tables that have no collision module count too."""
     weights = {
         key: match
         for key, shape in source.shapes.items()
@@ -64,6 +66,10 @@ def find_tables(source: Source, chosen: Sequence[str]) -> list[SavedTable]:
         keys = [key for key in named if weights[key][1] == beside] or named
         weight = keys[0] if len(keys) == 1 else ""
         found.append(SavedTable(name, _KINDS[buffer], match[0].removesuffix(buffer), weight))
+    if rows_are_ids:
+        managed = {table.weight for table in found}
+        plain = (match for key, match in weights.items() if key not in managed)
+        found += [SavedTable(match[2], _PLAIN, match[1] + match[2], match[0]) for match in plain]
     uses = collections.Counter(table.name for table in found)
     found = [t._replace(name=_qualified(t)) if uses[t.name] > 1 else t for t in found]
     hashed = sorted({weights[key][2] for key in weights.keys() - {table.weight for table in found}})
@@ -88,9 +94,10 @@ def _chosen(found: list[SavedTable], hashed: list[str], chosen: Sequence[str]) -
     ]:
         others = f" To import the others, name each with --table: {show(names)}." if names else ""
         raise InvalidInput(
-            f"table {refused[0]!r} has no collision module, so it is modulo-hashed and holds no "
-            f"IDs. Bring a list of its IDs, and call store.assign({refused[0]!r}, ids, "
-            f"weight[ids % len(weight)]) with your own hash.{others}"
+            f"table {refused[0]!r} has no collision module, so it holds no IDs. If its row n is ID "
+            "n, pass --rows-are-ids. If it is modulo-hashed, bring a list of its IDs, and call "
+            f"store.assign({refused[0]!r}, ids, weight[ids % len(weight)]) with your own hash."
+            f"{others}"
         )
     for name in set(chosen) - set(names):
         raise InvalidInput(f"there is no table {show(name)}; the checkpoint has {show(names)}")
@@ -125,7 +132,10 @@ def read_owners(source: Source, table: SavedTable) -> Owners:
         return array
 
     rows, shared, doubt = np.arange(size), 0, ""
-    if table.kind == "MCH":
+    if table.kind == _PLAIN:
+        ids, used = np.arange(size), np.ones(size, bool)
+        counts = steps = np.ones(size, np.int64)
+    elif table.kind == "MCH":
         doubt = _IF_HASHED
         ids, rows = column("_mch_sorted_raw_ids"), column("_mch_remapped_ids_mapping")
         counts, steps = column("_mch_counts", 1), column("_mch_last_access_iter", 1)

@@ -25,6 +25,7 @@ class GpuBags(NamedTuple):
     weights: torch.Tensor | None = None
     # Reads the caller's input on the host, to raise for what the kernels found invalid.
     check_on_host: Callable[[], object] = lambda: None
+    side_by_side: bool = False
 
     @staticmethod
     def unpooled(gpu: Gpu, ids: torch.Tensor, starts: Int64s, sizes: Int64s) -> "GpuBags":

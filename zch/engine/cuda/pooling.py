@@ -67,8 +67,8 @@ def _find(listing: Listing, shards: Sequence[StoredRows]) -> Located:
     return Located(structs.FoundRows(addresses, initializers))
 
 
-def pool(listing: Listing, located: Located, outputs: Int64s) -> Pooled:
-    """`outputs` has the address of each feature's."""
+def pool(listing: Listing, located: Located, outputs: Int64s, stride: int | None = None) -> Pooled:
+    """`outputs` has the address of each feature's. Without a `stride`, its rows are end to end."""
     gpu, features = listing.gpu, listing.features
     means, maxima = (features["pooling"] == kind for kind in (Pooling.MEAN, Pooling.MAX))
     divisors, of_divisors = _room(gpu, means * features["bags"], torch.float32)
@@ -76,6 +76,7 @@ def pool(listing: Listing, located: Located, outputs: Int64s) -> Pooled:
     lines = structs.lines(
         structs.OUTPUT, features.size, rows=outputs, divisors=divisors, winners=winners
     )
+    lines["stride"] = stride or features["dim"]
     count, floats = listing.bag_count, int(listing.floats.sum())
     arguments = listing.bags, count, listing.positions, located.found, gpu.upload(lines)
     gpu.run_teams("pool_bags", count, floats, *arguments)

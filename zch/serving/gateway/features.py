@@ -55,7 +55,7 @@ def read_features(request: Request) -> Features:
         np.array(ids, np.int64),
         bounds[0, :-1],
         bounds[0, 1:],
-        np.array([value for feature in features for value in (feature.pooling, 0, 0)], np.int64),
+        np.array([value for feature in features for value in _pooling(feature)], np.int64),
         np.array(offsets, np.int64),
         bounds[1, :-1],
         bounds[1, 1:],
@@ -69,6 +69,10 @@ def checked_bytes(batch: HostBatch) -> int:
     size = 4 * int(dims @ np.maximum(bags, batch.bags.stops - batch.bags.starts))
     _check_limit(size, "bytes of rows", limits.MAX_GATEWAY_ROW_BYTES)
     return size
+
+
+def _pooling(feature: Request.Feature) -> tuple[int, int, int]:
+    return feature.pooling, feature.HasField("padding_idx"), feature.padding_idx
 
 
 def _check_limit(count: int, what: str, most: int) -> None:

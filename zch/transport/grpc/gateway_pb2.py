@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14zch/v1/gateway.proto\x12\x06zch.v1\"\xe9\x02\n\x14GatewayLookupRequest\x12\x36\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32$.zch.v1.GatewayLookupRequest.Feature\x12\x35\n\x07missing\x18\x02 \x01(\x0e\x32$.zch.v1.GatewayLookupRequest.Missing\x1a\x8d\x01\n\x07\x46\x65\x61ture\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x03\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x35\n\x07pooling\x18\x04 \x01(\x0e\x32$.zch.v1.GatewayLookupRequest.Pooling\x12\x0f\n\x07lengths\x18\x05 \x03(\r\x12\x0f\n\x07weights\x18\x06 \x03(\x02\"/\n\x07Pooling\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03SUM\x10\x01\x12\x08\n\x04MEAN\x10\x02\x12\x07\n\x03MAX\x10\x03\"!\n\x07Missing\x12\x0b\n\x07INITIAL\x10\x00\x12\t\n\x05ZEROS\x10\x01\"\x8f\x01\n\x12GatewayLookupReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x34\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\".zch.v1.GatewayLookupReply.Feature\x1a\x35\n\x07\x46\x65\x61ture\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\r\n\x05\x66ound\x18\x03 \x03(\x08\"\x16\n\x14GatewayTablesRequest\"x\n\x12GatewayTablesReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x30\n\x06tables\x18\x02 \x03(\x0b\x32 .zch.v1.GatewayTablesReply.Table\x1a\"\n\x05Table\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r2\x91\x01\n\x07Gateway\x12\x42\n\x06Lookup\x12\x1c.zch.v1.GatewayLookupRequest\x1a\x1a.zch.v1.GatewayLookupReply\x12\x42\n\x06Tables\x12\x1c.zch.v1.GatewayTablesRequest\x1a\x1a.zch.v1.GatewayTablesReplyB\x10\x42\x0cGatewayProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14zch/v1/gateway.proto\x12\x06zch.v1\"\x93\x03\n\x14GatewayLookupRequest\x12\x36\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32$.zch.v1.GatewayLookupRequest.Feature\x12\x35\n\x07missing\x18\x02 \x01(\x0e\x32$.zch.v1.GatewayLookupRequest.Missing\x1a\xb7\x01\n\x07\x46\x65\x61ture\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x03\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x35\n\x07pooling\x18\x04 \x01(\x0e\x32$.zch.v1.GatewayLookupRequest.Pooling\x12\x0f\n\x07lengths\x18\x05 \x03(\r\x12\x0f\n\x07weights\x18\x06 \x03(\x02\x12\x18\n\x0bpadding_idx\x18\x07 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_padding_idx\"/\n\x07Pooling\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03SUM\x10\x01\x12\x08\n\x04MEAN\x10\x02\x12\x07\n\x03MAX\x10\x03\"!\n\x07Missing\x12\x0b\n\x07INITIAL\x10\x00\x12\t\n\x05ZEROS\x10\x01\"\x8f\x01\n\x12GatewayLookupReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x34\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\".zch.v1.GatewayLookupReply.Feature\x1a\x35\n\x07\x46\x65\x61ture\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\r\n\x05\x66ound\x18\x03 \x03(\x08\"\x16\n\x14GatewayTablesRequest\"x\n\x12GatewayTablesReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x30\n\x06tables\x18\x02 \x03(\x0b\x32 .zch.v1.GatewayTablesReply.Table\x1a\"\n\x05Table\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r2\x91\x01\n\x07Gateway\x12\x42\n\x06Lookup\x12\x1c.zch.v1.GatewayLookupRequest\x1a\x1a.zch.v1.GatewayLookupReply\x12\x42\n\x06Tables\x12\x1c.zch.v1.GatewayTablesRequest\x1a\x1a.zch.v1.GatewayTablesReplyB\x10\x42\x0cGatewayProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,23 +33,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\014GatewayProtoP\001'
   _globals['_GATEWAYLOOKUPREQUEST']._serialized_start=33
-  _globals['_GATEWAYLOOKUPREQUEST']._serialized_end=394
+  _globals['_GATEWAYLOOKUPREQUEST']._serialized_end=436
   _globals['_GATEWAYLOOKUPREQUEST_FEATURE']._serialized_start=169
-  _globals['_GATEWAYLOOKUPREQUEST_FEATURE']._serialized_end=310
-  _globals['_GATEWAYLOOKUPREQUEST_POOLING']._serialized_start=312
-  _globals['_GATEWAYLOOKUPREQUEST_POOLING']._serialized_end=359
-  _globals['_GATEWAYLOOKUPREQUEST_MISSING']._serialized_start=361
-  _globals['_GATEWAYLOOKUPREQUEST_MISSING']._serialized_end=394
-  _globals['_GATEWAYLOOKUPREPLY']._serialized_start=397
-  _globals['_GATEWAYLOOKUPREPLY']._serialized_end=540
-  _globals['_GATEWAYLOOKUPREPLY_FEATURE']._serialized_start=487
-  _globals['_GATEWAYLOOKUPREPLY_FEATURE']._serialized_end=540
-  _globals['_GATEWAYTABLESREQUEST']._serialized_start=542
-  _globals['_GATEWAYTABLESREQUEST']._serialized_end=564
-  _globals['_GATEWAYTABLESREPLY']._serialized_start=566
-  _globals['_GATEWAYTABLESREPLY']._serialized_end=686
-  _globals['_GATEWAYTABLESREPLY_TABLE']._serialized_start=652
-  _globals['_GATEWAYTABLESREPLY_TABLE']._serialized_end=686
-  _globals['_GATEWAY']._serialized_start=689
-  _globals['_GATEWAY']._serialized_end=834
+  _globals['_GATEWAYLOOKUPREQUEST_FEATURE']._serialized_end=352
+  _globals['_GATEWAYLOOKUPREQUEST_POOLING']._serialized_start=354
+  _globals['_GATEWAYLOOKUPREQUEST_POOLING']._serialized_end=401
+  _globals['_GATEWAYLOOKUPREQUEST_MISSING']._serialized_start=403
+  _globals['_GATEWAYLOOKUPREQUEST_MISSING']._serialized_end=436
+  _globals['_GATEWAYLOOKUPREPLY']._serialized_start=439
+  _globals['_GATEWAYLOOKUPREPLY']._serialized_end=582
+  _globals['_GATEWAYLOOKUPREPLY_FEATURE']._serialized_start=529
+  _globals['_GATEWAYLOOKUPREPLY_FEATURE']._serialized_end=582
+  _globals['_GATEWAYTABLESREQUEST']._serialized_start=584
+  _globals['_GATEWAYTABLESREQUEST']._serialized_end=606
+  _globals['_GATEWAYTABLESREPLY']._serialized_start=608
+  _globals['_GATEWAYTABLESREPLY']._serialized_end=728
+  _globals['_GATEWAYTABLESREPLY_TABLE']._serialized_start=694
+  _globals['_GATEWAYTABLESREPLY_TABLE']._serialized_end=728
+  _globals['_GATEWAY']._serialized_start=731
+  _globals['_GATEWAY']._serialized_end=876
 # @@protoc_insertion_point(module_scope)

@@ -25,20 +25,22 @@ class GatewayLookupRequest(_message.Message):
     INITIAL: GatewayLookupRequest.Missing
     ZEROS: GatewayLookupRequest.Missing
     class Feature(_message.Message):
-        __slots__ = ("table", "ids", "texts", "pooling", "lengths", "weights")
+        __slots__ = ("table", "ids", "texts", "pooling", "lengths", "weights", "padding_idx")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         IDS_FIELD_NUMBER: _ClassVar[int]
         TEXTS_FIELD_NUMBER: _ClassVar[int]
         POOLING_FIELD_NUMBER: _ClassVar[int]
         LENGTHS_FIELD_NUMBER: _ClassVar[int]
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+        PADDING_IDX_FIELD_NUMBER: _ClassVar[int]
         table: str
         ids: _containers.RepeatedScalarFieldContainer[int]
         texts: _containers.RepeatedScalarFieldContainer[str]
         pooling: GatewayLookupRequest.Pooling
         lengths: _containers.RepeatedScalarFieldContainer[int]
         weights: _containers.RepeatedScalarFieldContainer[float]
-        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Union[GatewayLookupRequest.Pooling, str]] = ..., lengths: _Optional[_Iterable[int]] = ..., weights: _Optional[_Iterable[float]] = ...) -> None: ...
+        padding_idx: int
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Union[GatewayLookupRequest.Pooling, str]] = ..., lengths: _Optional[_Iterable[int]] = ..., weights: _Optional[_Iterable[float]] = ..., padding_idx: _Optional[int] = ...) -> None: ...
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     features: _containers.RepeatedCompositeFieldContainer[GatewayLookupRequest.Feature]
