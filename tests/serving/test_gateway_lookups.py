@@ -48,6 +48,19 @@ def test_pooled_rows(served, mode, weighted, lengths):
     assert same_bits(result.values, expected) and len(result.found) == len(ids)
 
 
+@pytest.mark.parametrize("mode", [None, "sum", "mean", "max"])
+@pytest.mark.parametrize("padding", [0, -1])
+def test_padded_sequences(served, mode, padding):
+    ids = torch.tensor([[7, 100, padding], [padding] * 3, [0, -1, 9999]])
+    feature = {"table": "item", "ids": ids.flatten().tolist(), "padding_idx": padding}
+    if mode:
+        feature |= {"pooling": mode.upper(), "lengths": [3] * 3}
+    (result,) = lookup(served.address, feature).features
+    module = zch.EmbeddingCollection(served.store, {"f": zch.Feature("item", mode, padding)})
+    assert same_bits(result.values, module({"f": ids})["f"].detach())
+    assert list(result.found) == ((ids != padding) & (ids != 9999)).flatten().tolist()
+
+
 def test_a_maximum_of_zeros_keeps_the_sign_of_the_first(served):
     rows = torch.tensor([[0.0, -0.0, -1.0], [-0.0, 0.0, -0.0]])
     served.store.assign("user", [-50, -51], rows)

@@ -36,7 +36,8 @@ class _OnConfigs(Collection[R]):
         place = configs.device_for(device)
         super().__init__(configs.store_for(tables, store, optimizer, place), features)
         self._all = Features(features)
-        self.to(place)
+        if device is not None:
+            self.to(place)
 
     @property
     def store(self) -> Store:

@@ -17,6 +17,7 @@ ONE_WORKER = {"world_size": 1, "distributions": ("zipf",)}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 IN_CPU_TIME = ("collection", "dlrm", "many-tables", "shards", "reshard-tables", "trainers")
+IN_CPU_TIME += ("torchrec", "frozen")
 
 # The case, its options, and the number of its results.
 CASES = [
@@ -54,6 +55,9 @@ CASES = [
     ("dlrm", {}, 2),
     ("dlrm", {"tables": 2, "pooling_factors": (1, 3), "optimizer": "adagrad"}, 2),
     ("dlrm", {"tables": 2, "optimizer": "sgd"}, 2),
+    ("torchrec", {"tables": 3, "pooling_factors": (1, 3)}, 2),
+    ("frozen", {"tables": 2, "distributions": ("zipf",)}, 1),
+    pytest.param("open", {"tables": 2, "world_size": 3}, 5, marks=on_linux),
     ("many-tables", {}, 1),
     ("shards", {"tables": 3}, 1),
     ("reshard-tables", {"tables": 3, "world_size": 12}, 1),

@@ -4,11 +4,13 @@ Tensors are signed, so each unsigned constant is written as the int64 with its b
 around. ONNX cannot read a float's bits, nor count on a float32 square root being exact.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+_LN2 = math.log(2)
 _SERIES = (2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 _CENTRE = (2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087,
            -0.00125372503, -0.00417768164, 0.246640727, 1.50140941)  # fmt: skip
@@ -43,27 +45,31 @@ def word_offsets(dim: int) -> Tensor:
 
 def uniform(streams: Tensor, offsets: Tensor, dim: int) -> Tensor:
     """A row of draws between -1 and 1 for each stream."""
-    words = mix(streams[:, None] + offsets)
+    words = mix(_stored(streams)[:, None] + offsets)
     halves = torch.stack([bits(words, 8, 32), bits(words, 40)], 2).flatten(1)[:, :dim]
     with_sign = (halves ^ 2**23) - 2**23
-    return (with_sign | 1).float() * 2.0**-23
+    return _stored((with_sign | 1).float() * 2.0**-23)
 
 
 def normal_quantile(u: Tensor) -> Tensor:
-    w = -_log((1 - u) * (1 + u))
+    w = _stored(-_log((1 - u) * (1 + u)))
     root = w.abs().double().sqrt().float()
     return 1.41421354 * (torch.where(w < 5, _poly(_CENTRE, w - 2.5), _poly(_TAIL, root - 3)) * u)
 
 
 def _log(x: Tensor) -> Tensor:
-    """For 2^-31 <= x < 2. Doubling is exact, so this finds the very mantissa and exponent."""
-    mantissa, exponent = x, torch.zeros_like(x)
-    for doublings in (16, 8, 4, 2, 1):
-        is_small = mantissa < 2.0 ** (1 - doublings)
-        mantissa = torch.where(is_small, mantissa * 2.0**doublings, mantissa)
-        exponent = torch.where(is_small, exponent - doublings, exponent)
-    s = (mantissa - 1) / (mantissa + 1)
-    return exponent * 0.693147182 + s * _poly(_SERIES, s * s)
+    """For 2^-64 < x < 2."""
+    # A float32 is a power of two or 2^-24 away from one, far more than float64's errors here. So
+    # these are its very exponent and mantissa.
+    exponent = (x.double().log() / _LN2 + (64 + 2.0**-32)).long() - 64
+    mantissa = (x.double() * (exponent.double() * -_LN2).exp()).float()
+    s = _stored((mantissa - 1) / (mantissa + 1))
+    return exponent.float() * 0.693147182 + s * _poly(_SERIES, s * s)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """A copy. Inductor would trace a formula again for each use of its value, and so for minutes."""
+    return torch.zeros_like(x).index_put((torch.arange(x.shape[0], device=x.device),), x)
 
 
 def _poly(coefficients: Sequence[float], x: Tensor) -> Tensor:

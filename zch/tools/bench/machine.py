@@ -43,3 +43,9 @@ def _found(path: str, pattern: str) -> str | None:
         if match := re.search(pattern, Path(path).read_text()):
             return match[1]
     return None
+
+
+def memory_status() -> dict[str, int]:
+    """This process's bytes, by Linux's names for them."""
+    lines = re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return {name: 1024 * int(kilobytes) for name, kilobytes in lines}

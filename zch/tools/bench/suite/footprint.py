@@ -1,15 +1,14 @@
 """Resident memory, as Linux reports it for the case's own process."""
 
-import re
 import statistics
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 import zch
 from zch.core.declarations import row_bytes
+from zch.tools.bench.machine import memory_status
 from zch.tools.bench.results import Figure
 from zch.tools.bench.settings import Options
 from zch.tools.bench.sides import require
@@ -22,8 +21,8 @@ _SOAK_PARTS = 10
 
 def resident() -> tuple[int, int]:
     """The bytes now, and at their peak."""
-    kilobytes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", Path("/proc/self/status").read_text()))
-    return 1024 * int(kilobytes["VmRSS"]), 1024 * int(kilobytes["VmHWM"])
+    status = memory_status()
+    return status["VmRSS"], status["VmHWM"]
 
 
 class _Growing:
