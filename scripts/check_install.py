@@ -69,6 +69,17 @@ def install_and_use(home: Path, *requirements: str, extras: tuple[str, ...] = ()
         subprocess.run(uninstall, cwd=empty, check=True)
 
 
+def use_without_torch(home: Path, wheel: Path) -> None:
+    """As docs/installing.md has it, on the checkpoints of the first release."""
+    print("installing without torch", flush=True)
+    python = home / "venv" / "bin" / "python"
+    for requirements in (["--no-deps", str(wheel)], ["numpy", "xxhash", PINS]):
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+    use = [python, "-I", ROOT / "scripts" / "use_without_torch.py", ROOT / "tests" / "checkpoint"]
+    subprocess.run(use, cwd=home, check=True, timeout=600)
+    subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "zch"], check=True)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         home = Path(directory)
@@ -79,6 +90,7 @@ def main() -> None:
 
         # It gets only what zch declares, so an undeclared import fails.
         venv.create(home / "venv", with_pip=True, symlinks=True)
+        use_without_torch(home, wheel)
         for source in (str(wheel), str(sdist), f"git+{ROOT.as_uri()}"):
             install_and_use(home, source, PINS)
         if sys.version_info[:2] == (3, 11):

@@ -32,7 +32,7 @@ struct Batch {
 
   Bags bags;
   std::size_t joint_width = 0;  // Of outputs that are side by side.
-  Layout layout;  // Of the distinct IDs' rows: a segment per shard and table.
+  Layout layout;                // Of the distinct IDs' rows: a segment per shard and table.
   Buffer<Id> ids;
   Buffer<std::uint32_t> counts;  // How often each occurs.
   Buffer<std::int32_t> inverse;  // Position p holds ids[inverse[p]].

@@ -103,12 +103,11 @@ void MappedRecords::verify_bucket(TableNumber number, Table& table, std::uint32_
       const auto bytes = std::as_bytes(std::span(column + start * width, column + stop * width));
       return (bytes.empty() ? 0 : checksum(bytes)) == static_cast<std::uint64_t>(run.line[field]);
     };
-    const bool is_whole =
-        is_sound(part.ids, 1, run.start, run.stop, part.rows, kIdsSum) &&
-        is_sound(part.pending, chunks::kPendingWidth, run.pending_start, run.pending_stop,
-                 part.pending_lines, kPendingSum) &&
-        (wanted == kKeys ||
-         is_sound(part.weights, dim(number), run.start, run.stop, part.rows, kWeightsSum));
+    const bool is_whole = is_sound(part.ids, 1, run.start, run.stop, part.rows, kIdsSum) &&
+                          is_sound(part.pending, chunks::kPendingWidth, run.pending_start,
+                                   run.pending_stop, part.pending_lines, kPendingSum) &&
+                          (wanted == kKeys || is_sound(part.weights, dim(number), run.start,
+                                                       run.stop, part.rows, kWeightsSum));
     if (!is_whole) throw Damage{part.file, number, bucket};
   }
   table.checked[bucket] = std::max(table.checked[bucket], wanted);
@@ -140,32 +139,32 @@ void MappedRecords::find(const Table& table, std::size_t dim, std::span<const Id
 void MappedRecords::read(std::span<const Query> queries, bool zero_missing) const {
   Layout layout;
   for (const Query& query : queries) layout.add(query.ids.size(), dim(query.table));
-  layout.run(layout.rows(), [&](std::size_t q, std::size_t begin, std::size_t end,
-                                std::size_t dim) {
-    const Query& query = queries[q];
-    const Initializer& initializer = spec_of(query.table).initializer;
-    const auto table = tables_.find(query.table);
-    for (std::size_t first = begin - layout.starts[q]; begin < end; first += kSearches) {
-      const auto ids = query.ids.subspan(first, std::min(kSearches, end - begin));
-      begin += ids.size();
-      const float* rows[kSearches] = {};
-      if (table != tables_.end()) find(table->second, dim, ids, rows);
-      for (std::size_t i = 0; i < ids.size(); ++i) {
-        if (query.found) query.found[first + i] = rows[i] != nullptr;
-        if (query.rows && rows[i]) prefetch_bytes(rows[i], 4 * dim);
-      }
-      for (std::size_t i = 0; query.rows && i < ids.size(); ++i) {
-        float* out = query.rows + (first + i) * dim;
-        if (rows[i]) {
-          copy_floats(out, rows[i], dim);
-        } else if (zero_missing) {
-          std::fill_n(out, dim, 0.0f);
-        } else {
-          initializer.fill(ids[i], out, dim);
-        }
-      }
-    }
-  });
+  layout.run(layout.rows(),
+             [&](std::size_t q, std::size_t begin, std::size_t end, std::size_t dim) {
+               const Query& query = queries[q];
+               const Initializer& initializer = spec_of(query.table).initializer;
+               const auto table = tables_.find(query.table);
+               for (std::size_t first = begin - layout.starts[q]; begin < end; first += kSearches) {
+                 const auto ids = query.ids.subspan(first, std::min(kSearches, end - begin));
+                 begin += ids.size();
+                 const float* rows[kSearches] = {};
+                 if (table != tables_.end()) find(table->second, dim, ids, rows);
+                 for (std::size_t i = 0; i < ids.size(); ++i) {
+                   if (query.found) query.found[first + i] = rows[i] != nullptr;
+                   if (query.rows && rows[i]) prefetch_bytes(rows[i], 4 * dim);
+                 }
+                 for (std::size_t i = 0; query.rows && i < ids.size(); ++i) {
+                   float* out = query.rows + (first + i) * dim;
+                   if (rows[i]) {
+                     copy_floats(out, rows[i], dim);
+                   } else if (zero_missing) {
+                     std::fill_n(out, dim, 0.0f);
+                   } else {
+                     initializer.fill(ids[i], out, dim);
+                   }
+                 }
+               }
+             });
 }
 
 std::vector<Id> MappedRecords::candidates(TableNumber number, std::uint32_t first_bucket,

@@ -50,7 +50,7 @@ void pool(const Batch& batch, const float* const* rows, const float* weights, fl
   const Terms terms{rows, batch.inverse.data(), bags.starts.data(),
                     weights ? by_position.data() : nullptr, bags.positions()};
   bags.layout.run(bags.positions(), [=, &batch, &bags](std::size_t feature, std::size_t begin,
-                                               std::size_t end, std::size_t dim) {
+                                                       std::size_t end, std::size_t dim) {
     const Pooling pooling = bags.poolings[feature];
     const std::size_t stride = batch.output_stride(dim);
     float* room = out[bags.order[feature]] + (begin - bags.layout.starts[feature]) * stride;
@@ -63,6 +63,9 @@ void pool(const Batch& batch, const float* const* rows, const float* weights, fl
       return;
     }
     for (std::size_t bag = begin; bag < end; ++bag, room += stride) {
+      // The CPU foresees no writes that are so far apart.
+      if (stride != dim && bag + kRowsAhead < end)
+        prefetch_bytes(room + kRowsAhead * stride, 4 * dim);
       const float* sum = terms.sum(bag, room, dim);
       if (sum != room) copy_floats(room, sum, dim);
       if (pooling != Pooling::kMean) continue;

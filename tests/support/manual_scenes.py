@@ -115,6 +115,24 @@ def faq(reader, start_workers):
     assert names["rows"].tolist() == [vectors[7], [0] * 32]
 
 
+@scene("frameworks.md")
+def frameworks(reader, start_workers):
+    pytest.importorskip("lightning")
+    yield
+    resumed = reader.names["resumed"]
+    assert resumed.step == 16 and zch.Store.load("runs/last.ckpt.rows").digest() == resumed.digest()
+
+
+@scene("shipping.md")
+def shipping(reader, start_workers):
+    pytest.importorskip("onnxscript")
+    yield
+    names = reader.names
+    expected = names["model"](torch.tensor([[7, 2**63 - 1]])).detach()
+    torch.testing.assert_close(torch.from_numpy(names["scores"]), expected)
+    assert names["known"].tolist() == [False, True] and names["rows"][1].tolist() == [1] * 8
+
+
 @scene("groups.md")
 def groups(reader, start_workers):
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

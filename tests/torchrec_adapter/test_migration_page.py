@@ -1,4 +1,4 @@
-"""The migration page's model trains before the move, and after it by either route."""
+"""The migration page's model trains before the move, and after it by each route."""
 
 import re
 from pathlib import Path
@@ -12,13 +12,14 @@ from zch.cli.main import main
 PAGE = (Path(__file__).parents[2] / "docs" / "migration.md").read_text()
 
 
-def test_both_routes(tmp_path, monkeypatch):
+def test_all_routes(tmp_path, monkeypatch):
     pytest.importorskip("torchrec")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    before, swap, after = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    collection, before, swap, after = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     names = {}
-    exec(before + swap, names)
+    exec(collection + before + swap, names)
+    assert names["collection"].store.export("item")[0].tolist() == [-5, 42]
     model, batch, optimizer = names["model"].eval(), names["batch"], names["optimizer"]
     old = model(batch)[0]["history"]
     torch.testing.assert_close(names["swapped"](batch)[0]["history"], old, atol=0.1, rtol=0)

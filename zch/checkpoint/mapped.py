@@ -105,7 +105,7 @@ class MappedCheckpoint:
 
 
 def open(path: PathLike) -> MappedCheckpoint:
-    """Maps a checkpoint into memory, with its deltas. It reads rows only when they are asked for."""
+    """Maps a checkpoint into memory, with its deltas. It reads no row until it is asked."""
     if is_url(url := location(path)):
         raise InvalidInput(
             f"zch.open maps files, which {url} cannot give; copy it to a directory with "

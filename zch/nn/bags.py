@@ -89,7 +89,7 @@ class Inputs(NamedTuple):
     nested: Mapping[int, Nesting] = {}  # By feature, for those outputs that are nested tensors.
 
     def side_by_side(self) -> "Inputs":
-        """For one output, with all features' columns. They have as many bags, and none `learned`."""
+        """For one output with all features' columns. All have as many bags; none is `learned`."""
         return self._replace(bags=self.bags._replace(side_by_side=True))
 
     def with_weights(self, weights: torch.Tensor) -> "Inputs":

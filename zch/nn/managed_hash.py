@@ -27,7 +27,7 @@ _STATE = ("ids", "counts", "last_steps", "to_reset")
 _COUNTING = threading.Lock()
 
 
-class ManagedCollisionHash(Freezable):
+class ManagedCollisionHash(torch.nn.Module, Freezable):
     """Maps raw IDs to slots in `range(num_slots)`, and no two to the same one.
 
     Bucket `b` owns the `b`-th 768th of the slots. In training mode, an ID takes its bucket's

@@ -19,13 +19,13 @@ from zch.tensors import sharded_among
 _ANCHOR_NAME = re.compile(r"anchor\d+")
 
 
-class Freezable(torch.nn.Module):
+class Freezable:
     def _frozen(self, freezer: Freezer) -> torch.nn.Module:
         """What stands in its place after `zch.freeze`."""
         raise NotImplementedError
 
 
-class StoreModule(Freezable):
+class StoreModule(torch.nn.Module, Freezable):
     """The rows stay in the store. A `state_dict` holds the step that it belongs with instead."""
 
     def __init__(self, store: Store, tables: Iterable[str]) -> None:

@@ -69,8 +69,8 @@ def spelled_out(jagged: Any, names: list[str], keys: list[int], inverse: Tensor 
         offsets_from(lengths, len(values))
     if strays:
         raise InvalidInput(
-            f"the KeyedJaggedTensor lacks {strays:,} bags that its strides or inverse_indices name; "
-            "an index counts within the bags of its own key"
+            f"the KeyedJaggedTensor lacks {strays:,} bags that its strides or inverse_indices "
+            "name; an index counts within the bags of its own key"
         )
     shifts = (lengths.cumsum(0) - lengths)[bags] - (sizes.cumsum(0) - sizes)
     sources = shifts.repeat_interleave(sizes, output_size=total)

@@ -1,6 +1,5 @@
 """From a module's input to a tensor per feature. Features that are alike are read together."""
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,7 +65,8 @@ class FrozenFeatures(torch.nn.Module):
         bags = _run_of_each(lengths.cumsum(0) - lengths, ids.shape[0])
         key_of = _run_of_each(first_bags, lengths.shape[0])[bags]
 
-        outputs, kinds, uses = {}, {}, collections.Counter[int]()
+        outputs: dict[int, Tensor] = {}
+        kinds, uses = {}, [0] * len(strides)
         for f, key in keys.items():
             feature = self.declared[f]
             is_weighted = weights is not None and feature.weighted and feature.pooling == "sum"

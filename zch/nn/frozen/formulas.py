@@ -24,7 +24,7 @@ def signed(number: int) -> int:
 
 def bits(x: Tensor, first: int, stop: int = 64) -> Tensor:
     """Those bits of each value, as a number that is not negative."""
-    return (x >> first) & (2 ** (stop - first) - 1)
+    return (x >> first) & ((1 << (stop - first)) - 1)
 
 
 def mix(x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _log(x: Tensor) -> Tensor:
 
 
 def _stored(x: Tensor) -> Tensor:
-    """A copy. Inductor would trace a formula again for each use of its value, and so for minutes."""
+    """A copy. Inductor would else trace the formula anew for each use, which takes minutes."""
     return torch.zeros_like(x).index_put((torch.arange(x.shape[0], device=x.device),), x)
 
 

@@ -11,7 +11,7 @@ from zch.tools.bench.timing import seconds_of
 
 class FirstLookups:
     def measure(self, path: Path, ids: dict[str, Int64s], few: int) -> tuple[float, float, int]:
-        """The seconds from the start until a few IDs have rows and until all have, and the bytes."""
+        """The seconds until a few IDs have rows and until all have, and the private bytes."""
         first_table, open_checkpoint = next(iter(ids)), zch.open
         began = time.perf_counter()
         with open_checkpoint(path) as opened:

@@ -12,7 +12,7 @@ from zch.tools.bench.jagged import Jagged
 from zch.tools.bench.pooled import features_of
 from zch.tools.bench.results import Comparison
 from zch.tools.bench.settings import Options
-from zch.tools.bench.sides import HostedSide, Rival, compared
+from zch.tools.bench.sides import HostedSide, Probe, Rival, compared
 from zch.tools.bench.suite.modules import MODEL_ROUNDING, StoreTables
 from zch.tools.bench.traffic import Positions
 from zch.torchrec.collections import EmbeddingBagCollection
@@ -40,11 +40,15 @@ class KeyedTables(JaggedTables):
         parts = self.gradients[: self.options.tables * len(dense)].split(len(dense))
         return bags, torch.cat(parts, 1, out=self._joint)
 
-    def work(self, batch: tuple[Any, Tensor]) -> list[Tensor]:
-        pooled = self._features(batch[0])
-        pooled.values().backward(batch[1])
+    def work(self, batch: Any) -> list[Tensor]:
+        values = self._features(batch[0]).values()
+        values.backward(batch[1])
         self.step_tables()
-        return list(pooled.to_dict().values())
+        return [values]
+
+    def probe(self, positions: Positions) -> Probe:
+        (values,), changes = super().probe(positions)
+        return Probe(list(values.split(self.options.dim, 1)), changes)
 
 
 def keyed(options: Options) -> Iterator[Comparison]:
