@@ -54,7 +54,7 @@ def freeze(
     return copy.deepcopy(model, memo).eval().requires_grad_(False)
 
 
-def _check_is_ours(name: str, module: torch.nn.Module) -> None:
+def _check_is_ours(name: str, module: Any) -> None:
     """The module that takes its place would lack whatever the user has added to it."""
     is_own = module.forward.__module__.startswith("zch.")
     if not is_own or has_forward_hooks(module):
