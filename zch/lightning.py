@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from zch import checks, optional
 from zch.checkpoint import series
 from zch.checkpoint.places import files_for, is_url, location
-from zch.errors import CheckpointError, InvalidInput
+from zch.errors import CheckpointError, InvalidInput, warn
 from zch.nn.joint_optimizer import Optimizer
 from zch.nn.module import anchors_by_store
+from zch.nn.optimizer import StoreOptimizer
 from zch.store import Store
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ else:
 __all__ = ["Checkpoint"]
 
 _SUFFIX = ".rows"
-# In Lightning's checkpoint: the folder of its rows, from the directory that it is in.
+# In Lightning's checkpoint: which of the numbered folders has its rows.
 _ROWS_KEY = "zch_rows"
 _ALL_SAVES = 100_000
 
@@ -56,6 +57,16 @@ class Checkpoint(_Callback):
         _surround(strategy, "load_checkpoint", _load, trainer, self._given)
         _surround(strategy, "remove_checkpoint", _remove, trainer)
         _surround(trainer.precision_plugin, "clip_gradients", _clip, trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        anchors = anchors_by_store(pl_module).get(_store_of(trainer, self._given), {})
+        has_optimizer = any(isinstance(o, Optimizer | StoreOptimizer) for o in trainer.optimizers)
+        is_trained = any(anchor.requires_grad for anchor in anchors.values())
+        if pl_module.automatic_optimization and is_trained and not has_optimizer:
+            raise InvalidInput(
+                "no optimizer would train the rows; return zch.Optimizer(dense, store) from "
+                "configure_optimizers, or freeze the modules with requires_grad_(False)"
+            )
 
 
 def _surround(owner: Any, method: str, ours: Callable[..., Any], *context: Any) -> None:
@@ -93,7 +104,7 @@ def _save(
     rows = _rows_of(filepath)
     _store_of(trainer, store).save(rows, keep=_ALL_SAVES)
     if trainer.is_global_zero:
-        checkpoint[_ROWS_KEY] = f"{rows.name}/{series.newest(rows, files_for(rows)).name}"
+        checkpoint[_ROWS_KEY] = series.newest(rows, files_for(rows)).name
     save(checkpoint, filepath, **options)
     if trainer.is_global_zero:
         series.prune(rows, 1, files_for(rows))
@@ -108,23 +119,24 @@ def _load(
 ) -> dict[str, Any]:
     """The rows come first, as a module checks that its state_dict is of the store's step."""
     checkpoint = load(path, **options)
-    if (folder := checkpoint.get(_ROWS_KEY)) is not None:
-        store = _store_of(trainer, given)
-        store.restore(_find_rows(path, folder), tables=list(store.tables.values()))
+    if (folder := checkpoint.get(_ROWS_KEY)) is None:
+        warn(f"{path} was saved without zch.lightning.Checkpoint, so it has no rows to restore")
+        return checkpoint
+    store = _store_of(trainer, given)
+    store.restore(_find_rows(path, folder), tables=list(store.tables.values()))
     return checkpoint
 
 
 def _find_rows(path: Any, folder: str) -> Path:
-    """The file may be a link, as last.ckpt can be, or have been renamed together with its rows."""
+    """The file may be a link, as last.ckpt can be. Its rows are then those of its target."""
     file = location(path)
-    file = file if is_url(file) else file.resolve()
-    for rows in (file.parent / folder, _rows_of(file) / Path(folder).name):
-        if files_for(rows).is_directory(rows):
-            return rows
-    raise CheckpointError(
-        f"the rows of {path} are missing from {file.parent / folder}; copy its {_SUFFIX} directory "
-        "together with a checkpoint"
-    )
+    rows = _rows_of(file.resolve() if not is_url(file) and file.is_symlink() else file) / folder
+    if not files_for(rows).is_directory(rows):
+        raise CheckpointError(
+            f"the rows of {path} are missing from {rows}; copy or rename its {_SUFFIX} directory "
+            "together with a checkpoint"
+        )
+    return rows
 
 
 def _remove(remove: Callable[[Any], None], trainer: Any, filepath: Any) -> None:
@@ -146,11 +158,13 @@ def _clip(
     if clip_val <= 0:
         return
     inner = getattr(optimizer, "optimizer", optimizer)  # Manual optimization has it wrapped.
-    if not isinstance(inner, Optimizer):
+    if isinstance(inner, StoreOptimizer):
         raise InvalidInput(
-            f"{type(inner).__name__} cannot clip the rows with the dense weights; return "
-            "zch.Optimizer(dense, store) from configure_optimizers"
+            "a StoreOptimizer cannot be clipped by itself; return zch.Optimizer(dense, store) from "
+            "configure_optimizers"
         )
+    if not isinstance(inner, Optimizer):  # It has no rows.
+        return clip(optimizer, clip_val, gradient_clip_algorithm)
     if gradient_clip_algorithm != "norm":
         raise InvalidInput('rows cannot be clipped by value; use gradient_clip_algorithm="norm"')
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:

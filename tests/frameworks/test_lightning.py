@@ -118,6 +118,7 @@ def test_a_renamed_pair_and_missing_rows(tmp_path):
     fit(tmp_path, 1, saver={"save_top_k": 0})
     (tmp_path / "last.ckpt").rename(tmp_path / "kept.ckpt")
     (tmp_path / "last.ckpt.rows").rename(tmp_path / "kept.ckpt.rows")
+    fit(tmp_path, 1, saver={"save_top_k": 0}, gradient_clip_val=0.01)  # Another run takes its name.
     assert fit(tmp_path / "next", 2, tmp_path / "kept.ckpt").result() == by_hand(2).result()
     (tmp_path / "kept.ckpt.rows").rename(tmp_path / "away")
     with pytest.raises(zch.CheckpointError, match=r"rows of .*kept.ckpt are missing"):
@@ -140,6 +141,12 @@ def test_clipping_under_a_scaler(tmp_path):
 def test_clipping_that_would_miss_the_rows_is_refused(options, message, tmp_path):
     with pytest.raises(zch.InvalidInput, match=message):
         fit(tmp_path, 1, **options)
+
+
+def test_rows_that_no_one_would_train(tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "configure_optimizers", lambda m: torch.optim.SGD(m.parameters()))
+    with pytest.raises(zch.InvalidInput, match="no optimizer would train the rows"):
+        fit(tmp_path, 1)
 
 
 def on_two_ranks(folder):

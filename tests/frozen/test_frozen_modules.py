@@ -82,6 +82,8 @@ def test_a_dtype_reads_what_its_replica_serves(dtype, start_workers, tmp_path):
 
 def test_it_is_a_copy_that_needs_no_store():
     model = Model(trained_store()).train()
+    model.optimizer = zch.Optimizer(torch.optim.SGD(model.parameters()), model.store)
+    model.in_a_list = [zch.StoreOptimizer(model.store)]
     frozen, given = zch.freeze(model), inputs(9, 3)
     expected = model.eval()(*given)
     assert model.head.weight.requires_grad and not frozen.head.weight.requires_grad
@@ -89,6 +91,13 @@ def test_it_is_a_copy_that_needs_no_store():
     model.store.close()
     torch.save(frozen, file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(*given), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_cast_changes_only_the_outputs(model, dtype):
+    frozen = zch.freeze(zch.Embedding(model.store, "item"), dtype=dtype)
+    expected = frozen(POOL).bfloat16()
+    assert torch.equal(frozen.bfloat16()(POOL), expected)
 
 
 def test_modules_on_one_table_share_its_rows(model):

@@ -119,6 +119,12 @@ def test_it_goes_on_after_a_table_is_dropped():
     assert run.store.stats()["item"].rows == 12
 
 
+def test_a_second_store_that_no_one_trains():
+    run, other = twins()[0], zch.Embedding(zch.Store([zch.Table("t", 2)]), "t")
+    with pytest.warns(RuntimeWarning, match="also reads another store"):
+        zch.Optimizer(torch.optim.SGD([*run.model.parameters(), *other.parameters()]), run.store)
+
+
 def test_what_is_refused():
     run, optimizer = joined()
     for dense in (optimizer, run.sparse, torch.optim.LBFGS(run.model.parameters()), run.store):

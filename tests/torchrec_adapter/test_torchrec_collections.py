@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from torchrec_imports import imported, refusal
+from torchrec_imports import WEIGHT, imported, refusal, small_state
 from torchrec_models import seeded, torchrec
 
 import zch
@@ -260,3 +260,11 @@ def test_an_import_of_rows_that_are_ids(tmp_path):
         loss_of(module(batch(1)).values()).backward()
         each.step()
     assert_same_weights(ours, theirs.embedding_bags)
+
+
+def test_plain_tables_beside_a_managed_one_and_its_second_name(tmp_path):
+    state = small_state() | {"other.embedding_bags.shop.weight": torch.ones(3, 2)}
+    state["plain.embedding_bags.item.weight"] = state[WEIGHT.format("item")]
+    store, _ = imported(state, tmp_path, "--rows-are-ids")
+    exported = {name: store.export(name)[0].tolist() for name in store.tables}
+    assert exported == {"item": [-1, 0, 7], "shop": [0, 1, 2]}

@@ -44,6 +44,13 @@ def watch_for(owner: AnchorOwner) -> None:
     torch_internals.watch_optimizers(_before_step, _after_step, _load_hook_for)
 
 
+def holds_unstepped_tables(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it has trainable anchors of a store for which there is no `StoreOptimizer`."""
+    held = _search(optimizer)
+    idle = {id(a) for owner in held.owners if not owner.listeners for a in owner.all_anchors()}
+    return any(anchor.requires_grad and id(anchor) in idle for anchor in held.anchors)
+
+
 def _search(optimizer: Any) -> _Held:
     held = _Held(len(optimizer.param_groups), [], weakref.WeakSet())
     ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

@@ -10,6 +10,7 @@ from zch.engine.host import SERVE_DTYPES
 from zch.errors import InvalidInput
 from zch.nn.frozen.freezer import Freezer
 from zch.nn.module import Freezable, StoreModule, anchors_by_store
+from zch.nn.pending import PendingGradients
 from zch.nn.torch_internals import has_forward_hooks
 from zch.tensors import sharded_among
 
@@ -46,8 +47,11 @@ def freeze(
 
     anchors = anchors_by_store(model)
     freezer, device = Freezer(anchors, dtype, missing), parameters[0].device if parameters else None
-    # A deep copy takes what its memo has for an object. A model may also hold its store directly.
-    memo: dict[int, Any] = dict.fromkeys(map(id, anchors))
+    # A deep copy takes what its memo has for an object. What serves only training becomes None.
+    held = (value for module in model.modules() for value in vars(module).values())
+    optimizers = [value for value in held if isinstance(value, torch.optim.Optimizer)]
+    optimizers += [o for store in anchors for o in PendingGradients.of(store).listeners]
+    memo: dict[int, Any] = dict.fromkeys(map(id, [*anchors, *optimizers]))
     for module in modules.values():
         frozen = module._frozen(freezer)
         memo[id(module)] = frozen if isinstance(module, StoreModule) else frozen.to(device)

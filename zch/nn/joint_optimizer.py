@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from zch import checks
-from zch.errors import InvalidInput
-from zch.nn.dense_optimizers import SETTINGS_KEY
+from zch.errors import InvalidInput, warn
+from zch.nn.dense_optimizers import SETTINGS_KEY, holds_unstepped_tables
 from zch.nn.optimizer import StoreOptimizer
 from zch.nn.torch_internals import version_of
 from zch.store import Store
@@ -78,6 +78,11 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(store, Store):
             raise InvalidInput(f"the second argument must be a zch.Store, not {checks.show(store)}")
         sparse = _TablesOptimizer(store)
+        if holds_unstepped_tables(dense):
+            warn(
+                "the model also reads another store, whose rows this optimizer will not train; "
+                "give all modules one store, or first make a zch.StoreOptimizer for the other"
+            )
         for group in sparse.param_groups if "betas" in dense.defaults else ():
             group.update(betas=(group["momentum"],), last_beta=group["momentum"])
         # The base's constructor would make groups of its own. This sets up its hooks alone.

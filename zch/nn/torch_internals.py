@@ -88,6 +88,17 @@ def have_hooks(tensors: Sequence[torch.Tensor]) -> list[bool]:
     ]
 
 
+class KeepsDtypes(torch.nn.Module):
+    """`model.to(device)` moves its buffers, and `model.half()` leaves them as they are."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def without_cast(tensor: torch.Tensor) -> torch.Tensor:
+            tried = fn(tensor.new_empty(0))
+            return fn(tensor) if tried.dtype == tensor.dtype else tensor.to(tried.device)
+
+        return super()._apply(without_cast, recurse)  # type: ignore[no-untyped-call]
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

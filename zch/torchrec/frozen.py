@@ -19,7 +19,7 @@ class FrozenBags(BagsFace):
         jagged, inverse = self._checked(inputs)
         outputs = _rows(self.features, self._keys, jagged)
         if inverse is not None:
-            outputs = [rows[samples] for rows, samples in zip(outputs, inverse, strict=True)]
+            outputs = [r.index_select(0, bags) for r, bags in zip(outputs, inverse, strict=True)]
         return self._keyed(torch.cat(outputs, 1))
 
     def prefetch(self, inputs: Any) -> Any:

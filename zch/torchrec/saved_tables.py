@@ -67,8 +67,10 @@ def find_tables(source: Source, chosen: Sequence[str], rows_are_ids: bool) -> li
         weight = keys[0] if len(keys) == 1 else ""
         found.append(SavedTable(name, _KINDS[buffer], match[0].removesuffix(buffer), weight))
     if rows_are_ids:
-        managed = {table.weight for table in found}
-        plain = (match for key, match in weights.items() if key not in managed)
+        # A model may hold a managed table under a second name too. Its rows are slots there.
+        managed = {(t.name, source.shapes.get(t.weight)) for t in found}
+        plain = [m for key, m in weights.items() if (m[2], source.shapes[key]) not in managed]
+        weights = {}
         found += [SavedTable(match[2], _PLAIN, match[1] + match[2], match[0]) for match in plain]
     uses = collections.Counter(table.name for table in found)
     found = [t._replace(name=_qualified(t)) if uses[t.name] > 1 else t for t in found]

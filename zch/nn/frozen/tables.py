@@ -9,13 +9,14 @@ from zch.core.native import core
 from zch.core.schema import initializer_of
 from zch.nn.frozen import formulas
 from zch.nn.frozen.index import FrozenIndex, sorted_keys
+from zch.nn.torch_internals import KeepsDtypes
 from zch.store import Store
 
 _MOST_LEVEL = 127
 _MOST_INT8_SCALE = 2.6793884e36  # It still gives a finite value at that level.
 
 
-class FrozenTables(torch.nn.Module):
+class FrozenTables(KeepsDtypes):
     """All tables share the buffers, so a graph has as many operations for 200 as for one."""
 
     rows: Tensor  # By place in the index. The last is zeros.
@@ -24,12 +25,7 @@ class FrozenTables(torch.nn.Module):
     def __init__(self, store: Store, names: Sequence[str], dtype: str, missing: str) -> None:
         super().__init__()
         self.names, self.dim = list(names), store.tables[names[0]].dim
-        keys, parts = [], []
-        for name in names:
-            ids, weights = store.export(name)
-            own, order = sorted_keys(ids)
-            keys.append(own)
-            parts.append(_packed(weights[order], dtype))
+        keys, parts = zip(*(_exported(store, name, dtype) for name in names), strict=True)
         rows, scales = zip(*parts, _packed(torch.zeros(1, self.dim), dtype), strict=True)
         self.index = FrozenIndex(keys)
         self.register_buffer("rows", torch.cat(rows))
@@ -80,6 +76,13 @@ class _InitialVectors(torch.nn.Module):
         if self._has_normal:
             draws = torch.where(self.is_normal[tables], formulas.normal_quantile(draws), draws)
         return self.shifts[tables] + self.scales[tables] * draws
+
+
+def _exported(store: Store, name: str, dtype: str) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """A table's keys, and its packed rows in their order."""
+    ids, weights = store.export(name)
+    keys, order = sorted_keys(ids)
+    return keys, _packed(weights[order], dtype)
 
 
 def _packed(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
