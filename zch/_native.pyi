@@ -35,6 +35,7 @@ def to_bfloat16(values: _Floats, out: NDArray[np.uint16], /) -> None: ...
 def from_bfloat16(halves: NDArray[np.uint16], out: _Floats, /) -> None: ...
 def all_finite(values: _Floats, /) -> bool: ...
 def divide(values: _Floats, divisor: float, /) -> None: ...
+def state_rows(rule: Rule, /) -> int: ...
 def state_width(rule: Rule, dim: int, /) -> int: ...
 
 class Distribution(enum.Enum):
@@ -49,6 +50,9 @@ class Rule(enum.Enum):
     rowwise_adagrad = 3
     adam = 4
     adamw = 5
+    rowwise_adam = 6
+    ftrl = 7
+    custom = 8
 
 class Eviction(enum.Enum):
     none = 0
@@ -201,6 +205,9 @@ class TableSpec:
         weight_decay: float,
         eps: float,
         beta2: float,
+        l1: float,
+        l2: float,
+        custom_state_dim: int,
         /,
     ) -> None: ...
 

@@ -1,6 +1,7 @@
 """Size limits, checked before anything is allocated. docs/reference.md lists them."""
 
 MAX_DIM = 16_384
+MAX_STATE_SIZE = 4 * MAX_DIM  # Of a user's optimizer.
 MAX_TABLES = 10_000
 MAX_NAME_LENGTH = 256
 MAX_CAPACITY = 10**12

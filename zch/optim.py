@@ -1,12 +1,13 @@
-"""Optimizers for a table. They follow `torch.optim` on the rows that a step touches."""
+"""Optimizers for a table. They act on the rows that a step touches, and on no others."""
 
 from dataclasses import dataclass as _dataclass
 from dataclasses import fields as _fields
 
 from zch import checks as _checks
+from zch.custom_optimizers import Custom
 from zch.errors import InvalidInput as _InvalidInput
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad"]
+__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Custom", "RowwiseAdagrad", "RowwiseAdam"]
 
 # The least eps that is not zero in float32; with zero, a zero gradient would give 0 / 0.
 _LEAST_EPS = 1e-37
@@ -26,7 +27,8 @@ class _Optimizer:
             elif field.name == "momentum":
                 value = _checks.real(what, value, low=0, below=1)
             else:
-                value = _checks.real(what, value, low=_LEAST_EPS if field.name == "eps" else 0)
+                least = _LEAST_EPS if field.name in ("eps", "beta") else 0
+                value = _checks.real(what, value, low=least)
             object.__setattr__(self, field.name, value)
 
 
@@ -75,3 +77,23 @@ class AdamW(_Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
+
+
+@_dataclass(frozen=True)
+class RowwiseAdam(_Optimizer):
+    """Adam with one second moment per row, of its mean square. It keeps `dim + 1` floats."""
+
+    lr: float = 0.001
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+
+@_dataclass(frozen=True)
+class FTRL(_Optimizer):
+    """FTRL-Proximal, whose `l1` makes weights exactly zero. It keeps `2 * dim` floats per row."""
+
+    lr: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 1.0

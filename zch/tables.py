@@ -7,11 +7,13 @@ from typing import Literal, TypeAlias, get_args
 
 from zch import checks, limits
 from zch.checks import show
+from zch.custom_optimizers import Custom, described
 from zch.errors import InvalidInput
 from zch.init import Normal, Uniform, Zeros
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from zch.optim import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, RowwiseAdam
 
-Optimizer: TypeAlias = SGD | Adagrad | RowwiseAdagrad | Adam | AdamW
+FusedOptimizer: TypeAlias = SGD | Adagrad | RowwiseAdagrad | Adam | AdamW | RowwiseAdam | FTRL
+Optimizer: TypeAlias = FusedOptimizer | Custom
 Initializer: TypeAlias = Uniform | Normal | Zeros
 Eviction: TypeAlias = Literal["lru", "lfu"] | None
 Tables: TypeAlias = Mapping[str, "Table"]
@@ -64,7 +66,9 @@ class Table:
             ("optimizer", Optimizer, "zch.optim.Adagrad(lr=0.1)"),
             ("init", Initializer, "zch.init.Normal(std=0.01)"),
         ):
-            if type(getattr(self, option)) not in get_args(kinds):
+            if option == "optimizer" and isinstance(self.optimizer, Custom):
+                described(self.optimizer, self.dim)
+            elif type(getattr(self, option)) not in get_args(kinds):
                 raise InvalidInput(
                     f"table {name!r}: {option} must be a value such as {example}, "
                     f"not {show(getattr(self, option))}"

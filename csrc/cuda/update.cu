@@ -45,14 +45,14 @@ struct Row {
   const float* summed;
 };
 
-// The optimizer's state is `parts` rows: none, one or two.
-inline void update_elementwise(const Row& row, int parts, const Team& team) {
+inline void update_columns(const Row& row, float row_scale, const Team& team) {
+  const int parts = state_rows(row.update.rule());
   for (int column = team.first_column(); column < row.dim; column += team.stride()) {
     Quad weights = row.weights(column), first{}, second{};
     if (parts > 0) first = row.state(0, column);
     if (parts > 1) second = row.state(1, column);
     const Quad gradient = row.gradient(column, weights);
-    row.update.elementwise(weights.at, first.at, second.at, gradient.at, 4);
+    row.update.columns(weights.at, first.at, second.at, gradient.at, row_scale, 4);
     store(row.slot.weights, column, row.dim, weights);
     if (parts > 0) store(row.slot.state, column, row.dim, first);
     if (parts > 1) store(row.slot.state + row.dim, column, row.dim, second);
@@ -74,17 +74,14 @@ inline float sum_squares(const Row& row, const Team& team) {
   return (lanes.at[0] + lanes.at[2]) + (lanes.at[1] + lanes.at[3]);
 }
 
-inline void update_rowwise(const Row& row, const Team& team) {
-  float state = row.is_new ? 0.0f : *row.slot.state;
-  const float rate = row.update.rowwise_rate(state, sum_squares(row, team), row.dim);
+// Updates the one float of a row-wise rule, and returns the row's scale.
+inline float update_mean_squares(const Row& row, const Team& team) {
+  float& stored = row.slot.state[state_rows(row.update.rule()) * row.dim];
+  float state = row.is_new ? 0.0f : stored;
+  const float scale = row.update.row_scale(state, sum_squares(row, team), row.dim);
   __syncwarp(team.lanes());  // All have read the old row.
-  if (team.member == 0) *row.slot.state = state;
-  for (int column = team.first_column(); column < row.dim; column += team.stride()) {
-    Quad weights = row.weights(column);
-    const Quad gradient = row.gradient(column, weights);
-    RowUpdate::descend(weights.at, gradient.at, rate, 4);
-    store(row.slot.weights, column, row.dim, weights);
-  }
+  if (team.member == 0) stored = state;
+  return scale;
 }
 
 // A team per ID.
@@ -100,8 +97,7 @@ ZCH_KERNEL update_rows(Layout layout, StepTables tables, StepRows rows, Index te
                 int(segment.dim),
                 table[rows.slots[team.row]],
                 rows.gradients + segment.offset(team.row)};
-  if (row.update.is_rowwise()) return update_rowwise(row, team);
-  update_elementwise(row, (table.state_dim > 0) + (table.state_dim > table.dim), team);
+  update_columns(row, is_rowwise(row.update.rule()) ? update_mean_squares(row, team) : 0.0f, team);
 }
 
 }  // namespace zch::cuda

@@ -18,10 +18,14 @@ struct TableSpec {
   // The learning rate and the momentum travel with each step.
   Rule rule;
   double weight_decay, eps, beta2;
+  double l1 = 0, l2 = 0;
+  std::size_t custom_state_dim = 0;
 
-  std::size_t state_dim() const { return state_width(rule, dim); }
+  std::size_t state_dim() const {
+    return rule == Rule::kCustom ? custom_state_dim : state_width(rule, dim);
+  }
   RowUpdate update(double lr, double momentum, std::uint64_t step) const {
-    return {rule, {lr, weight_decay, eps, momentum, beta2, step}};
+    return {rule, {lr, weight_decay, eps, momentum, beta2, step, l1, l2}};
   }
 };
 

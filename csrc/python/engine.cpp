@@ -23,12 +23,16 @@ void bind_schema(nb::module_& m) {
       .value("adagrad", Rule::kAdagrad)
       .value("rowwise_adagrad", Rule::kRowwiseAdagrad)
       .value("adam", Rule::kAdam)
-      .value("adamw", Rule::kAdamW);
-  m.def("state_width", state_width);
+      .value("adamw", Rule::kAdamW)
+      .value("rowwise_adam", Rule::kRowwiseAdam)
+      .value("ftrl", Rule::kFtrl)
+      .value("custom", Rule::kCustom);
+  m.def("state_rows", state_rows).def("state_width", state_width);
   nb::class_<Initializer>(m, "Initializer")
       .def(nb::init<Distribution, std::uint64_t, double, double>());
   nb::class_<TableSpec>(m, "TableSpec")
-      .def(nb::init<TableNumber, int32_t, Policy, Initializer, Rule, double, double, double>());
+      .def(nb::init<TableNumber, int32_t, Policy, Initializer, Rule, double, double, double, double,
+                    double, size_t>());
   nb::class_<Schema>(m, "Schema")
       .def("__init__",
            [](Schema* self, nb::handle specs) { new (self) Schema(vector_of<TableSpec>(specs)); })

@@ -1,5 +1,6 @@
 """The `zch-server` command."""
 
+import importlib
 import os
 import signal
 import sys
@@ -7,9 +8,10 @@ from typing import Any
 
 import click
 
-from zch import checks
+from zch import checks, optional
 from zch.cli.common import quiet_grpc, worker_options
 from zch.core.routing import BUCKETS, check_world_size
+from zch.errors import InvalidInput
 from zch.serving import logs
 from zch.serving.access import Access
 from zch.tools.command import Command, at_end_of_input
@@ -57,6 +59,7 @@ def main(
     log_level: str,
     insecure: bool,
     launched: bool,
+    plugin: tuple[str, ...],
     **flags: Any,
 ) -> None:
     """Serve one shard of a store over gRPC."""
@@ -73,6 +76,8 @@ def main(
     quiet_grpc()
     logs.configure(rank, log_level)
     access = Access.load(**{name: flags.pop(name) for name in _ACCESS_FLAGS})
+    for module in plugin:
+        _import_plugin(module)
 
     if launched:
         local_rank, neighbours = rank, world_size
@@ -104,6 +109,17 @@ def main(
         **flags,
     )
     run(settings)
+
+
+def _import_plugin(module: str) -> None:
+    """The one way in which a user's code enters a worker."""
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # Whatever its own code raises.
+        raise InvalidInput(
+            f"cannot import --plugin {module} ({optional.causes(error)}). Give a module's name, as "
+            "for import, and install it or put its directory on PYTHONPATH"
+        ) from error
 
 
 def _variable(name: str, least: int, most: int) -> int:

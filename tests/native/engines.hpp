@@ -8,7 +8,7 @@ namespace zch::test {
 
 inline TableSpec spec_of(TableNumber number, std::int32_t dim, Rule rule, Policy policy = {}) {
   const Initializer initializer{static_cast<Distribution>(number % 3), number, 0.125, 0.5};
-  return {number, dim, policy, initializer, rule, number % 2 ? 0.01 : 0.0, 1e-8, 0.999};
+  return {number, dim, policy, initializer, rule, number % 2 ? 0.01 : 0.0, 1e-8, 0.999, 0.1, 0.2};
 }
 
 inline std::unique_ptr<HostEngine> engine_of(const std::vector<TableSpec>& specs,

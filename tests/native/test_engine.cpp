@@ -21,7 +21,7 @@ class Model {
     for (std::size_t t = 0; t < specs_.size(); ++t) {
       const TableSpec& spec = specs_[t];
       const RowUpdate apply(spec.rule, {values.lr[t], spec.weight_decay, spec.eps,
-                                        values.momentum[t], spec.beta2, step});
+                                        values.momentum[t], spec.beta2, step, spec.l1, spec.l2});
       Floats scratch(spec.dim);
       for (std::size_t i = share.layout.starts[t]; i < share.layout.starts[t + 1]; ++i) {
         Row& row = row_of(t, share.ids[i]);
@@ -72,7 +72,7 @@ class Training {
       : world_size_(world_size) {
     Call tables;
     for (const std::int32_t dim : dims) {
-      for (int rule = 0; rule <= static_cast<int>(Rule::kAdamW); ++rule) {
+      for (int rule = 0; rule < static_cast<int>(Rule::kCustom); ++rule) {
         const std::size_t t = tables.add_table(dim);
         const Policy policy{{}, Eviction::kNone, {}, t % 5 == 4 ? 3u : 1u};
         specs_.push_back(spec_of(tables.tables[t], dim, static_cast<Rule>(rule), policy));

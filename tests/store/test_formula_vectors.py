@@ -38,6 +38,8 @@ OPTIMIZERS = [
     (optim.RowwiseAdagrad(0.1), "bd400085 3d23ed54 3b167540"),
     (optim.Adam(0.1, weight_decay=0.01), "be12ad6f 3dc64ef5 bd8a46f5"),
     (optim.AdamW(0.1), "be12b1c0 3dc60fea bd8a241e"),
+    (optim.RowwiseAdam(0.1, weight_decay=0.01), "bd96f632 3e086920 bcc3455d"),
+    (optim.FTRL(0.1, l1=0.75, l2=0.5), "bba0e55c 00000000 00000000"),
 ]
 CHECKSUMS = [
     (229, "0 0 0 0 d0c1941b95b28c60"),

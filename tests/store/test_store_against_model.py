@@ -4,9 +4,10 @@ import formula_reference as ref
 import numpy as np
 import pytest
 from dictionary_model import StoreModel, assert_agrees, random_run
+from plugin_optimizers import Lion
 
 import zch
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from zch.optim import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, RowwiseAdam
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*capacity:RuntimeWarning")
 
@@ -22,13 +23,15 @@ OPTIMIZERS = [
         AdamW(0.1, betas=(0.8, 0.95), weight_decay=decay),
     )
 ]
+ALL_OPTIMIZERS = [*OPTIMIZERS, RowwiseAdam(0.1), RowwiseAdam(0.1, (0.8, 0.95), weight_decay=0.1)]
+ALL_OPTIMIZERS += [FTRL(0.1), FTRL(0.1, l1=0.5, l2=0.1, beta=0.5)]
 INITS = [zch.init.Uniform(-0.3, 0.7), zch.init.Normal(0.1, 2.0), zch.init.Zeros()]
 
 
-@pytest.mark.parametrize("seed", range(len(OPTIMIZERS)), ids=list(map(repr, OPTIMIZERS)))
+@pytest.mark.parametrize("seed", range(len(ALL_OPTIMIZERS)), ids=list(map(repr, ALL_OPTIMIZERS)))
 def test_growing_tables(seed, tmp_path):
     tables = [
-        zch.Table(f"t{dim}", dim, optimizer=OPTIMIZERS[seed], init=init)
+        zch.Table(f"t{dim}", dim, optimizer=ALL_OPTIMIZERS[seed], init=init)
         for dim, init in zip(np.roll([3, 16, 37], seed).tolist(), INITS, strict=True)
     ]
     stats = random_run(tables, [0, -1, 2**63 - 1, -(2**63), *range(1, 60)], 30, seed, tmp_path)
@@ -53,6 +56,16 @@ def test_bounded_tables(capacity, eviction, ttl_by, min_count, tmp_path):
     assert (stats.evicted > 0) == (eviction is not None)
     assert (stats.expired > 0) == (ttl is not None)
     assert (stats.rejected > 0) == (capacity is not None) or eviction
+
+
+@pytest.mark.parametrize("own_clock", [False, True])
+def test_a_custom_optimizer_beside_a_fused_one(own_clock, tmp_path):
+    bounds = {"capacity": 2000, "ttl": 4, "min_count": 2}
+    tables = [zch.Table("a", 3), zch.Table("b", 3, optimizer=Lion(), **bounds)]
+    tables += [zch.Table("c", 17, optimizer=Lion(0.5, (0.5, 0.75)), init=INITS[1])]
+    universe = [*range(20), *ref.ids_in_bucket(767, 80)]
+    stats = random_run(tables, universe, 80, 5, tmp_path, own_clock)["b"]
+    assert stats.evicted and stats.expired and stats.rejected
 
 
 @pytest.mark.parametrize(("world_size", "shared_memory"), [(1, "0"), (1, "1"), (2, "1")])

@@ -5,7 +5,7 @@ import warnings
 import torch
 
 import zch
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from zch.optim import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, RowwiseAdam
 
 FUSED = [
     zch.Table("rowwise", 8),
@@ -20,6 +20,8 @@ OTHERS = [
     zch.Table("decay", 8, optimizer=Adagrad(0.1, eps=1e-3, weight_decay=0.1)),
     zch.Table("adam", 19, optimizer=Adam(0.1, eps=1e-3, weight_decay=0.1)),
     zch.Table("adamw", 8, optimizer=AdamW(0.1, eps=1e-3)),
+    zch.Table("rowwise adam", 5, optimizer=RowwiseAdam(0.1, eps=1e-3, weight_decay=0.1)),
+    zch.Table("ftrl", 8, optimizer=FTRL(l1=0.3, l2=0.1)),
 ]
 
 

@@ -96,7 +96,9 @@ def state_width(table):
     kind, dim = type(table.optimizer).__name__, table.dim
     if kind == "SGD":
         return dim if table.optimizer.momentum else 0
-    return {"Adagrad": dim, "RowwiseAdagrad": 1, "Adam": 2 * dim, "AdamW": 2 * dim}[kind]
+    if kind in ("Adam", "AdamW", "FTRL"):
+        return 2 * dim
+    return {"Adagrad": dim, "RowwiseAdagrad": 1, "RowwiseAdam": dim + 1, "Lion": dim + 1}[kind]
 
 
 def square_sum(g):
@@ -116,9 +118,27 @@ def power(base, exponent):
     return result
 
 
+def ftrl(o, w, state, g, lr, step):
+    if F(lr) == 0:
+        return w, state
+    n = state[g.size :] + g * g
+    z = state[: g.size] + (g - (np.sqrt(n) - np.sqrt(state[g.size :])) / F(lr) * w)
+    divisor = (F(o.beta) + np.sqrt(n)) / F(lr) + F(o.l2)
+    return (np.clip(z, -F(o.l1), F(o.l1)) - z) / divisor, np.concatenate([z, n])
+
+
+def lion(o, w, state, g, lr, step):
+    """That of plugin_optimizers.py."""
+    (b1, b2), mean = o.betas, state[:-1]
+    w = w - np.sign(mean * F(b1) + g * F(1 - b1)) * F(lr)
+    return w, np.append(mean * F(b2) + g * F(1 - b2), state[-1] or F(step))
+
+
 def optimize(o, w, state, g, lr, step):
     """The row's new (weights, state)."""
     kind = type(o).__name__
+    if kind in ("FTRL", "Lion"):
+        return {"FTRL": ftrl, "Lion": lion}[kind](o, w, state, g, lr, step)
     if kind != "AdamW" and F(o.weight_decay) != 0:
         g = g + F(o.weight_decay) * w
     if kind == "SGD":
@@ -133,9 +153,12 @@ def optimize(o, w, state, g, lr, step):
         return w - (F(lr) / (np.sqrt(state) + F(o.eps))) * g, state
     b1, b2 = o.betas
     m = F(b1) * state[: g.size] + F(1 - b1) * g
-    v = F(b2) * state[g.size :] + F(1 - b2) * (g * g)
+    squares = square_sum(g) / F(g.size) if kind == "RowwiseAdam" else g * g
+    v = F(b2) * state[g.size :] + F(1 - b2) * squares
     shrink = F(1 - lr * o.weight_decay if kind == "AdamW" else 1)
     rate, root = F(lr / (1 - power(b1, step))), F(math.sqrt(1 - power(b2, step)))
+    if kind == "RowwiseAdam":
+        return w - (rate / (np.sqrt(v) / root + F(o.eps))) * m, np.concatenate([m, v])
     return shrink * w - rate * (m / (np.sqrt(v) / root + F(o.eps))), np.concatenate([m, v])
 
 
@@ -159,6 +182,9 @@ def head(tables, seed, step, clock, own_clock):
         form["optimizer"]["kind"] = type(table.optimizer).__name__
         form["init"]["kind"] = type(table.init).__name__
         del form["optimizer"]["lr"]
+        if form["optimizer"]["kind"] == "Lion":
+            own = {"settings": {"betas": table.optimizer.betas}, "state_size": state_width(table)}
+            form["optimizer"] = {"kind": "Custom", "name": "Lion", **own}
         forms.append({**form, "quota": table.capacity and quota(table.capacity)})
     form = dict(clock=clock, own_clock=own_clock, seed=seed & MASK, step=step, tables=forms)
     return json.dumps(form, sort_keys=True, separators=(",", ":"))

@@ -133,6 +133,12 @@ def shipping(reader, start_workers):
     assert names["known"].tolist() == [False, True] and names["rows"][1].tolist() == [1] * 8
 
 
+@scene("optimizers.md")
+def optimizers(reader, start_workers):
+    yield
+    assert reader.names["store"].export("user")[1].tolist() == [[-0.5] * 4]
+
+
 @scene("groups.md")
 def groups(reader, start_workers):
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

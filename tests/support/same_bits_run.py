@@ -17,6 +17,8 @@ TABLES = [
     zch.Table("rowwise", 37, init=zch.init.Normal(), capacity=20, eviction="lfu"),
     zch.Table("adam", 3, optimizer=optim.Adam(), capacity=20),
     zch.Table("adamw", 8, optimizer=optim.AdamW(), init=zch.init.Uniform(-1e-39, 1e-39)),
+    zch.Table("rowwise adam", 18, optimizer=optim.RowwiseAdam(weight_decay=0.01)),
+    zch.Table("ftrl", 7, optimizer=optim.FTRL(l1=0.3, l2=0.1)),
 ]
 CROWD = np.array(ref.ids_in_bucket(383, 30))
 

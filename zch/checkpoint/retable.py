@@ -11,6 +11,7 @@ from zch.core.native import Floats, core
 from zch.core.records import Chunk, StoreState, rows_per_chunk
 from zch.core.routing import ALL_BUCKETS
 from zch.core.schema import Schema
+from zch.custom_optimizers import Custom, described
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput, warn
 from zch.tables import Table, by_name
@@ -71,6 +72,10 @@ def converted(chunks: Iterable[Chunk], old: StoreState, new: StoreState) -> Iter
 
 
 def _starts_anew(old: Table, new: Table) -> bool:
+    if isinstance(old.optimizer, Custom) and isinstance(new.optimizer, Custom):
+        # We do not know which floats of such a state belong to which column.
+        before, after = described(old.optimizer, old.dim), described(new.optimizer, new.dim)
+        return (before.name, before.sizes) != (after.name, after.sizes)
     return rule_of(old.optimizer) != rule_of(new.optimizer)
 
 
@@ -85,8 +90,8 @@ def _state(state: Floats, old: Table, new: Table, rows: int) -> Floats:
     result = np.zeros((rows, state_dim(new)), np.float32)
     if _starts_anew(old, new) or not result.size:
         return result
-    if rule_of(new.optimizer) == core.Rule.rowwise_adagrad:
-        return state
-    by_part = state.reshape(rows, -1, old.dim)[:, :, : new.dim]
-    result.reshape(rows, -1, new.dim)[:, :, : old.dim] = by_part
+    parts, kept = core.state_rows(rule_of(new.optimizer)), min(old.dim, new.dim)
+    for part in range(parts):
+        result[:, part * new.dim :][:, :kept] = state[:, part * old.dim :][:, :kept]
+    result[:, parts * new.dim :] = state[:, parts * old.dim :]
     return result

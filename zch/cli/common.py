@@ -55,6 +55,13 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             "cgroup's, the machine's or the GPU's memory.",
             type=ByteSize(),
         ),
+        _option(
+            "--plugin",
+            "Import this module, for its zch.optim.Custom optimizers. Repeatable.",
+            metavar="MODULE",
+            multiple=True,
+            envvar=None,
+        ),
         _path_option("--checkpoint", "Start from this checkpoint, of any world size."),
         _path_option(
             "--checkpoint-root",

@@ -13,6 +13,7 @@ from zch.checkpoint.manifest import MANIFEST
 from zch.cli.common import ByteSize, network_options
 from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
+from zch.core.declarations import name_of
 from zch.engine.placement import BACKENDS
 from zch.tools.command import Command
 from zch.tools.logs.events import LogSpec
@@ -138,7 +139,7 @@ def _refuse_log_flags(kind: str) -> None:
 
 def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
     estimates = fitting.estimates(demands, setup)
-    names = {kind: name for name, kind in OPTIMIZERS.items()}
+    names: dict[type, str] = {kind: name for name, kind in OPTIMIZERS.items()}
     return {
         "recommended": next((e.world_size for e in estimates if e.obstacle is None), None),
         "device": setup.device,
@@ -148,7 +149,9 @@ def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
                 **demand.size._asdict(),
                 "estimated": demand.estimated,
                 "dim": demand.table.dim,
-                "optimizer": names[type(demand.table.optimizer)],
+                "optimizer": names.get(
+                    type(optimizer := demand.table.optimizer), name_of(optimizer)
+                ),
                 "ids_per_step": demand.ids_per_step,
             }
             for demand in demands

@@ -26,6 +26,7 @@ def serve(
     metrics_port: int | None,
     health_port: int | None,
     checkpoint: str | None,
+    plugin: tuple[str, ...],
     **shared: Any,
 ) -> None:
     """Run all workers of a store on this machine, until Ctrl-C or SIGTERM."""
@@ -41,6 +42,7 @@ def serve(
         for name, value in shared.items()
         if value is not None and value is not False
     ]
+    flags += [f"--plugin={module}" for module in plugin]
     lasting = shared["journal"] or shared["follow"]
     with (
         contextlib.suppress(KeyboardInterrupt),

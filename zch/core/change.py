@@ -84,8 +84,9 @@ def join_tables(kind: Kind, changes: Mapping[str, TableChange], schema: Schema) 
 
 def check_state_signs(table: Table, state: Floats) -> None:
     """The next step takes the square root of sums of squares."""
-    rule = rule_of(table.optimizer)
-    first = table.dim if rule in (core.Rule.momentum, core.Rule.adam, core.Rule.adamw) else 0
+    if (rule := rule_of(table.optimizer)) == core.Rule.custom:
+        return
+    first = 0 if rule in (core.Rule.adagrad, core.Rule.rowwise_adagrad) else table.dim
     # By the bits, as a comparison would miss a denormal where those are flushed.
     if (state[:, first:].view("u4") > 0x8000_0000).any():
         raise InvalidInput(

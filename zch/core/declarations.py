@@ -8,9 +8,10 @@ from zch import checks
 from zch.checks import show
 from zch.core.native import core
 from zch.core.routing import bucket_quota
+from zch.custom_optimizers import Custom, Described, describe, described
 from zch.errors import InvalidInput
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
-from zch.tables import Initializer, Optimizer, Table
+from zch.optim import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, RowwiseAdam
+from zch.tables import FusedOptimizer, Initializer, Optimizer, Table
 
 
 def quota_of(table: Table) -> int | None:
@@ -23,7 +24,7 @@ def quota_of(table: Table) -> int | None:
 def rule_of(optimizer: Optimizer) -> core.Rule:
     if isinstance(optimizer, SGD):
         return core.Rule.momentum if optimizer.momentum else core.Rule.sgd
-    return _RULES[type(optimizer)]
+    return core.Rule.custom if isinstance(optimizer, Custom) else _RULES[type(optimizer)]
 
 
 _RULES: dict[type, core.Rule] = {
@@ -31,17 +32,25 @@ _RULES: dict[type, core.Rule] = {
     RowwiseAdagrad: core.Rule.rowwise_adagrad,
     Adam: core.Rule.adam,
     AdamW: core.Rule.adamw,
+    RowwiseAdam: core.Rule.rowwise_adam,
+    FTRL: core.Rule.ftrl,
 }
+
+
+def name_of(optimizer: Optimizer) -> str:
+    return optimizer.name if isinstance(optimizer, Described) else type(optimizer).__name__
 
 
 def momentum_of(optimizer: Optimizer) -> float:
     """SGD's momentum or Adam's first beta; zero for an optimizer that has neither."""
-    if isinstance(optimizer, Adam | AdamW):
+    if isinstance(optimizer, Adam | AdamW | RowwiseAdam):
         return optimizer.betas[0]
     return optimizer.momentum if isinstance(optimizer, SGD) else 0.0
 
 
 def state_dim(table: Table) -> int:
+    if isinstance(table.optimizer, Custom):
+        return int(table.optimizer.state_size(table.dim))
     return core.state_width(rule_of(table.optimizer), table.dim)
 
 
@@ -72,8 +81,25 @@ def with_stored_quota(table: Table, stored: Table) -> Table:
 def to_json(table: Table) -> dict[str, Any]:
     form = {f.name: getattr(table, f.name) for f in dataclasses.fields(Table)}
     for option in ("optimizer", "init"):
-        form[option] = {"kind": type(form[option]).__name__, **vars(form[option])}
+        form[option] = _form_of(form[option], table.dim)
     return {**form, "quota": quota_of(table)}
+
+
+def _form_of(value: Optimizer | Initializer, dim: int) -> dict[str, Any]:
+    if not isinstance(value, Custom):
+        return {"kind": type(value).__name__, **vars(value)}
+    own = described(value, dim)
+    settings = {"name": own.name, "settings": dict(own.settings), "state_size": own.sizes[1]}
+    return {"kind": "Custom", "lr": own.lr, **settings}
+
+
+def _from_form(form: Any, kinds: Any, dim: Any) -> Any:
+    given = dict(form)
+    if (kind := given.pop("kind")) != "Custom":
+        return {k.__name__: k for k in get_args(kinds)}[kind](**given)
+    listed = dict(given["settings"]).items()  # JSON has no tuples.
+    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in listed}
+    return describe(given["name"], given["lr"], settings, dim, given["state_size"])
 
 
 def without_lr(table: Table) -> dict[str, Any]:
@@ -87,11 +113,9 @@ def from_json(form: Any) -> Table:
     try:
         options = dict(form)
         quota = options.pop("quota", None)
-        for option, kinds in (("optimizer", Optimizer), ("init", Initializer)):
+        for option, kinds in (("optimizer", FusedOptimizer), ("init", Initializer)):
             if option in options:
-                settings = dict(options[option])
-                kind = {k.__name__: k for k in get_args(kinds)}[settings.pop("kind")]
-                options[option] = kind(**settings)
+                options[option] = _from_form(options[option], kinds, options.get("dim"))
         table = Table(**options)
     except InvalidInput:
         raise

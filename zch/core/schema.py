@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zch.checks import show
-from zch.core.declarations import momentum_of, quota_of, rule_of
+from zch.core.declarations import momentum_of, quota_of, rule_of, state_dim
 from zch.core.ids import hash_text
 from zch.core.native import Float64s, core
 from zch.errors import InvalidInput
 from zch.init import Normal, Uniform
-from zch.optim import SGD, Adam, AdamW
+from zch.optim import Custom
 from zch.tables import Table, Tables, find_table
 
 _MOST_SETS_KEPT = 256
@@ -94,6 +94,10 @@ class Schema:
         return any(table.ttl for table in self.tables.values())
 
     @functools.cached_property
+    def has_custom_optimizer(self) -> bool:
+        return any(isinstance(table.optimizer, Custom) for table in self.tables.values())
+
+    @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {number: table.name for number, table in self.by_number.items()}
 
@@ -145,15 +149,19 @@ def shared_schema(tables: Tables, seed: int) -> Schema:
 
 def _spec(number: int, table: Table, seed: int) -> core.TableSpec:
     eviction, optimizer = core.Eviction[table.eviction or "none"], table.optimizer
+    settings = {} if isinstance(optimizer, Custom) else vars(optimizer)
     return core.TableSpec(
         number,
         table.dim,
         core.Policy(quota_of(table), eviction, table.ttl, table.min_count, False),
         core.Initializer(*initializer_of(table, seed)),
         rule_of(optimizer),
-        optimizer.weight_decay,
-        0.0 if isinstance(optimizer, SGD) else optimizer.eps,
-        optimizer.betas[1] if isinstance(optimizer, Adam | AdamW) else 0.0,
+        settings.get("weight_decay", 0.0),
+        settings.get("eps", settings.get("beta", 0.0)),
+        settings.get("betas", (0.0, 0.0))[1],
+        settings.get("l1", 0.0),
+        settings.get("l2", 0.0),
+        state_dim(table),
     )
 
 

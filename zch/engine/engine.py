@@ -6,18 +6,20 @@ where a slot's row is, and in the kernels that read and update it.
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from zch.core.batch import Share
-from zch.core.change import Change, Kind, share_of
+from zch.core.change import Change, Kind, share_of, split_tables
 from zch.core.declarations import quota_of
 from zch.core.native import Floats, Int64s, core
 from zch.core.routing import buckets_of
 from zch.core.rows import NO_ROWS, Found, Missing, Rows
 from zch.core.schema import Schema, number_of
+from zch.custom_optimizers import Custom
+from zch.engine import custom_step
 from zch.engine.records import TableRecords, TableRows, TableStats, Watcher
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
@@ -38,6 +40,8 @@ class PreparedStep(NamedTuple):
     workspace: list[Any] | None = None
     # For an engine that writes the rows from Python: that work, with all that it asks of the core.
     write_rows: Callable[[], None] | None = None
+    # What users' own optimizers have computed. It replaces those rows after the engine's commit.
+    new_rows: Sequence[custom_step.NewRows] = ()
 
 
 class Engine(abc.ABC):
@@ -124,12 +128,30 @@ class Engine(abc.ABC):
                 f"{MAX_SLOTS:,} rows on one shard; reshard to a larger world size"
             )
         self._next_clock, self._next_removal = clock, share if kind == Kind.REMOVE else None
-        return self._reserve(PreparedStep(kind, step, change, plan))
+        prepared = self._reserve(PreparedStep(kind, step, change, plan))
+        if kind == Kind.UPDATE and self.schema.has_custom_optimizer:
+            return self._with_custom_rows(prepared, clock)
+        return prepared
+
+    def _with_custom_rows(self, step: PreparedStep, clock: int) -> PreparedStep:
+        new_rows, first = [], 0
+        for name, part in split_tables(step.change, self.schema).items():
+            if isinstance((table := self.schema.tables[name]).optimizer, Custom):
+                records, initial = self.load(name), self.initial(table, part.ids)
+                results = custom_step.stepped(records, part, initial, step.step, clock)
+                new_rows.append(custom_step.NewRows(records, first, *results))
+            first += part.ids.size
+        room = custom_step.room_to_write(new_rows, self.device)
+        return step._replace(new_rows=new_rows, workspace=[*(step.workspace or ()), room])
 
     def commit(self, step: PreparedStep, announce: Announce | None = None) -> Mapping[str, int]:
         """Returns how many new IDs found no room, for the tables where any did."""
         watched = max([w.step for w in list(self._watchers)]) if self._watchers else None
-        self._commit(step, watched, announce)
+        if step.workspace:
+            step.workspace.clear()
+        self._commit(step, watched, None if step.new_rows else announce)
+        for rows in step.new_rows:
+            rows.write(step.plan.slots)
         self._next_removal = None
         if self._index.wants_compaction:
             self._compact(all_tables=False)

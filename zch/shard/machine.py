@@ -70,8 +70,10 @@ class StepMachine:
     def work_of(self, kind: int, floats: float) -> float:
         """About how much a step of so many floats takes. It needs no lock, and is only a hint."""
         # To expire or remove records, and to compact after that, may take a whole table.
-        expires = (tables := self.tables) is not None and tables.engine.schema.has_ttl
-        return math.inf if expires or kind == Kind.REMOVE else floats
+        # And a user's optimizer may take any time.
+        schema = None if (tables := self.tables) is None else tables.engine.schema
+        is_unbounded = schema is not None and (schema.has_ttl or schema.has_custom_optimizer)
+        return math.inf if is_unbounded or kind == Kind.REMOVE else floats
 
     def work_of_commit(self) -> float:
         if (staged := self.staged) is None:

@@ -11,15 +11,17 @@ from typing import Any
 
 from zch.checks import show
 from zch.errors import InvalidInput
-from zch.optim import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
-from zch.tables import Optimizer
+from zch.optim import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, RowwiseAdam
+from zch.tables import FusedOptimizer
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {
+OPTIMIZERS: dict[str, type[FusedOptimizer]] = {
     "sgd": SGD,
     "adagrad": Adagrad,
     "rowwise-adagrad": RowwiseAdagrad,
     "adam": Adam,
     "adamw": AdamW,
+    "rowwise-adam": RowwiseAdam,
+    "ftrl": FTRL,
 }
 _MAX_TOML_BYTES = 16 * 2**20
 

@@ -38,9 +38,11 @@ _TABLES = TableSet(
         Table("rowwise", 52, optimizer=optim.RowwiseAdagrad(0.1, weight_decay=0.01), ttl=1),
         Table("adam", 16, optimizer=optim.Adam(weight_decay=0.01), init=init.Normal()),
         Table("adamw", 5, optimizer=optim.AdamW(), init=init.Uniform(-1e-39, 1e-39)),
+        Table("rowwise adam", 18, optimizer=optim.RowwiseAdam(weight_decay=0.01)),
+        Table("ftrl", 6, optimizer=optim.FTRL(l1=0.5, l2=0.1)),
     ]
 )
-_POOLINGS = [Pooling.SUM, Pooling.MAX, Pooling.MEAN, Pooling.SUM, Pooling.NONE, Pooling.NONE]
+_POOLINGS = [Pooling.SUM, Pooling.MAX, Pooling.MEAN, Pooling.SUM, *[Pooling.NONE] * 4]
 _SUMMED, _PADDING, _BAGS = 3, 7, 40
 _IDS = 400  # Of each feature. Together they fill several tiles, and half are one hot ID.
 

@@ -3,7 +3,6 @@
 Initial vectors come from the native kernel, so that they have the same bits on every backend.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -12,6 +11,8 @@ import torch
 
 from zch.core.batch import Share
 from zch.core.change import Kind, TableChange, join_tables, split_tables
+from zch.core.declarations import without_lr
+from zch.core.digest import canonical_json
 from zch.core.native import Floats, Int32s, Int64s, core
 from zch.core.routing import ALL_BUCKETS
 from zch.core.rows import Missing, Rows
@@ -110,8 +111,6 @@ class TensorEngine(Engine):
         return step._replace(workspace=workspace, write_rows=write_rows)
 
     def _commit(self, step: PreparedStep, watched: int | None, announce: Announce | None) -> None:
-        if step.workspace:
-            step.workspace.clear()
         self._index.commit(step.plan, step.change.counts, watched)
         self._hand_over(step.plan)
         if step.write_rows:
@@ -161,7 +160,7 @@ class TensorEngine(Engine):
             self._pages.add_tables(list(map(self._pool_for, tables)))
 
     def _pool_for(self, table: Table) -> int:
-        kind = (table.dim, dataclasses.replace(table.optimizer, lr=0))
+        kind = (table.dim, canonical_json(without_lr(table)["optimizer"]))
         if kind not in self._pool_numbers:
             segment_type: SegmentType = TorchSegment
             if self.backend_for(table) == "fbgemm":

@@ -14,11 +14,12 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
+from zch.core.declarations import name_of
 from zch.engine.tensor.torch_segment import Rates
 from zch.optim import SGD, Adagrad, RowwiseAdagrad
 from zch.tables import Table
 
-FUSED_OPTIMIZERS = {
+FUSED_OPTIMIZERS: dict[type, EmbOptimType] = {
     SGD: EmbOptimType.EXACT_SGD,
     Adagrad: EmbOptimType.EXACT_ADAGRAD,
     RowwiseAdagrad: EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -38,8 +39,8 @@ def obstacle(table: Table) -> str:
     if table.dim % 4 or table.dim > _MAX_DIM:
         return f"its dim of {table.dim} is no multiple of 4 up to {_MAX_DIM:,}"
     # FBGEMM's Adam counts forward passes rather than steps, and its CPU build has none.
-    if type(optimizer) not in FUSED_OPTIMIZERS:
-        return f"it uses {type(optimizer).__name__}"
+    if not isinstance(optimizer, SGD | Adagrad | RowwiseAdagrad):
+        return f"it uses {name_of(optimizer)}"
     # Its SGD and Adagrad would ignore these without a word.
     if optimizer.weight_decay or getattr(optimizer, "momentum", 0):
         return "it uses weight decay or momentum"

@@ -7,10 +7,11 @@ the batch, and with it the world size.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from zch.core.declarations import state_dim
-from zch.optim import SGD, Adagrad, AdamW, RowwiseAdagrad
+from zch.optim import FTRL, SGD, Adagrad, AdamW, Custom, RowwiseAdagrad, RowwiseAdam
 from zch.tables import Table
 
 
@@ -36,7 +37,12 @@ class TorchSegment:
     def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None:
         """`index` names each row at most once."""
         optimizer, (lr, momentum, step) = self._optimizer, rates
+        if isinstance(optimizer, Custom):  # It has run in the prepare.
+            return
         weights, state = self.weights[index], self.state[index]
+        if isinstance(optimizer, FTRL):
+            self.weights[index], self.state[index] = _ftrl(optimizer, weights, state, gradient, lr)
+            return
         if isinstance(optimizer, AdamW):
             weights = weights * (1 - lr * optimizer.weight_decay)
         elif optimizer.weight_decay:
@@ -52,13 +58,27 @@ class TorchSegment:
             move = gradient / (state.sqrt() + optimizer.eps) * lr
         else:
             beta1, beta2 = momentum, optimizer.betas[1]
-            mean, square = state.chunk(2, dim=1)
+            mean, square = state.tensor_split([weights.shape[1]], dim=1)
+            squares = gradient * gradient
+            squares = _row_means(squares) if isinstance(optimizer, RowwiseAdam) else squares
             mean = mean * beta1 + gradient * (1 - beta1)
-            square = square * beta2 + gradient * gradient * (1 - beta2)
+            square = square * beta2 + squares * (1 - beta2)
             state = torch.cat([mean, square], dim=1)
             root = square.sqrt() / (1 - beta2**step) ** 0.5
             move = mean / (root + optimizer.eps) * (lr / (1 - beta1**step))
         self.weights[index], self.state[index] = weights - move, state
+
+
+def _ftrl(
+    optimizer: FTRL, weights: torch.Tensor, state: torch.Tensor, gradient: torch.Tensor, lr: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if np.float32(lr) == 0:
+        return weights, state
+    z, old_squares = state.chunk(2, dim=1)
+    squares = old_squares + gradient * gradient
+    z = z + (gradient - (squares.sqrt() - old_squares.sqrt()) / lr * weights)
+    divisor = (squares.sqrt() + optimizer.beta) / lr + optimizer.l2
+    return (z.clamp(-optimizer.l1, optimizer.l1) - z) / divisor, torch.cat([z, squares], dim=1)
 
 
 def _row_means(values: torch.Tensor) -> torch.Tensor:

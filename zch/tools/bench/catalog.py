@@ -31,7 +31,11 @@ Obstacle = Callable[[Options], str | None]
 def _fbgemm_serves(options: Options) -> str | None:
     if options.dim % 4:
         return "FBGEMM needs a --dim that is a multiple of 4"
-    if options.optimizer.startswith("adam") or options.momentum or options.weight_decay:
+    if (
+        options.optimizer not in ("sgd", "adagrad", "rowwise-adagrad")
+        or options.momentum
+        or options.weight_decay
+    ):
         return "FBGEMM matches only sgd, adagrad and rowwise-adagrad, without momentum or decay"
     return None
 

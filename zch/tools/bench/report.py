@@ -109,7 +109,7 @@ def _options(run: Run) -> dict[str, Any]:
         options |= {
             "lr": optimizer.lr,
             "momentum": momentum_of(optimizer),
-            "weight_decay": optimizer.weight_decay,
+            "weight_decay": vars(optimizer).get("weight_decay", vars(optimizer).get("l2")),
         }
     return options
 

@@ -149,7 +149,7 @@ def _shape(settings: Settings, columns: Mapping[str, list[str]]) -> dict[str, ob
     optimizers = {
         "--optimizer": settings.tables.optimizer,
         "--momentum": of_tables.get("betas", [of_tables.get("momentum")])[0],
-        "--weight-decay": of_tables["weight_decay"],
+        "--weight-decay": of_tables.get("weight_decay", of_tables.get("l2")),
         "--dense-optimizer": settings.dense.optimizer,
     }
     return shape | optimizers | {f"--{n}": getattr(settings, n) for n in ("model", "dim", "seed")}

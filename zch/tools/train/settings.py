@@ -14,6 +14,8 @@ MODELS = ("two-tower", "sparse-nn", "deepfm", "dlrm")
 DENSE_OPTIMIZERS = ("sgd", "adagrad", "adam", "adamw")
 # Gradients are of the batch's mean loss, so plain descent needs long strides.
 _TABLE_RATES = {"sgd": 10.0, "adagrad": 0.05, "rowwise-adagrad": 0.05, "adam": 0.01, "adamw": 0.01}
+_TABLE_RATES |= {"rowwise-adam": 0.01, "ftrl": 0.05}
+_FTRL_BETA = 1e-4
 _DENSE_RATES = {"sgd": 0.1, "adagrad": 0.02, "adam": 0.003, "adamw": 0.003}
 
 
@@ -29,9 +31,12 @@ class Descent:
     def resolved(self, part: str, rates: Mapping[str, float]) -> Optimizer:
         name = checks.one_of(f"the optimizer of {part}", self.optimizer, list(rates))
         options: dict[str, Any] = {"lr": rates[name] if self.lr is None else self.lr}
-        if self.weight_decay is not None:
+        if name == "ftrl":
+            # Its beta is added to the root of summed squares, which a mean loss keeps far below 1.
+            options |= {"beta": _FTRL_BETA, "l2": self.weight_decay or 0.0}
+        elif self.weight_decay is not None:
             options["weight_decay"] = self.weight_decay
-        if self.momentum is not None and name.startswith("adam"):
+        if self.momentum is not None and "adam" in name:
             options["betas"] = self.momentum, 0.999
         elif self.momentum is not None and name == "sgd":
             options["momentum"] = self.momentum

@@ -13,7 +13,7 @@ from zch.tools.bench.jagged import Jagged
 from zch.tools.bench.settings import Options
 from zch.tools.bench.traffic import Positions, known_rows
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[type, Any] = {
     optim.SGD: torch.optim.SGD,
     optim.Adagrad: torch.optim.Adagrad,
     optim.RowwiseAdagrad: RowWiseAdagrad,
