@@ -61,7 +61,7 @@ class Eviction(enum.Enum):
 
 class Initializer:
     def __init__(
-        self, distribution: Distribution, key: int, shift: float, scale: float, /
+        self, distribution: Distribution, key: int, shift: float, scale: float, is_bfloat16: bool, /
     ) -> None: ...
 
 class RowFormat(enum.Enum):
@@ -75,6 +75,8 @@ class RowHome(enum.Enum):
     host = 0
     pages = 1
     extents = 2
+    pinned = 3
+    spilled = 4
 
 PAGE_ROWS: int
 
@@ -219,9 +221,38 @@ class Footprint:
     def __init__(self, index: int, rows: int, /) -> None: ...
     index: int
     rows: int
+    spilled: int
+
+def set_spill_error(error: type[Exception], /) -> None: ...
+def claim_buckets(directory: int, first: int, count: int, /) -> bool: ...
+def spilled_size(rows: int, row_bytes: int, sector: int, /) -> int:
+    """What so many rows take in a spill file."""
+
+class DiskQueue:
+    def run(self, descriptor: int, offsets: _Int64s, buffer: _Bytes, writes: bool, /) -> int:
+        """Moves an equal part of `buffer` at each offset. Returns 0 or an errno."""
+
+class CacheFigures:
+    cached_bytes: int
+    spilled_bytes: int
+    hits: int
+    misses: int
+
+class SpillCache:
+    def __init__(self, descriptor: int, directory: str, limit: int, /) -> None: ...
+    def close(self) -> None: ...
+    def lend(self, size: int, /) -> None: ...
+    def used_bytes(self) -> int: ...
+
+class FrameOwners:
+    def resize(self, table: int, frames: int, /) -> None: ...
+    def uses(self, table: int, /) -> tuple[int, int]:
+        """Hits and misses."""
+    def admit(self, plan: StepPlan, takes: _Bytes, /) -> None: ...
 
 class Rows:
     state_dim: int
+    def cache_figures(self) -> CacheFigures: ...
     def reserve(self, slots: int, /) -> None: ...
     def shrink(self, slots: int, /) -> None: ...
     def move(self, sources: _Int32s, targets: _Int32s, /) -> None: ...
@@ -240,12 +271,15 @@ class OpenTable:
 
 class StepPlan:
     growth: Footprint
+    working_set: int
     overflow: int | None
     too_large: int | None
     changed: list[int]
     slots: _Int32s
     outcomes: _Bytes
     def slot_ends(self) -> _Int64s: ...
+    def release_rows(self) -> None:
+        """After the commit: its rows may leave a SpillCache again."""
     def rejected(self) -> list[tuple[int, int]]:
         """(table number, new IDs that found no room), for the tables that had any."""
 
@@ -264,6 +298,8 @@ class ShardIndex:
     def shed(self, step: int, /) -> None: ...
     def ordinals(self, share: Share, /) -> _Int64s:
         """Of the share's tables; -1 for one that is not open."""
+    def dithers(self, share: Share, step: int, /) -> _Int64s:
+        """The word of each ID's `Dither`."""
     def find(self, share: Share, /) -> None: ...
     def initial_vectors(self, share: Share, positions: _Int32s, /) -> _Floats: ...
     def fill_initial(self, share: Share, positions: _Int32s, out: _Floats, /) -> None: ...
@@ -272,7 +308,9 @@ class ShardIndex:
     def commit(self, plan: StepPlan, counts: _Counts | None, watched: int | None, /) -> None: ...
 
 class HostEngine:
-    def __init__(self, first_bucket: int, buckets: int, format: RowFormat, /) -> None: ...
+    def __init__(
+        self, first_bucket: int, buckets: int, format: RowFormat, cache: SpillCache = ..., /
+    ) -> None: ...
     index: ShardIndex
     def read(self, share: Share, zero_missing: bool, /) -> _Flat: ...
     def reserve(self, plan: StepPlan, /) -> None: ...
@@ -355,6 +393,7 @@ class TableIndex:
 
 SLOT_ID_BYTES: int
 CELLS_PER_SLOT: int
+MAP_BYTES_PER_SLOT: int
 
 def extent_ends() -> _Int64s:
     """Of every extent that a table can have, the slot after its last."""
@@ -420,9 +459,13 @@ def gather_lines(
     arrays: list[NDArray[np.generic]], positions: _Int64s, out: NDArray[np.generic], /
 ) -> None: ...
 def lay_out(
-    metadata: str, tables: list[tuple[str, int, int, int, int]], buckets: int, summary_width: int, /
+    metadata: str,
+    tables: list[tuple[str, int, int, int, int, bool]],
+    buckets: int,
+    summary_width: int,
+    /,
 ) -> tuple[bytes, _Int64s, _Int64s, int, int]:
-    """A table is (key, rows, pending, dim, state_dim). Returns the fields of a layout."""
+    """A table is (key, rows, pending, dim, state_dim, is_bfloat16). Returns a layout's fields."""
 
 class MappedRecords:
     """A checkpoint's files. `damaged(file, table, bucket)` must raise."""

@@ -3,8 +3,10 @@
 import math
 import numbers
 import operator
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, TypeVar
 
 from zch.errors import InvalidInput
@@ -12,6 +14,7 @@ from zch.errors import InvalidInput
 T = TypeVar("T")
 
 _FLOAT32_MAX = 3.4028234e38
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 300
@@ -46,6 +49,16 @@ def real(what: str, value: Any, *, low: float = -math.inf, below: float = math.i
         bounds += f" and below {below:g}" if below < math.inf else ""
         raise InvalidInput(f"{what} must be a finite number{bounds}, not {show(value)}")
     return float(value) + 0.0  # -0.0 would be written differently from 0.0.
+
+
+def byte_size(value: object) -> int:
+    """Bytes, or a number with a unit: `500MB` is decimal and `8GiB` binary."""
+    if match := _SIZE.fullmatch(str(value).strip()):
+        power = " kmgt".index((match[2] or " ").lower())
+        size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+        if 0 < size < 2**63:
+            return size
+    raise InvalidInput(f"{show(value)} is no size above 0; write bytes, or as in 8GiB or 500MB")
 
 
 def one_of(what: str, value: Any, choices: Sequence[T]) -> T:

@@ -32,6 +32,16 @@ class Where(NamedTuple):
     group: Any
     timeout: Any
     wire_dtype: Any
+    max_memory: Any
+    spill: Any
+
+    def placed(self) -> tuple[Placement, int | None]:
+        """With the limit on this process's tables."""
+        try:
+            limit = None if self.max_memory is None else checks.byte_size(self.max_memory)
+        except InvalidInput as error:
+            raise InvalidInput(f"max_memory: {error}") from None
+        return place(self.device, self.backend, self.spill), limit
 
 
 class Start(NamedTuple):
@@ -71,11 +81,15 @@ def _embedded(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client
     start, size = begin(stack), where.world_size
     if size is None and start.checkpoint is not None:
         size = start.checkpoint.manifest.world_size
-    transport = LocalTransport(size, place(where.device, where.backend))
-    for shard in transport.local_shards:
-        start.fill(shard)
-    client = Client(transport)
-    client.session.open(start.state.tables, start.state.seed)
+    transport = LocalTransport(size, *where.placed())
+    try:
+        for shard in transport.local_shards:
+            start.fill(shard)
+        client = Client(transport)
+        client.session.open(start.state.tables, start.state.seed)
+    except BaseException:
+        transport.close()  # Or the traceback would keep the rows, and their disk.
+        raise
     return client
 
 
@@ -86,7 +100,7 @@ def _on_group(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client
         timeout = checked_timeout(where.timeout)
     backends = Backends(where.group, timeout, where.device)
 
-    def checked_place() -> Placement:
+    def checked_place() -> tuple[Placement, int | None]:
         checked_timeout(where.timeout)
         checks.one_of("wire_dtype", where.wire_dtype, tuple(WIRE_DTYPES))
         for name, default in (("world_size", 1), ("trainers", None)):
@@ -95,7 +109,7 @@ def _on_group(where: Where, begin: Begin, stack: contextlib.ExitStack) -> Client
                     f"{name} is {checks.show(given)}, but each of the group's {backends.size} "
                     f"ranks is a trainer and holds a shard; leave {name} out"
                 )
-        return place(where.device, where.backend)
+        return where.placed()
 
     transport = CollectiveTransport(backends, checked_place, where.wire_dtype == "bfloat16")
     client = Client(transport, transport.trainer)

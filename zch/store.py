@@ -59,6 +59,10 @@ class Store:
         group: A process group, of which rank r then holds shard r. All its ranks make the store,
             and look up, step, save and read it together.
         timeout, wire_dtype: For a group, as in `zch.connect`.
+        max_memory: The most that this process's tables may take of the device, in bytes or as
+            "8GiB". A step that needs more is refused, unless rows may spill.
+        spill: A directory on a local SSD for the rows that do not fit; or with the native backend
+            on a GPU, "host". No bit of any result changes.
     """
 
     def __init__(
@@ -73,8 +77,12 @@ class Store:
         group: "torch.distributed.ProcessGroup | None" = None,
         timeout: float = GROUP_TIMEOUT,
         wire_dtype: Literal["float32", "bfloat16"] = "float32",
+        max_memory: int | str | None = None,
+        spill: PathLike | None = None,
     ) -> None:
-        where = Where(world_size, device, backend, trainers, group, timeout, wire_dtype)
+        where = Where(
+            world_size, device, backend, trainers, group, timeout, wire_dtype, max_memory, spill
+        )
         self._open(where, lambda _: Start(StoreState(check_seed(seed), by_name(tables))))
         self._declared = frozenset(self.tables)
         self._client.check_may_write()
@@ -94,6 +102,8 @@ class Store:
         group: "torch.distributed.ProcessGroup | None" = None,
         timeout: float = GROUP_TIMEOUT,
         wire_dtype: Literal["float32", "bfloat16"] = "float32",
+        max_memory: int | str | None = None,
+        spill: PathLike | None = None,
     ) -> Self:
         """Opens a checkpoint, at its own world size or any other, or on a group of any size.
 
@@ -113,7 +123,12 @@ class Store:
             return Start(state, checkpoint, allow_drop)
 
         store = cls.__new__(cls)
-        store._open(Where(world_size, device, backend, trainers, group, timeout, wire_dtype), begin)
+        store._open(
+            Where(
+                world_size, device, backend, trainers, group, timeout, wire_dtype, max_memory, spill
+            ),
+            begin,
+        )
         store._declared = frozenset(declared)
         return store
 
@@ -342,7 +357,10 @@ class Store:
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
     def stats(self) -> dict[str, TableStats]:
-        """Per table: rows, max_rows, bytes, pending, evicted, expired, rejected and backend."""
+        """Per table: rows, max_rows, bytes, pending, evicted, expired, rejected and backend.
+
+        With `spill`, also spilled_bytes, cache_hits, cache_misses and hit_rate.
+        """
         return reads.stats(self._client.session)
 
     def digest(self) -> str:

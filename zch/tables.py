@@ -16,9 +16,11 @@ FusedOptimizer: TypeAlias = SGD | Adagrad | RowwiseAdagrad | Adam | AdamW | Roww
 Optimizer: TypeAlias = FusedOptimizer | Custom
 Initializer: TypeAlias = Uniform | Normal | Zeros
 Eviction: TypeAlias = Literal["lru", "lfu"] | None
+Dtype: TypeAlias = Literal["float32", "bfloat16"]
 Tables: TypeAlias = Mapping[str, "Table"]
 
 EVICTIONS: tuple[Eviction, ...] = ("lru", "lfu", None)
+DTYPES: tuple[Dtype, ...] = get_args(Dtype)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Table:
             updated ID. With None, the new ID is rejected.
         ttl: A record that is not updated for more ticks of the clock than this is gone.
         min_count: An ID gets a row once it has occurred so often in updates.
+        dtype: How the weights are kept. With "bfloat16" an update is computed in float32, and
+            rounded stochastically. Lookups give float32, and the optimizer's state stays that.
     """
 
     name: str
@@ -42,6 +46,7 @@ class Table:
     eviction: Eviction = "lru"
     ttl: int | None = None
     min_count: int = 1
+    dtype: Dtype = "float32"
 
     def __post_init__(self) -> None:
         name = self.name
@@ -62,6 +67,7 @@ class Table:
                 value = checks.integer(f"table {name!r}: {option}", value, 1, high)
                 object.__setattr__(self, option, value)
         checks.one_of(f"table {name!r}: eviction", self.eviction, EVICTIONS)
+        checks.one_of(f"table {name!r}: dtype", self.dtype, DTYPES)
         for option, kinds, example in (
             ("optimizer", Optimizer, "zch.optim.Adagrad(lr=0.1)"),
             ("init", Initializer, "zch.init.Normal(std=0.01)"),

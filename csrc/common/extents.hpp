@@ -15,6 +15,7 @@ namespace zch {
 
 // Beside its row, a slot has its ID, a byte that says if it is in use, and two cells of the map.
 inline constexpr std::size_t kSlotIdBytes = 8 + 1, kCellsPerSlot = 2, kCellBytes = 4;
+inline constexpr std::size_t kMapBytesPerSlot = kSlotIdBytes + kCellsPerSlot * kCellBytes;
 
 // The slot's extent has 2^extent_shift(slot) slots.
 inline int extent_shift(std::uint64_t slot) {

@@ -8,6 +8,7 @@
 
 #include "common/hash.hpp"
 #include "common/lanes.hpp"
+#include "common/rounding.hpp"
 
 namespace zch {
 
@@ -20,6 +21,7 @@ struct Initializer {
   std::uint64_t key;  // From the seed and the table's name.
   double shift;       // An element is shift + scale * draw, in float32.
   double scale;
+  bool is_bfloat16 = false;  // Then the elements are rounded to it.
 
   void fill(Id id, float* row, std::size_t dim) const {
     if (distribution == Distribution::kZeros) {
@@ -45,6 +47,8 @@ struct Initializer {
     }
     const auto shift32 = static_cast<float>(shift), scale32 = static_cast<float>(scale);
     for (float& element : elements) element = shift32 + scale32 * element;
+    if (!is_bfloat16) return;
+    for (float& element : elements) element = nearest_bfloat16(element);
   }
 
  private:

@@ -1,11 +1,14 @@
-// Floats in fewer bits: bfloat16 for the wire, and all three for replicas. docs/serving.md gives
-// the formulas. Each rounds to nearest, ties to even, and never up to infinity. NaN stays NaN.
+// Floats in fewer bits: bfloat16 for tables and the wire, and all three for replicas. The manual
+// has the formulas. None rounds up to infinity, and NaN stays NaN. All but `Dither` round to
+// nearest, ties to even.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <limits>
+
+#include "common/hash.hpp"
 
 namespace zch {
 
@@ -28,6 +31,28 @@ inline std::uint16_t to_bfloat16(float value) {
 inline float from_bfloat16(std::uint16_t half) {
   return std::bit_cast<float>(std::uint32_t{half} << 16);
 }
+
+inline float nearest_bfloat16(float value) { return from_bfloat16(to_bfloat16(value)); }
+
+// Stochastic rounding of one row at one step. A value goes up with the probability that makes the
+// mean exact, so an update far below the last bit is not lost.
+class Dither {
+ public:
+  Dither(std::uint64_t table_key, std::uint64_t step, Id id)
+      : word_(mix(mix_id(id) ^ mix(table_key + mix(step)))) {}
+
+  std::uint64_t word() const { return word_; }
+
+  // Multiply-add-shift: each column's 16 bits are uniform, and independent of any other column's.
+  std::uint16_t to_bfloat16(float value, std::uint32_t column) const {
+    const std::uint32_t noise = (std::uint32_t(word_) + std::uint32_t(word_ >> 32) * column) >> 16;
+    const std::uint32_t size = size_bits(value), capped = std::min(size, 0x7f7f0000u);
+    return size > kInfinityBits ? 0x7fc0 : (capped + noise) >> 16 | sign_of_half(value);
+  }
+
+ private:
+  std::uint64_t word_;
+};
 
 inline std::uint16_t to_float16(float value) {
   constexpr std::uint32_t kRebias = (127 - 15) << 23;

@@ -1,4 +1,4 @@
-// Rows into and out of their slots, bit for bit, and rows in bfloat16 for the wire.
+// Rows into and out of their slots, and rows in bfloat16 for the wire.
 #include "common/rounding.hpp"
 #include "cuda/quad.hpp"
 #include "cuda/table.hpp"
@@ -12,19 +12,16 @@ struct SlotRows {
   float *weights, *state;
 };
 
-// Null stands for zeros.
-inline void copy_row(float* to, const float* from, int width, const Team& team) {
-  for (int column = team.first_column(); column < width; column += team.stride()) {
-    store(to, column, width, from ? load(from, column, width) : Quad{});
-  }
-}
-
 // A team per slot. A null `state` is left out.
 ZCH_KERNEL read_slots(const TableView* table, SlotRows rows, Index team_size) {
   const Team team(thread_index(), team_size);
   if (team.row >= rows.count) return;
   const SlotView slot = (*table)[rows.slots[team.row]];
-  copy_row(rows.weights + team.row * table->dim, slot.weights, table->dim, team);
+  const int dim = table->dim;
+  for (int column = team.first_column(); column < dim; column += team.stride()) {
+    const Quad quad = load_weights({slot.weights, table->is_bfloat16 != 0}, column, dim);
+    store(rows.weights + team.row * dim, column, dim, quad);
+  }
   if (!rows.state) return;
   copy_row(rows.state + team.row * table->state_dim, slot.state, table->state_dim, team);
 }
@@ -34,7 +31,15 @@ ZCH_KERNEL write_slots(const TableView* table, SlotRows rows, Index team_size) {
   const Team team(thread_index(), team_size);
   if (team.row >= rows.count) return;
   const SlotView slot = (*table)[rows.slots[team.row]];
-  copy_row(slot.weights, rows.weights + team.row * table->dim, table->dim, team);
+  const int dim = table->dim;
+  for (int column = team.first_column(); column < dim; column += team.stride()) {
+    const Quad quad = load(rows.weights + team.row * dim, column, dim);
+    if (table->is_bfloat16) {
+      store_halves(slot.weights, column, dim, quad, [](float x, int) { return to_bfloat16(x); });
+    } else {
+      store(slot.weights, column, dim, quad);
+    }
+  }
   const float* state = rows.state ? rows.state + team.row * table->state_dim : nullptr;
   copy_row(slot.state, state, table->state_dim, team);
 }

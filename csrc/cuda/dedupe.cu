@@ -114,7 +114,7 @@ ZCH_KERNEL bound_segments(Entries sorted, Routing routing, Distinct distinct, In
 
 // A thread per position. Points it at its ID's row, among rows that follow the layout.
 ZCH_KERNEL point_at_rows(Positions positions, Distinct distinct, Layout layout, const float* flat,
-                         const float** rows) {
+                         RowPointer* rows) {
   const Index p = thread_index();
   if (p >= positions.size || positions.features[p] == kNoFeature) return;
   const Index k = distinct.inverse[p];

@@ -11,7 +11,7 @@ ZCH_KERNEL change_slots(const TableView* tables, const SlotChange* changes, Inde
   const SlotChange change = changes[thread_index()];
   const TableView& table = tables[change.table];
   if (change.slot >= table.capacity) return;  // It has left with its extent.
-  const SlotView slot = table[change.slot];
+  const SlotView slot = table.at_home(change.slot);
   *slot.id = change.id, *slot.in_use = change.in_use;
   if (change.in_use && table.cell_count > 0) table.add(change.id, change.slot);
 }
@@ -29,20 +29,21 @@ ZCH_KERNEL fill_maps(const TableView* tables, const Index* firsts, Index count) 
   const Index thread = thread_index();
   if (thread >= firsts[count]) return;
   const Index t = last_at_or_below(thread, count, [&](Index i) { return firsts[i]; });
-  const SlotView slot = tables[t][thread - firsts[t]];
+  const SlotView slot = tables[t].at_home(thread - firsts[t]);
   if (*slot.in_use) tables[t].add(*slot.id, thread - firsts[t]);
 }
 
 // A thread per position. Points it at its ID's weights, or at null. `tables` go by shard.
 ZCH_KERNEL find_rows(Bags bags, Positions positions, const TableView* tables, Index table_count,
-                     Index world_size, const float** rows) {
+                     Index world_size, RowPointer* rows) {
   const Index p = thread_index();
   if (p >= positions.size || positions.features[p] == kNoFeature) return;
   const Id id = positions.ids[p];
   const Index rank = bucket_of(id) / (kBuckets / std::uint32_t(world_size));
   const TableView& table = tables[rank * table_count + bags.features[positions.features[p]].table];
   const Slot slot = table.find(id);
-  rows[p] = slot == kNoSlot ? nullptr : table[slot].weights;
+  rows[p] =
+      slot == kNoSlot ? RowPointer(nullptr) : RowPointer(table[slot].weights, table.is_bfloat16);
 }
 
 // A thread per ID, where each bucket has a run of slots. An unknown ID gets its bucket's last,

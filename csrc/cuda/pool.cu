@@ -9,7 +9,7 @@ namespace zch::cuda {
 inline constexpr int kRowsAtOnce = 4;
 
 struct FoundRows {
-  const float* const* rows;         // Per position. Null stands for its ID's initial vector.
+  const RowPointer* rows;           // Per position. Null stands for its ID's initial vector.
   const Initializer* initializers;  // Per table. Null makes those zeros.
 };
 
@@ -25,7 +25,7 @@ struct Output {
 
 inline Quad read(const Positions& positions, const FoundRows& found, const Feature& feature,
                  Index p, int column) {
-  if (const float* row = found.rows[p]) return load(row, column, feature.dim);
+  if (const RowPointer row = found.rows[p]) return load_weights(row, column, feature.dim);
   if (!found.initializers) return {};
   return initial_quad(found.initializers[feature.table], positions.ids[p], column);
 }
@@ -67,15 +67,15 @@ class Pool {
  private:
   // The usual case, without a branch between the loads. False if one of the IDs has no row.
   bool add_stored(Index p) {
-    const float* rows[kRowsAtOnce];
+    RowPointer rows[kRowsAtOnce];
     for (int i = 0; i < kRowsAtOnce; ++i) {
-      rows[i] = positions_.features[p + i] == kNoFeature ? nullptr : found_.rows[p + i];
+      rows[i] = positions_.features[p + i] == kNoFeature ? RowPointer(nullptr) : found_.rows[p + i];
     }
-    for (const float* row : rows) {
+    for (const RowPointer row : rows) {
       if (!row) return false;
     }
     Quad quads[kRowsAtOnce];
-    for (int i = 0; i < kRowsAtOnce; ++i) quads[i] = load(rows[i], column_, feature_.dim);
+    for (int i = 0; i < kRowsAtOnce; ++i) quads[i] = load_weights(rows[i], column_, feature_.dim);
     for (int i = 0; i < kRowsAtOnce; ++i) add(p + i, quads[i]);
     return true;
   }

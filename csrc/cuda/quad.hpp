@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/initial.hpp"
+#include "common/row_pointer.hpp"
 #include "cuda/threads.hpp"
 
 namespace zch::cuda {
@@ -40,6 +41,46 @@ inline void store(float* row, int column, int dim, const Quad& quad) {
   }
   for (int i = 0; i < 4; ++i) {
     if (column + i < dim) row[column + i] = quad.at[i];
+  }
+}
+
+// Null stands for zeros.
+inline void copy_row(float* to, const float* from, int width, const Team& team) {
+  for (int column = team.first_column(); column < width; column += team.stride()) {
+    store(to, column, width, from ? load(from, column, width) : Quad{});
+  }
+}
+
+inline bool is_whole_quad(const Half* row, int column, int dim) {
+  return column + 4 <= dim && reinterpret_cast<std::uintptr_t>(row) % sizeof(std::uint64_t) == 0;
+}
+
+inline Quad load_weights(RowPointer row, int column, int dim) {
+  if (!row.is_bfloat16()) return load(row.floats(), column, dim);
+  Quad quad{};
+  if (is_whole_quad(row.halves(), column, dim)) {
+    const std::uint64_t four = *reinterpret_cast<const std::uint64_t*>(row.halves() + column);
+    for (int i = 0; i < 4; ++i) quad.at[i] = from_bfloat16(four >> 16 * i);
+    return quad;
+  }
+  for (int i = 0; i < 4; ++i) {
+    if (column + i < dim) quad.at[i] = from_bfloat16(row.halves()[column + i]);
+  }
+  return quad;
+}
+
+// In bfloat16. `round(value, its column)` gives the bits.
+template <class Round>
+void store_halves(float* weights, int column, int dim, const Quad& quad, const Round& round) {
+  Half* row = reinterpret_cast<Half*>(weights);
+  std::uint64_t four = 0;
+  for (int i = 0; i < 4; ++i) four |= std::uint64_t{round(quad.at[i], column + i)} << 16 * i;
+  if (is_whole_quad(row, column, dim)) {
+    *reinterpret_cast<std::uint64_t*>(row + column) = four;
+    return;
+  }
+  for (int i = 0; i < 4; ++i) {
+    if (column + i < dim) row[column + i] = four >> 16 * i;
   }
 }
 

@@ -10,6 +10,7 @@ struct StepTables {
   const TableView* views;
   const Initializer* initializers;
   const RowUpdate* updates;
+  Index step;
 };
 
 // Per ID. The host's commit gave the last two.
@@ -23,7 +24,15 @@ struct StepRows {
 // One ID's row, as one member of its team sees it.
 struct Row {
   Quad weights(int column) const {
-    return is_new ? initial_quad(initializer, id, column) : load(slot.weights, column, dim);
+    if (is_new) return initial_quad(initializer, id, column);
+    return load_weights({slot.weights, initializer.is_bfloat16}, column, dim);
+  }
+
+  void store_weights(int column, const Quad& quad) const {
+    if (!initializer.is_bfloat16) return store(slot.weights, column, dim, quad);
+    const Dither dither(initializer.key, step, id);
+    store_halves(slot.weights, column, dim, quad,
+                 [&](float value, int at) { return dither.to_bfloat16(value, at); });
   }
 
   Quad state(int part, int column) const {
@@ -38,6 +47,7 @@ struct Row {
 
   const RowUpdate& update;
   const Initializer& initializer;
+  Index step;
   Id id;
   bool is_new;
   int dim;
@@ -53,7 +63,7 @@ inline void update_columns(const Row& row, float row_scale, const Team& team) {
     if (parts > 1) second = row.state(1, column);
     const Quad gradient = row.gradient(column, weights);
     row.update.columns(weights.at, first.at, second.at, gradient.at, row_scale, 4);
-    store(row.slot.weights, column, row.dim, weights);
+    row.store_weights(column, weights);
     if (parts > 0) store(row.slot.state, column, row.dim, first);
     if (parts > 1) store(row.slot.state + row.dim, column, row.dim, second);
   }
@@ -92,6 +102,7 @@ ZCH_KERNEL update_rows(Layout layout, StepTables tables, StepRows rows, Index te
   const TableView& table = tables.views[segment.table];
   const Row row{tables.updates[segment.table],
                 tables.initializers[segment.table],
+                tables.step,
                 rows.ids[team.row],
                 rows.is_new[team.row] != 0,
                 int(segment.dim),

@@ -1,4 +1,4 @@
-// The native engine on a CPU: a shard's index, and its rows in host memory.
+// The native engine on a CPU: a shard's index, and its rows in host memory or a SpillCache.
 // Const calls may overlap each other; the others need the engine to themselves.
 #pragma once
 
@@ -15,11 +15,12 @@ struct FoundRows {
   const ShardIndex* index;
   std::uint64_t stamp;
   const Layout* layout;
-  Buffer<const float*> rows;  // Per ID.
+  Buffer<RowPointer> rows;  // Per ID.
   Buffer<float> initial, unpacked;
+  SpillCache::Found spilled;
 
   // Throws std::logic_error if the rows may have moved.
-  const float* const* checked() const;
+  const RowPointer* checked() const;
 };
 
 // What a step brings beside its IDs. A removal needs none of it.
@@ -36,8 +37,9 @@ struct StepValues {
 
 class HostEngine {
  public:
-  HostEngine(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format)
-      : index_(first_bucket, buckets, format) {}
+  HostEngine(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
+             std::shared_ptr<SpillCache> cache = nullptr)
+      : index_(first_bucket, buckets, format, cache ? RowHome::kSpilled : RowHome::kHost, cache) {}
 
   ShardIndex& index() { return index_; }
 
@@ -50,6 +52,7 @@ class HostEngine {
               const std::function<void()>& before_rows);
 
  private:
+  void bring_in(StepPlan& plan);
   void assign(const StepPlan& plan, const StepValues& values);
   template <class GradientOf>
   void apply(const StepPlan& plan, const StepValues& values, std::size_t terms,

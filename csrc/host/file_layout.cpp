@@ -28,14 +28,15 @@ Layout lay_out(std::string_view metadata, std::span<const Table> tables, int64_t
   const auto add = [&](size_t table, Tensor tensor, int64_t lines, int64_t width) {
     if (lines == 0 || width == 0) return;  // The library cannot slice an empty tensor.
     const bool is_float = tensor == kWeights || tensor == kState;
-    const int64_t line_bytes = width * (is_float ? 4 : 8);
+    const bool is_half = tensor == kWeights && tables[table].is_bfloat16;
+    const int64_t line_bytes = width * (is_half ? 2 : is_float ? 4 : 8);
     if (lines < 0 || width < 0 || lines > (kMostBytes - end) / line_bytes) {
       throw std::invalid_argument("its tensors are too large");
     }
     const int64_t start = layout.starts[table * kTensors + tensor] = end;
     layout.stops[table * kTensors + tensor] = end += lines * line_bytes;
     text.append(",\"").append(tables[table].key).append("/").append(kNames[tensor]);
-    text.append("\":{\"dtype\":\"").append(is_float ? "F32" : "I64");
+    text.append("\":{\"dtype\":\"").append(is_half ? "BF16" : is_float ? "F32" : "I64");
     text.append("\",\"shape\":[").append(to_string(lines));
     if (tensor != kIds) text.append(",").append(to_string(width));
     text.append("],\"data_offsets\":[").append(to_string(start));
@@ -51,8 +52,11 @@ Layout lay_out(std::string_view metadata, std::span<const Table> tables, int64_t
     add(t, kPending, tables[t].pending, chunks::kPendingWidth);
   }
   for (size_t t = 0; t < tables.size(); ++t) {
-    add(t, kWeights, tables[t].rows, tables[t].dim);
+    if (!tables[t].is_bfloat16) add(t, kWeights, tables[t].rows, tables[t].dim);
     add(t, kState, tables[t].rows, tables[t].state_dim);
+  }
+  for (size_t t = 0; t < tables.size(); ++t) {
+    if (tables[t].is_bfloat16) add(t, kWeights, tables[t].rows, tables[t].dim);
   }
   text += '}';
   text.append(-text.size() % 8, ' ');

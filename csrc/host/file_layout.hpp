@@ -12,6 +12,7 @@ namespace zch::file_layout {
 struct Table {
   std::string_view key;  // The name as it stands between JSON's quotes.
   std::int64_t rows, pending, dim, state_dim;
+  bool is_bfloat16 = false;
 };
 
 // A table's tensors are its columns (ids, usage, weights, state, pending), then its summary.

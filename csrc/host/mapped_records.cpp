@@ -8,6 +8,7 @@
 #include "host/chunks.hpp"
 #include "host/layout.hpp"
 #include "host/memory.hpp"
+#include "host/reduce.hpp"
 #include "host/summary.hpp"
 
 namespace zch {
@@ -17,6 +18,8 @@ namespace {
 constexpr std::size_t kSearches = 32;
 constexpr std::size_t kIdsSum = summary::kChecksums, kWeightsSum = summary::kChecksums + 2,
                       kPendingSum = summary::kChecksums + 4;
+
+std::size_t weight_bytes(const TableSpec& spec) { return spec.dim * (spec.is_bfloat16() ? 2 : 4); }
 
 // Each run of `sizes[i]` IDs narrows down to its last that is at most `wanted[i]`, or its first.
 void search(const Id** runs, std::int64_t* sizes, std::span<const Id> wanted) {
@@ -54,14 +57,13 @@ void MappedRecords::add_file(const FileInfo& file, std::span<const TableInfo> ta
     if (layers.empty() || layers.back().number != file.layer) {
       layers.push_back({file.layer, file.buckets, std::vector<Part>(kBuckets / file.buckets)});
     }
-    layers.back().parts.at(file.first_bucket / file.buckets) = {
-        .file = files_.size() - 1,
-        .rows = info.rows,
-        .pending_lines = info.pending_lines,
-        .summary = integers(info.summary),
-        .ids = integers(info.ids),
-        .pending = integers(info.pending),
-        .weights = reinterpret_cast<const float*>(data + info.weights)};
+    layers.back().parts.at(file.first_bucket / file.buckets) = {.file = files_.size() - 1,
+                                                                .rows = info.rows,
+                                                                .pending_lines = info.pending_lines,
+                                                                .summary = integers(info.summary),
+                                                                .ids = integers(info.ids),
+                                                                .pending = integers(info.pending),
+                                                                .weights = data + info.weights};
   }
 }
 
@@ -103,19 +105,20 @@ void MappedRecords::verify_bucket(TableNumber number, Table& table, std::uint32_
       const auto bytes = std::as_bytes(std::span(column + start * width, column + stop * width));
       return (bytes.empty() ? 0 : checksum(bytes)) == static_cast<std::uint64_t>(run.line[field]);
     };
-    const bool is_whole = is_sound(part.ids, 1, run.start, run.stop, part.rows, kIdsSum) &&
-                          is_sound(part.pending, chunks::kPendingWidth, run.pending_start,
-                                   run.pending_stop, part.pending_lines, kPendingSum) &&
-                          (wanted == kKeys || is_sound(part.weights, dim(number), run.start,
-                                                       run.stop, part.rows, kWeightsSum));
+    const bool is_whole =
+        is_sound(part.ids, 1, run.start, run.stop, part.rows, kIdsSum) &&
+        is_sound(part.pending, chunks::kPendingWidth, run.pending_start, run.pending_stop,
+                 part.pending_lines, kPendingSum) &&
+        (wanted == kKeys || is_sound(part.weights, weight_bytes(spec_of(number)), run.start,
+                                     run.stop, part.rows, kWeightsSum));
     if (!is_whole) throw Damage{part.file, number, bucket};
   }
   table.checked[bucket] = std::max(table.checked[bucket], wanted);
 }
 
 // For up to kSearches IDs. An ID without a row gets null.
-void MappedRecords::find(const Table& table, std::size_t dim, std::span<const Id> ids,
-                         const float** rows) {
+void MappedRecords::find(const Table& table, const TableSpec& spec, std::span<const Id> ids,
+                         RowPointer* rows) {
   bool is_settled[kSearches] = {};
   for (const Layer& layer : table.layers | std::views::reverse) {
     Run runs[kSearches];
@@ -129,7 +132,8 @@ void MappedRecords::find(const Table& table, std::size_t dim, std::span<const Id
     search(at, sizes, ids);
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (sizes[i] && *at[i] == ids[i]) {
-        rows[i] = runs[i].part->weights + (at[i] - runs[i].part->ids) * dim;
+        const Part& part = *runs[i].part;
+        rows[i] = {part.weights + (at[i] - part.ids) * weight_bytes(spec), spec.is_bfloat16()};
       }
       is_settled[i] = is_settled[i] || rows[i] || layer.hides(runs[i], ids[i]);
     }
@@ -142,25 +146,26 @@ void MappedRecords::read(std::span<const Query> queries, bool zero_missing) cons
   layout.run(layout.rows(),
              [&](std::size_t q, std::size_t begin, std::size_t end, std::size_t dim) {
                const Query& query = queries[q];
-               const Initializer& initializer = spec_of(query.table).initializer;
+               const TableSpec& spec = spec_of(query.table);
                const auto table = tables_.find(query.table);
                for (std::size_t first = begin - layout.starts[q]; begin < end; first += kSearches) {
                  const auto ids = query.ids.subspan(first, std::min(kSearches, end - begin));
                  begin += ids.size();
-                 const float* rows[kSearches] = {};
-                 if (table != tables_.end()) find(table->second, dim, ids, rows);
+                 RowPointer rows[kSearches] = {};
+                 if (table != tables_.end()) find(table->second, spec, ids, rows);
                  for (std::size_t i = 0; i < ids.size(); ++i) {
-                   if (query.found) query.found[first + i] = rows[i] != nullptr;
-                   if (query.rows && rows[i]) prefetch_bytes(rows[i], 4 * dim);
+                   if (query.found) query.found[first + i] = bool(rows[i]);
+                   if (query.rows && rows[i]) prefetch_row(rows[i], dim);
                  }
                  for (std::size_t i = 0; query.rows && i < ids.size(); ++i) {
                    float* out = query.rows + (first + i) * dim;
                    if (rows[i]) {
-                     copy_floats(out, rows[i], dim);
+                     const float* row = rows[i].as_floats(out, dim);
+                     if (row != out) copy_floats(out, row, dim);
                    } else if (zero_missing) {
                      std::fill_n(out, dim, 0.0f);
                    } else {
-                     initializer.fill(ids[i], out, dim);
+                     spec.initializer.fill(ids[i], out, dim);
                    }
                  }
                }

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/row_pointer.hpp"
 #include "host/schema.hpp"
 
 namespace zch {
@@ -69,7 +70,7 @@ class MappedRecords {
     std::size_t file = 0;
     std::int64_t rows = 0, pending_lines = 0;
     const std::int64_t *summary = nullptr, *ids = nullptr, *pending = nullptr;
-    const float* weights = nullptr;
+    const std::byte* weights = nullptr;
   };
   // One bucket of a part.
   struct Run {
@@ -98,8 +99,8 @@ class MappedRecords {
   const TableSpec& spec_of(TableNumber table) const;
   void verify_bucket(TableNumber number, Table& table, std::uint32_t bucket, Checked wanted,
                      const Checksum& checksum);
-  static void find(const Table& table, std::size_t dim, std::span<const Id> ids,
-                   const float** rows);
+  static void find(const Table& table, const TableSpec& spec, std::span<const Id> ids,
+                   RowPointer* rows);
 
   const Schema& schema_;
   std::vector<std::unique_ptr<std::byte, Unmap>> files_;

@@ -20,9 +20,10 @@ void take_maximum(const Terms& terms, std::size_t bag, float* __restrict out,
   const std::int32_t first = terms.starts[bag], last = terms.starts[bag + 1];
   std::fill_n(winners, dim, first);
   if (first == last) return void(std::fill_n(out, dim, 0.0f));
-  copy_floats(out, terms.row(first, dim), dim);
+  alignas(64) float widened[kMaxDim];
+  copy_floats(out, terms.row(first, widened, dim), dim);
   for (std::int32_t p = first + 1; p < last; ++p) {
-    const float* __restrict row = terms.row(p, dim);
+    const float* __restrict row = terms.row(p, widened, dim);
     for (std::size_t j = 0; j < dim; ++j) {
       winners[j] = row[j] > out[j] ? p : winners[j];
       out[j] = row[j] > out[j] ? row[j] : out[j];
@@ -42,7 +43,7 @@ void give_to_winners(const float* __restrict gradient, const std::int32_t* winne
 
 }  // namespace
 
-void pool(const Batch& batch, const float* const* rows, const float* weights, float* const* out,
+void pool(const Batch& batch, const RowPointer* rows, const float* weights, float* const* out,
           std::int32_t* winners) {
   const Bags& bags = batch.bags;
   const Buffer<float> by_position(weights ? bags.positions() : 0);
@@ -157,12 +158,12 @@ GradientSums::GradientSums(const Batch& batch, std::span<const BagGradients> gra
     const std::size_t positions = starts.back() - starts.front();
     const bool unpooled = bags.poolings[f] == Pooling::kNone && positions == layout.rows(f);
     if (unpooled || bags.poolings[f] == Pooling::kMax) {
-      const float** terms = terms_.data() + starts.front();
+      RowPointer* terms = terms_.data() + starts.front();
       for (std::size_t p = 0; p < positions; ++p) terms[p] = data + p * stride;
       continue;
     }
     for (std::size_t b = 0; b + 1 < starts.size(); ++b) {
-      std::ranges::fill(terms_.span(starts[b], starts[b + 1]), data + b * stride);
+      std::ranges::fill(terms_.span(starts[b], starts[b + 1]), RowPointer(data + b * stride));
     }
   }
   for (std::size_t k = 0; k < weights_.size(); ++k) {

@@ -9,7 +9,7 @@ namespace zch {
 // `rows` has a pointer per distinct ID, and `out` one per feature of the caller. `weights` has
 // one for each of the caller's IDs, or is null; they are all ones but in summed features. `winners`
 // gets, for each float of the max-pooled features, the position that it came from.
-void pool(const Batch& batch, const float* const* rows, const float* weights, float* const* out,
+void pool(const Batch& batch, const RowPointer* rows, const float* weights, float* const* out,
           std::int32_t* winners);
 
 // Whether each bag is one ID, and its output that ID's row. Then `place` can do for `pool`.
@@ -60,8 +60,8 @@ class GradientSums {
   Buffer<float> derived_;
   bool derived_are_moderate_ = true;
   float divisor_ = 1;
-  Buffer<const float*> terms_;  // Per position.
-  Buffer<float> weights_;       // In the order of the batch's `positions`; empty for ones.
+  Buffer<RowPointer> terms_;  // Per position.
+  Buffer<float> weights_;     // In the order of the batch's `positions`; empty for ones.
 };
 
 }  // namespace zch

@@ -48,15 +48,15 @@ bool all_moderate(std::span<const float> values) {
   return all_below(values, TopExponent::kModerate);
 }
 
-void gather_rows(const Layout& layout, const float* const* rows, float* out, bool bypass_cache) {
+void gather_rows(const Layout& layout, const RowPointer* rows, float* out, bool bypass_cache) {
   const std::size_t size = layout.rows();
   layout.run(
       size, [=, &layout](std::size_t segment, std::size_t begin, std::size_t end, std::size_t dim) {
         const RowWriter writer(bypass_cache);
         float* to = out + layout.offset(segment, begin);
         for (std::size_t i = begin; i < end; ++i, to += dim) {
-          if (i + kRowsAhead < size) prefetch_bytes(rows[i + kRowsAhead], 4 * dim);
-          writer.copy(to, rows[i], dim);
+          if (i + kRowsAhead < size) prefetch_row(rows[i + kRowsAhead], dim);
+          if (const float* row = rows[i].as_floats(to, dim); row != to) writer.copy(to, row, dim);
         }
       });
 }

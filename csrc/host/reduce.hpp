@@ -7,27 +7,37 @@
 #include <cstdint>
 #include <span>
 
+#include "common/row_pointer.hpp"
 #include "host/layout.hpp"
 #include "host/memory.hpp"
+#include "host/share.hpp"
 
 namespace zch {
 
 inline constexpr std::size_t kRowsAhead = 12;
 
+inline void prefetch_row(RowPointer row, std::size_t dim) {
+  const auto fetch = [](const void* start, std::size_t bytes) {
+    prefetch_bytes(start, bytes);
+    prefetch_line(static_cast<const char*>(start) + bytes - 1);  // It may begin within a line.
+  };
+  row.is_bfloat16() ? fetch(row.halves(), 2 * dim) : fetch(row.floats(), 4 * dim);
+}
+
 // Sum s adds weights[k] * rows[index[k]] for k in [starts[s], starts[s + 1]), left to right. It is
 // zeros if there are none. This both pools a bag and sums an ID's gradients.
 struct Terms {
-  const float* const* rows;
+  const RowPointer* rows;
   const std::int32_t *index, *starts;
   const float* weights;  // Or null, for ones.
   std::size_t size;      // Of `index`.
   float divisor = 1;     // Of each sum.
 
-  // Term k. It fetches later ones, so it is fastest in ascending order.
-  const float* row(std::size_t k, std::size_t dim) const {
+  // Term k, perhaps in `room`. It fetches later ones, so it is fastest in ascending order.
+  const float* row(std::size_t k, float* room, std::size_t dim) const {
     if (k + 3 * kRowsAhead < size) prefetch_line(&rows[index[k + 3 * kRowsAhead]]);
-    if (k + kRowsAhead < size) prefetch_bytes(rows[index[k + kRowsAhead]], 4 * dim);
-    return rows[index[k]];
+    if (k + kRowsAhead < size) prefetch_row(rows[index[k + kRowsAhead]], dim);
+    return rows[index[k]].as_floats(room, dim);
   }
 
   // Returns `room`, or the row itself if that is the sum.
@@ -45,10 +55,11 @@ struct Terms {
 
   const float* undivided(std::size_t s, float* __restrict room, std::size_t dim) const {
     const std::size_t first = starts[s], last = starts[s + 1];
-    if (last - first == 1 && !weights) return row(first, dim);
+    if (last - first == 1 && !weights) return row(first, room, dim);
     if (first == last) std::fill_n(room, dim, 0.0f);
+    alignas(64) float widened[kMaxDim];
     for (std::size_t k = first; k < last; ++k) {
-      const float* __restrict term = row(k, dim);
+      const float* __restrict term = row(k, widened, dim);
       const float weight = weights ? weights[k] : 1.0f;
       if (k == first) {
         for (std::size_t j = 0; j < dim; ++j) room[j] = weight * term[j];
@@ -92,7 +103,7 @@ class TopExponent {
 // Writes a sum for each row of the layout. Returns whether all are finite.
 bool sum_terms(const Layout& layout, const Terms& terms, float* out, bool bypass_cache = false);
 // Writes the rows end to end.
-void gather_rows(const Layout& layout, const float* const* rows, float* out,
+void gather_rows(const Layout& layout, const RowPointer* rows, float* out,
                  bool bypass_cache = false);
 
 // Whether low <= value < end for all.

@@ -21,6 +21,7 @@ struct TableSpec {
   double l1 = 0, l2 = 0;
   std::size_t custom_state_dim = 0;
 
+  bool is_bfloat16() const { return initializer.is_bfloat16; }
   std::size_t state_dim() const {
     return rule == Rule::kCustom ? custom_state_dim : state_width(rule, dim);
   }

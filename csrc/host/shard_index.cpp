@@ -20,6 +20,8 @@ std::uint64_t new_stamp() {
   return ++last;
 }
 
+bool has_gpu_map(RowHome home) { return home == RowHome::kExtents || home == RowHome::kPinned; }
+
 void check_positions(const Share& share, std::span<const std::int32_t> positions) {
   if (!std::ranges::is_sorted(positions) || !all_within(positions, 0, share.ids.size())) {
     throw std::invalid_argument("the positions are out of order or out of range");
@@ -42,22 +44,24 @@ void for_parts(StepPlan& plan, const Work& work) {
 }  // namespace
 
 OpenTable::OpenTable(const TableSpec& declared, std::uint32_t first_bucket, std::uint32_t buckets,
-                     RowFormat format, RowHome home)
+                     RowFormat format, RowHome home, std::shared_ptr<SpillCache> cache)
     : spec(declared),
-      rows(spec.dim, spec.state_dim(), format, home),
+      rows(spec.dim, spec.state_dim(), format, home, spec.is_bfloat16(), std::move(cache)),
       index(first_bucket, buckets, spec.policy) {
-  if (home == RowHome::kExtents) index.list_changed_slots();
+  if (has_gpu_map(home)) index.list_changed_slots();
 }
 
 Footprint OpenTable::footprint() const {
   const std::size_t own = sizeof(OpenTable) - sizeof(TableIndex) + kTableEntryBytes;
-  return {own + index.bytes(), rows.bytes_for(index.live().slot_end())};
+  const std::size_t end = index.live().slot_end();
+  return {own + index.bytes(), rows.bytes_for(end), rows.spilled_bytes_for(end)};
 }
 
 Footprint OpenTable::growth(std::size_t live, std::size_t pending) const {
   if (live + pending == 0) return {};
   const std::size_t end = index.live().slot_end();
-  return {index.growth_bound(live, pending), rows.bytes_for(end + live) - rows.bytes_for(end)};
+  return {index.growth_bound(live, pending), rows.bytes_for(end + live) - rows.bytes_for(end),
+          rows.spilled_bytes_for(end + live) - rows.spilled_bytes_for(end)};
 }
 
 bool OpenTable::has_free_slots() const {
@@ -65,20 +69,23 @@ bool OpenTable::has_free_slots() const {
 }
 
 // A compaction takes time in proportion to the table, so it waits until a quarter has left.
+// On a disk even that would hold up a step for minutes, so there it waits until memory is short.
 bool OpenTable::is_sparse() const {
   const auto is_sparse = [](const RecordSet& records, std::size_t row_bytes) {
     const std::size_t free = records.free_slots();
     return 4 * free > records.slot_end() && free * (sizeof(Record) + row_bytes) >= kLeastFreeBytes;
   };
+  if (rows.cache()) return false;
   return is_sparse(index.live(), rows.bytes_per_slot()) || is_sparse(index.pending(), 0);
 }
 
 ShardIndex::ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
-                       RowHome home)
+                       RowHome home, std::shared_ptr<SpillCache> cache)
     : first_bucket_(first_bucket),
       buckets_(buckets),
       format_(format),
       home_(home),
+      cache_(std::move(cache)),
       schema_(std::make_shared<Schema>(std::span<const TableSpec>())),
       stamp_(new_stamp()) {}
 
@@ -181,6 +188,9 @@ StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step,
     plan.growth += table->growth(planned.slot_end - table->index.live().slot_end(),
                                  planned.pending_slot_end - table->index.pending().slot_end());
     plan.growth.index += planned.clock_bytes + planned.eviction_bytes;
+    if (cache_) {
+      plan.working_set += share.layout.rows(t) * SpillCache::entry_bytes(*table->rows.spilled());
+    }
     if (planned.slot_end > INT32_MAX) plan.too_large = t;
     if (planned.overflow) {
       const auto ids = share.ids_of(t);
@@ -290,14 +300,15 @@ std::size_t ShardIndex::take_changed_slots(std::span<SlotChange> out) noexcept {
 }
 
 std::unique_ptr<OpenTable> ShardIndex::new_table(TableNumber number) const {
-  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_, home_);
+  return std::make_unique<OpenTable>(spec_of(number), first_bucket_, buckets_, format_, home_,
+                                     cache_);
 }
 
 void ShardIndex::adopt(std::unique_ptr<OpenTable> table) {
   // All that can throw comes first, so that the containers stay in step.
   if (tables_.size() == tables_.capacity()) tables_.reserve(2 * tables_.size() + 1);
   expiries_.reserve(tables_.capacity());
-  if (home_ == RowHome::kExtents) unsent_.reserve(tables_.capacity());
+  if (has_gpu_map(home_)) unsent_.reserve(tables_.capacity());
   by_number_.emplace(table->spec.number, table.get());
   table->ordinal = tables_.size();
   expiries_.push_back(INT64_MAX);
@@ -306,7 +317,9 @@ void ShardIndex::adopt(std::unique_ptr<OpenTable> table) {
 
 void ShardIndex::count(OpenTable& table) {
   const Footprint before = std::exchange(table.counted, table.footprint());
-  footprint_ += {table.counted.index - before.index, table.counted.rows - before.rows};
+  const auto [index, rows, spilled] = table.counted;
+  footprint_ += {index - before.index, rows - before.rows, spilled - before.spilled};
+  if (cache_) cache_->count_index(*table.rows.spilled(), index + rows);
   wants_compaction_ |= table.is_sparse();
   if (table.index.changed_slots() > 0 && !std::exchange(table.is_unsent, true)) {
     unsent_.push_back(&table);

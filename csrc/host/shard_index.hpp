@@ -14,17 +14,20 @@ namespace zch {
 
 enum class StepKind { kUpdate = 1, kAssign = 2, kRemove = 3 };
 
-// Bytes. The index is on the host, and the rows are on the engine's device.
+// Bytes. The index is on the host, and the rows are on the engine's device, unless they spill.
+// A cache of spilled rows is not counted, as it takes what is left.
 struct Footprint {
-  std::size_t index = 0, rows = 0;
+  std::size_t index = 0, rows = 0, spilled = 0;
 
-  void operator+=(const Footprint& more) { index += more.index, rows += more.rows; }
+  void operator+=(const Footprint& more) {
+    index += more.index, rows += more.rows, spilled += more.spilled;
+  }
 };
 
 // A table that has been written to.
 struct OpenTable {
   OpenTable(const TableSpec& spec, std::uint32_t first_bucket, std::uint32_t buckets,
-            RowFormat format, RowHome home);
+            RowFormat format, RowHome home, std::shared_ptr<SpillCache> cache);
 
   // Freed slots count, as they are kept for new IDs until the index is compacted.
   Footprint footprint() const;
@@ -63,10 +66,15 @@ struct StepPlan {
   std::vector<Part> parts;                         // Of the tables that have IDs.
   std::vector<std::unique_ptr<OpenTable>> opened;  // They join the shard in `reserve`.
   Footprint growth;
+  std::size_t working_set = 0;           // The bytes of spilled rows that must be in memory for it.
   std::optional<std::size_t> overflow;   // The position of an ID that an assignment cannot fit.
   std::optional<std::size_t> too_large;  // A table that would have more slots than there can be.
 
   std::vector<std::uint32_t> ones;  // The counts of an assignment.
+
+  // With a SpillCache: what keeps the step's rows in it, and where the commit finds each ID's.
+  std::shared_ptr<SpillCache::Hold> hold;
+  Buffer<float*> cached_rows;
 
   // What the commit gives: per ID, its slot or kNoSlot, and its Outcome.
   Buffer<Slot> slots;
@@ -77,12 +85,13 @@ struct StepPlan {
 class ShardIndex {
  public:
   ShardIndex(std::uint32_t first_bucket, std::uint32_t buckets, RowFormat format,
-             RowHome home = RowHome::kHost);
+             RowHome home = RowHome::kHost, std::shared_ptr<SpillCache> cache = nullptr);
   ShardIndex(const ShardIndex&) = delete;
 
   // A later schema has all tables of the earlier one.
   void declare(std::shared_ptr<const Schema> schema) { schema_ = std::move(schema); }
   RowFormat format() const { return format_; }
+  SpillCache* cache() const { return cache_.get(); }
   // No other index, and no other state of this one, has the same.
   std::uint64_t stamp() const { return stamp_; }
   Footprint footprint() const { return footprint_; }
@@ -130,6 +139,7 @@ class ShardIndex {
   std::uint32_t first_bucket_, buckets_;
   RowFormat format_;
   RowHome home_;
+  std::shared_ptr<SpillCache> cache_;
   bool wants_compaction_ = false;
   std::shared_ptr<const Schema> schema_;
   std::vector<std::unique_ptr<OpenTable>> tables_;  // By ordinal.

@@ -54,7 +54,7 @@ void RowReader::read_floats(std::span<float> out, bool bypass_cache) {
   const std::size_t first = layout_.row_at(done_), last = layout_.row_at(done_ + out.size());
   if (const auto* flat = std::get_if<const float*>(&source_)) {
     std::copy_n(*flat + done_, out.size(), out.data());
-  } else if (const auto* pointers = std::get_if<const float* const*>(&source_)) {
+  } else if (const auto* pointers = std::get_if<const RowPointer*>(&source_)) {
     gather_rows(layout_.slice(first, last), *pointers + first, out.data(), bypass_cache);
   } else {
     Terms terms = std::get<Terms>(source_);

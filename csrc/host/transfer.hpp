@@ -14,7 +14,7 @@ namespace zch {
 class RowReader {
  public:
   // Rows end to end, a pointer per row, or sums that are yet to be added up.
-  using Source = std::variant<const float*, const float* const*, Terms>;
+  using Source = std::variant<const float*, const RowPointer*, Terms>;
 
   RowReader(const Layout& layout, Source source) : layout_(layout), source_(source) {}
 

@@ -153,11 +153,11 @@ auto pool_rows(const Batch& batch, const nb::list& rows, Weights weights,
                const Array<int32_t>& winners) {
   if (rows.size() != batch.shares.size())
     throw std::invalid_argument("there must be rows per rank");
-  const Buffer<const float*> pointers(batch.ids.size());
+  const Buffer<RowPointer> pointers(batch.ids.size());
   std::vector<Array<const float>> flats;
   for (size_t rank = 0; rank < batch.shares.size(); ++rank) {
     const Layout& layout = batch.shares[rank].layout;
-    const float** out = pointers.data() + batch.first_of(rank);
+    RowPointer* out = pointers.data() + batch.first_of(rank);
     if (layout.rows() == 0) continue;
     if (const FoundRows* found;
         nb::try_cast(rows[rank], found) && found && found->layout == &layout) {

@@ -79,4 +79,5 @@ NB_MODULE(_native, m) {
   bind_transfers(m);
   bind_mapped_records(m);
   bind_gpu(m);
+  bind_spill(m);
 }

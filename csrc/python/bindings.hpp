@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "host/pooling.hpp"
+#include "host/spill_cache.hpp"
 
 namespace zch::python {
 
@@ -104,6 +105,11 @@ struct PartOfSums {
   const Share& share() const { return sums->batch().shares[rank]; }
 };
 
+// The engines of a shard come and go, and all use its one cache.
+struct SharedSpillCache {
+  std::shared_ptr<SpillCache> cache;
+};
+
 void bind_batches(nb::module_& m);
 void bind_transfers(nb::module_& m);
 void bind_engine(nb::module_& m);
@@ -111,5 +117,6 @@ void bind_table_index(nb::module_& m);
 void bind_records(nb::module_& m);
 void bind_mapped_records(nb::module_& m);
 void bind_gpu(nb::module_& m);
+void bind_spill(nb::module_& m);
 
 }  // namespace zch::python

@@ -29,7 +29,7 @@ void bind_schema(nb::module_& m) {
       .value("custom", Rule::kCustom);
   m.def("state_rows", state_rows).def("state_width", state_width);
   nb::class_<Initializer>(m, "Initializer")
-      .def(nb::init<Distribution, std::uint64_t, double, double>());
+      .def(nb::init<Distribution, std::uint64_t, double, double, bool>());
   nb::class_<TableSpec>(m, "TableSpec")
       .def(nb::init<TableNumber, int32_t, Policy, Initializer, Rule, double, double, double, double,
                     double, size_t>());
@@ -49,12 +49,15 @@ void bind_tables(nb::module_& m) {
   nb::enum_<RowHome>(m, "RowHome")
       .value("host", RowHome::kHost)
       .value("pages", RowHome::kPages)
-      .value("extents", RowHome::kExtents);
+      .value("extents", RowHome::kExtents)
+      .value("pinned", RowHome::kPinned)
+      .value("spilled", RowHome::kSpilled);
   m.attr("PAGE_ROWS") = kPageRows;
   nb::class_<Footprint>(m, "Footprint")
       .def(nb::init<size_t, size_t>())
       .def_ro("index", &Footprint::index)
-      .def_ro("rows", &Footprint::rows);
+      .def_ro("rows", &Footprint::rows)
+      .def_ro("spilled", &Footprint::spilled);
   nb::class_<Rows>(m, "Rows")
       .def("reserve", &Rows::reserve, kNoGil)
       .def("shrink", &Rows::shrink, kNoGil)
@@ -80,6 +83,11 @@ void bind_tables(nb::module_& m) {
                          sized(state, slots.size() * rows.state_dim()));
           },
           kNoGil)
+      .def("cache_figures",
+           [](const Rows& rows) {
+             if (!rows.cache()) return SpillCache::Figures{};
+             return without_gil([&] { return rows.cache()->figures(*rows.spilled()); });
+           })
       .def_prop_ro("state_dim", &Rows::state_dim);
   nb::class_<OpenTable>(m, "OpenTable")
       .def_prop_ro("number", [](const OpenTable& self) { return self.spec.number; })
@@ -97,6 +105,8 @@ void bind_tables(nb::module_& m) {
 void bind_plan(nb::module_& m) {
   nb::class_<StepPlan>(m, "StepPlan")
       .def_ro("growth", &StepPlan::growth)
+      .def_ro("working_set", &StepPlan::working_set)
+      .def("release_rows", [](StepPlan& self) { self.hold.reset(); })
       .def_ro("overflow", &StepPlan::overflow)
       .def_ro("too_large", &StepPlan::too_large)
       .def_ro("changed", &StepPlan::changed)
@@ -161,6 +171,15 @@ void bind_shard_index(nb::module_& m) {
                ordinals.push_back(table ? table->ordinal : -1);
              }
              return owned(std::move(ordinals));
+           })
+      .def("dithers",
+           [](const ShardIndex& self, const Share& share, std::uint64_t step) {
+             std::vector<int64_t> words;
+             for (size_t t = 0; t < share.tables.size(); ++t) {
+               const std::uint64_t key = self.spec_of(share.tables[t]).initializer.key;
+               for (const Id id : share.ids_of(t)) words.push_back(Dither(key, step, id).word());
+             }
+             return owned(std::move(words));
            })
       .def(
           "find", [](const ShardIndex& self, Share& share) { self.find(share); }, kNoGil)
@@ -239,6 +258,11 @@ void bind_host_engine(nb::module_& m) {
   });
   nb::class_<HostEngine>(m, "HostEngine")
       .def(nb::init<uint32_t, uint32_t, RowFormat>())
+      .def("__init__",
+           [](HostEngine* self, uint32_t first, uint32_t buckets, RowFormat format,
+              const SharedSpillCache& cache) {
+             new (self) HostEngine(first, buckets, format, cache.cache);
+           })
       .def_prop_ro("index", &HostEngine::index, kViewsSelf)
       .def(
           "read",

@@ -59,6 +59,7 @@ auto slot_ends(const ShardIndex& index, const Array<const int64_t>& ordinals) {
 void bind_gpu(nb::module_& m) {
   m.attr("SLOT_ID_BYTES") = kSlotIdBytes;
   m.attr("CELLS_PER_SLOT") = kCellsPerSlot;
+  m.attr("MAP_BYTES_PER_SLOT") = kMapBytesPerSlot;
   m.def("extent_ends", extent_ends);
   m.def("initializers", initializers);
   m.def("row_updates", row_updates);

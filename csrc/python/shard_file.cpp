@@ -82,13 +82,14 @@ class TensorWriter {
   std::vector<std::byte> waiting_;
 };
 
-using TableLine = std::tuple<std::string_view, int64_t, int64_t, int64_t, int64_t>;
+using TableLine = std::tuple<std::string_view, int64_t, int64_t, int64_t, int64_t, bool>;
 
 nb::tuple lay_out(std::string_view metadata, nb::handle lines, int64_t buckets,
                   int64_t summary_width) {
   std::vector<file_layout::Table> tables;
-  for (const auto& [key, rows, pending, dim, state_dim] : vector_of<TableLine>(lines)) {
-    tables.push_back({key, rows, pending, dim, state_dim});
+  for (const auto& [key, rows, pending, dim, state_dim, is_bfloat16] :
+       vector_of<TableLine>(lines)) {
+    tables.push_back({key, rows, pending, dim, state_dim, is_bfloat16});
   }
   file_layout::Layout made = file_layout::lay_out(metadata, tables, buckets, summary_width);
   return nb::make_tuple(nb::bytes(made.header.data(), made.header.size()),

@@ -25,11 +25,14 @@ _TABLE_GAUGES = {
     "rows": ("zch_rows", "Rows held."),
     "bytes": ("zch_bytes", "Bytes held."),
     "pending": ("zch_pending_ids", "IDs counted towards min_count."),
+    "spilled_bytes": ("zch_spilled_bytes", "Bytes on disk, or beside a GPU on the host."),
 }
 _TABLE_COUNTERS = {
     "evicted": ("zch_evictions", "Rows evicted."),
     "expired": ("zch_expirations", "Rows expired."),
     "rejected": ("zch_rejections", "New IDs that found no room."),
+    "cache_hits": ("zch_cache_hits", "With --spill: rows that were in memory."),
+    "cache_misses": ("zch_cache_misses", "With --spill: rows that were not."),
 }
 
 

@@ -17,7 +17,7 @@ from zch.core.records import Chunk, StoreState
 from zch.core.routing import buckets_of_rank
 from zch.core.rows import Missing
 from zch.core.schema import Schema
-from zch.engine.host import HostEngine
+from zch.engine.placement import Placement
 from zch.errors import InvalidInput, Unavailable
 from zch.shard.interface import (
     REPLICA,
@@ -63,11 +63,14 @@ class _Former:
 class Replica:
     """One thread calls `replace`, `amend` and `forget_overdue`. Any may read."""
 
-    def __init__(self, rank: int, world_size: int, dtype: str, max_memory: int | None) -> None:
+    def __init__(
+        self, rank: int, world_size: int, placement: Placement, max_memory: int | None
+    ) -> None:
         native.configure()
         self.rank, self.world_size = rank, world_size
         self.name, self.buckets = f"shard {rank}", buckets_of_rank(rank, world_size)
-        self._dtype, self._max_memory = dtype, max_memory
+        self.placement, self._max_memory = placement, max_memory
+        self._cache = placement.open_cache(max_memory)
         self._ownership = Ownership(REPLICA, identity=identity_of([REPLICA] * world_size))
         self.lock = ReadWriteLock()
         self._streams = Streams(self.lock)
@@ -86,7 +89,8 @@ class Replica:
         kept = self._tables, used.tables if used and used.in_use else None
         self._forget(lambda former: former.tables not in kept)
         with allocating(self.name):
-            tables = ShardTables(state, HostEngine(self.buckets, self._max_memory, self._dtype))
+            engine = self.placement.new_engine(self.buckets, self._max_memory, self._cache)
+            tables = ShardTables(state, engine)
             tables.fill(chunks, allow_drop=False, beside=self._tables)
         with self.lock.writing():
             self._retain(grace + time.monotonic() - began)

@@ -34,7 +34,7 @@ class Service:
 
     @classmethod
     def of_replica(cls, replica: Replica, bounds: Bounds) -> "Service":
-        service = cls(replica, bounds, None, may_block=False)
+        service = cls(replica, bounds, None, may_block=replica.placement.spills_to_disk)
         service._add(ReadCalls(replica, service.context, has_checkpoint_root=False))
         service._add(LookupCalls(replica, service.context))
         return service
@@ -47,11 +47,12 @@ class Service:
         journal: Journal | None = None,
         root: Root | None = None,
     ) -> "Service":
-        waits_for_disk = journal is not None and journal.waits_for_disk
-        service = cls(
-            shard, bounds, journal, waits_for_disk or shard.machine.placement.device != "cpu"
+        placement = shard.machine.placement
+        waits_for_disk = placement.spills_to_disk or (
+            journal is not None and journal.waits_for_disk
         )
-        service.context.new_collector = shard.machine.placement.new_collector
+        service = cls(shard, bounds, journal, waits_for_disk or placement.device != "cpu")
+        service.context.new_collector = placement.new_collector
         steps = StepCalls(shard, service.context, journal)
         service._add(ReadCalls(shard, service.context, has_checkpoint_root=root is not None))
         service._add(LookupCalls(shard, service.context))

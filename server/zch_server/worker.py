@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from zch.checkpoint.files import as_path
 from zch.checkpoint.root import root_at
 from zch.core import native
 from zch.core.native import core
-from zch.engine.placement import place
+from zch.core.routing import buckets_of_rank
+from zch.engine import spill
+from zch.engine.placement import Placement, place
 from zch.errors import InvalidInput
 from zch.serving import grpc_server, logs
 from zch.serving.access import Access
@@ -32,7 +35,7 @@ from zch_server.replica import Replica
 from zch_server.service import SERVICE, Service
 from zch_server.startup import Stopped, fill, until
 
-_DIRECTORIES = ("checkpoint_root", "journal", "follow")
+_DIRECTORIES = ("checkpoint_root", "journal", "follow", "spill")
 _READINESS = ("", SERVICE.full_name)
 _Health = health_pb2.HealthCheckResponse
 
@@ -49,6 +52,7 @@ class Settings:
     backend: str | None
     max_memory: int
     host_budget: int  # What bounds requests, which are on the host even if the rows are not.
+    spill: str | None
     checkpoint: str | None
     checkpoint_root: str | None
     journal: str | None
@@ -73,7 +77,8 @@ class Settings:
                 )
         elif self.serve_dtype is not None:
             raise InvalidInput(
-                "--serve-dtype is for replicas, as training needs float32; add --follow"
+                "--serve-dtype is for replicas; add --follow. To train in 16 bits, give a Table "
+                "a dtype"
             )
         if self.journal is None:
             for flag in given("journal_fsync", "journal_compact_at"):
@@ -90,7 +95,14 @@ def run(settings: Settings) -> None:
     native.configure()
     core.keep_freed_memory()
     with contextlib.suppress(Stopped), contextlib.ExitStack() as stack:
-        role = _replica(settings, settings.follow) if settings.follow else _trained(settings, stack)
+        placement = place(settings.device, settings.backend, settings.spill)
+        if placement.spill is not None and placement.spills_to_disk:
+            buckets = buckets_of_rank(settings.rank, settings.world_size)
+            stack.enter_context(spill.claimed(placement.spill, buckets))
+        if settings.follow:
+            role = _replica(settings, placement, settings.follow)
+        else:
+            role = _trained(settings, placement, stack)
         asyncio.run(_serve(role, settings))
 
 
@@ -100,9 +112,9 @@ class _Role(NamedTuple):
     fill: Callable[[Callable[[], bool]], Follower | None]
 
 
-def _replica(settings: Settings, path: str) -> _Role:
-    dtype = settings.serve_dtype or "float32"
-    replica = Replica(settings.rank, settings.world_size, dtype, settings.max_memory)
+def _replica(settings: Settings, placement: Placement, path: str) -> _Role:
+    placement = dataclasses.replace(placement, serve_dtype=settings.serve_dtype or "float32")
+    replica = Replica(settings.rank, settings.world_size, placement, settings.max_memory)
 
     def load(stopped: Callable[[], bool]) -> Follower:
         follower = Follower(replica, path, functools.partial(until, stopped))
@@ -112,9 +124,8 @@ def _replica(settings: Settings, path: str) -> _Role:
     return _Role(Service.of_replica(replica, Bounds.of(settings.host_budget)), load)
 
 
-def _trained(settings: Settings, stack: contextlib.ExitStack) -> _Role:
+def _trained(settings: Settings, placement: Placement, stack: contextlib.ExitStack) -> _Role:
     rank, world_size, journal = settings.rank, settings.world_size, None
-    placement = place(settings.device, settings.backend)
     shard = Shard(StepMachine(rank, world_size, placement, settings.max_memory))
     root = None if settings.checkpoint_root is None else root_at(settings.checkpoint_root)
     if settings.journal is not None:

@@ -19,6 +19,7 @@ def first_use():
     def forget():
         startup.checked_gpu.cache_clear()
         startup.usable_gpu.cache_clear()
+        startup.gpu_that_spills.cache_clear()
 
     forget()
     yield
@@ -30,6 +31,12 @@ def test_the_check_runs_every_kernel():
 
     device.launched.clear()
     zch.Store(TABLES, **NATIVE)
+    assert signatures.kernels().keys() - device.launched == {
+        "fill_frames",
+        "empty_frames",
+        "take_frames",
+    }
+    zch.Store(TABLES, **NATIVE, max_memory="1GiB", spill="host")
     assert device.launched == signatures.kernels().keys()
 
 
@@ -127,7 +134,7 @@ import torch
 from emulator import device
 from zch.engine.cuda import startup
 device.install()
-print(startup.checked_gpu(device.GPU).name)
+print(startup.gpu_that_spills(device.GPU).name)
 """
 
 

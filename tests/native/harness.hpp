@@ -94,6 +94,7 @@ void test_rounding();
 void test_rows();
 void test_shard_index();
 void test_share();
+void test_spill();
 void test_transfer();
 
 }  // namespace zch::test

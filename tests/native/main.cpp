@@ -66,6 +66,7 @@ int main() {
   test_rows();
   test_shard_index();
   test_share();
+  test_spill();
   test_transfer();
   test_failed_allocations();  // Last, as it leaves the heap in pieces.
   std::printf("checksum %016" PRIx64 "\n%d passed, %d failed\n", checksum, passed, failed);

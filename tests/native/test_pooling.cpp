@@ -87,7 +87,7 @@ void compare(const std::string& name, const Call& call, std::size_t world_size, 
   const Model model(call, weighted, gap);
   const float* weights = weighted ? model.weights.data() : nullptr;
   const Batch batch = call.batch(world_size);
-  std::vector<const float*> rows;
+  std::vector<RowPointer> rows;
   Row expected;
   for (const Key& key : keys_of(batch)) {
     rows.push_back(model.rows.at(key).data());

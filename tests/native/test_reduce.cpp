@@ -11,7 +11,7 @@ void test_dim(std::size_t dim) {
   constexpr std::size_t kRows = 50;
   Random random(dim);
   const std::vector<float> table = random.floats(kRows * dim);
-  std::vector<const float*> rows;
+  std::vector<RowPointer> rows;
   for (std::size_t r = 0; r < kRows; ++r) rows.push_back(&table[r * dim]);
   // Enough work to be split between threads.
   const std::size_t segments = 200000 / (dim + 8);
@@ -23,12 +23,12 @@ void test_dim(std::size_t dim) {
   const std::vector<float> weights = random.floats(index.size());
 
   std::vector<float> gathered, sums(segments * dim), weighted(sums), thirds;
-  std::vector<const float*> chosen;
+  std::vector<RowPointer> chosen;
   for (std::size_t s = 0; s < segments; ++s) {
     for (std::int32_t k = starts[s]; k < starts[s + 1]; ++k) {
       chosen.push_back(rows[index[k]]);
       for (std::size_t j = 0; j < dim; ++j) {
-        const float value = rows[index[k]][j];
+        const float value = rows[index[k]].floats()[j];
         gathered.push_back(value);
         sums[s * dim + j] += value;
         weighted[s * dim + j] += weights[k] * value;
@@ -69,7 +69,7 @@ std::uint64_t finds_non_finite_values() {
     }
   }
   const std::int32_t index[] = {0, 1}, starts[] = {0, 2};
-  const float* rows[] = {&values[0], &values[1]};
+  const RowPointer rows[] = {&values[0], &values[1]};
   Layout layout;
   layout.add(1, 1);
   float sum;

@@ -52,7 +52,7 @@ std::uint64_t check_pieces() {
   const GradientSums sums(batch, gradients, nullptr, nullptr, false);
   Row flat(layout.floats());
   sums.add_up(flat.data());
-  std::vector<const float*> pointers;
+  std::vector<RowPointer> pointers;
   for (std::size_t row = 0; row < layout.rows(); ++row)
     pointers.push_back(&flat[layout.offset(row)]);
   Row rounded = flat;
@@ -94,7 +94,7 @@ std::uint64_t check_placing() {
   const Batch batch = call.batch(3);
   CHECK(has_bags_of_one(batch));
   const Row flat = random.floats(batch.layout.floats());
-  std::vector<const float*> pointers;
+  std::vector<RowPointer> pointers;
   for (std::size_t row = 0; row < batch.ids.size(); ++row) {
     pointers.push_back(&flat[batch.layout.offset(row)]);
   }
@@ -108,7 +108,7 @@ std::uint64_t check_placing() {
   pool(batch, pointers.data(), nullptr, pooled.data(), nullptr);
   for (std::size_t rank = 0; rank < 3; ++rank) {
     const Layout& share = batch.shares[rank].layout;
-    const float* own = pointers[batch.first_of(rank)];
+    const float* own = pointers[batch.first_of(rank)].floats();
     CHECK(throws([&] { place(batch, rank, 1, {own, 2}, placed.data()); }));
     CHECK(throws([&] { place(batch, rank, share.floats(), {own, 3}, placed.data()); }));
     for (std::size_t row = 0, stop; row < share.rows(); row = stop) {

@@ -68,12 +68,28 @@ def test_a_custom_optimizer_beside_a_fused_one(own_clock, tmp_path):
     assert stats.evicted and stats.expired and stats.rejected
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_tables_in_bfloat16(seed, tmp_path):
+    optimizers = [*ALL_OPTIMIZERS[seed::3], Lion()]
+    tables = [
+        zch.Table(f"t{n}", dim, optimizer=optimizer, init=INITS[n % 3], dtype="bfloat16")
+        for n, (dim, optimizer) in enumerate(
+            zip([1, 16, 37, 4, 6, 3, 64], optimizers, strict=False)
+        )
+    ]
+    tables += [zch.Table("wide", 16), zch.Table("full", 5, capacity=10, ttl=6, dtype="bfloat16")]
+    assert random_run(tables, [*range(30), *ref.ids_in_bucket(767, 30)], 30, seed, tmp_path)[
+        "full"
+    ].evicted
+
+
 @pytest.mark.parametrize(("world_size", "shared_memory"), [(1, "0"), (1, "1"), (2, "1")])
 def test_steps_in_pieces_on_workers(world_size, shared_memory, start_workers, monkeypatch):
     monkeypatch.setenv("ZCH_SHARED_MEMORY", shared_memory)
     for limit in ("PIECE_BYTES", "SHARED_PIECE_BYTES", "LEAST_SHARED_BYTES"):
         monkeypatch.setattr(zch.limits, limit, 64)
     tables = [zch.Table("a", 5, capacity=10, min_count=2), zch.Table("b", 16, optimizer=Adam(0.1))]
+    tables += [zch.Table("c", 7, dtype="bfloat16")]
     universe = [*range(20), *ref.ids_in_bucket(767, 40)]
     with zch.connect(start_workers(world_size).addresses, tables, seed=3) as store:
         assert random_run(tables, universe, 60, 3, None, served=store)["a"].evicted

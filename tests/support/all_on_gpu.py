@@ -41,10 +41,9 @@ def _on_gpu(ids):
     return ids
 
 
-def _place(device, backend):
-    return (
-        place("cuda:0", "native") if (device, backend) == ("cpu", None) else place(device, backend)
-    )
+def _place(device, backend, spill):
+    is_default = (device, backend, spill) == ("cpu", None, None)
+    return place("cuda:0", "native") if is_default else place(device, backend, spill)
 
 
 def _bags_for(tables, values, returns_rows, bags_for=tensors.bags_for):

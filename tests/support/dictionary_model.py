@@ -123,7 +123,8 @@ class StoreModel:
             for id_, (g, _) in sums.items():
                 if r := model.get(id_):
                     new = ref.optimize(optimizer, r.weights, r.state, g, rate, self.step)
-                    r.weights, r.state = new
+                    r.weights = ref.dithered(model.table, self.seed, self.step, id_, new[0])
+                    r.state = new[1]
 
     def assign(self, name, ids, weights, state=None, clock=None):
         model, then = self.tables[name], self._next_clock(clock)
@@ -134,7 +135,7 @@ class StoreModel:
         self._tick(clock)
         model.admit(dict.fromkeys(ids, 1), self.step, self.clock, 1)
         for at, record in enumerate(map(model.get, ids)):
-            record.weights = weights[at]
+            record.weights = ref.nearest(model.table, weights[at])
             record.state = np.zeros_like(record.state) if state is None else state[at]
 
     def remove(self, name, ids):
@@ -145,7 +146,9 @@ class StoreModel:
 
     def checksums(self):
         return {
-            (name, number): ref.checksums(model.live[number], model.pending[number])
+            (name, number): ref.checksums(
+                model.live[number], model.pending[number], model.table.dtype
+            )
             for name, model in self.tables.items()
             for number in {*model.live, *model.pending}
             if model.live[number] or model.pending[number]
@@ -179,9 +182,12 @@ def assert_agrees(store, model, probes):
     assert store.digest() == model.digest()
 
 
-def random_run(tables, universe, steps, seed, path, own_clock=False, served=None):
+def random_run(tables, universe, steps, seed, path, own_clock=False, served=None, **where):
     rng = np.random.default_rng(seed)
-    store, model = served or zch.Store(tables, world_size=2, seed=seed), StoreModel(tables, seed)
+    store, model = (
+        served or zch.Store(tables, world_size=2, seed=seed, **where),
+        StoreModel(tables, seed),
+    )
 
     def draw(most):  # Skewed, so that counts differ.
         return [universe[int(len(universe) * x**2)] for x in rng.random(rng.integers(most))]
@@ -217,7 +223,7 @@ def random_run(tables, universe, steps, seed, path, own_clock=False, served=None
             model.update(gradients, lr=lr, clock=clock)
         if step == steps // 3 and not served:
             store.save(path)
-            store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])))
+            store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])), **where)
         if step % 10 == 0:
             assert_agrees(store, model, draw(20))
     return store.stats()

@@ -72,11 +72,37 @@ def quantile(u):
     return F(1.41421354) * (np.where(w < 5, horner(CENTRE.split(), w - F(2.5)), tail) * u)
 
 
+def table_key(table, seed):
+    return mix(xxhash.xxh64_intdigest(table.name.encode()) ^ mix(seed))
+
+
+def _rounded(table, values, add):
+    if table.dtype == "float32":
+        return values
+    bits = np.asarray(values, F).view(np.uint32)
+    size = np.minimum(bits & np.uint32(0x7FFFFFFF), np.uint32(0x7F7F0000))
+    return ((size + add(size)) >> 16 << 16 | bits >> 31 << 31).astype(np.uint32).view(F)
+
+
+def nearest(table, values):
+    return _rounded(table, values, lambda size: 0x7FFF + (size >> 16 & 1))
+
+
+def dithered(table, seed, step, id_, values):
+    word = mix(mix(id_) ^ mix(table_key(table, seed) + mix(step)))
+    noise = [(word + (word >> 32) * column) % 2**32 >> 16 for column in range(table.dim)]
+    return _rounded(table, values, lambda _: np.array(noise, np.uint32))
+
+
 def initial(table, seed, id_):
+    return nearest(table, _exact_initial(table, seed, id_))
+
+
+def _exact_initial(table, seed, id_):
     init, kind = table.init, type(table.init).__name__
     if kind == "Zeros":
         return np.zeros(table.dim, F)
-    stream = mix(mix(id_) ^ mix(xxhash.xxh64_intdigest(table.name.encode()) ^ mix(seed)))
+    stream = mix(mix(id_) ^ table_key(table, seed))
     words = [mix(stream + (k + 1) * 0x9E3779B97F4A7C15) for k in range((table.dim + 1) // 2)]
     u = (np.array(words, "<u8").view("<i4")[: table.dim] >> 8 | 1).astype(F) * F(2.0**-23)
     if kind == "Uniform":
@@ -162,13 +188,14 @@ def optimize(o, w, state, g, lr, step):
     return shrink * w - rate * (m / (np.sqrt(v) / root + F(o.eps))), np.concatenate([m, v])
 
 
-def checksums(records, pending):
+def checksums(records, pending, dtype="float32"):
     """Of one bucket of one table. Both arguments map IDs to records."""
     rows = sorted(records.items())
+    halves = slice(1, None, 2) if dtype == "bfloat16" else slice(None)
     columns = (
         [struct.pack("<q", id_) for id_, _ in rows],
         [struct.pack("<3q", r.count, r.step, r.clock) for _, r in rows],
-        [r.weights.astype("<f4").tobytes() for _, r in rows],
+        [r.weights.astype("<f4").view("<u2")[halves].tobytes() for _, r in rows],
         [r.state.astype("<f4").tobytes() for _, r in rows],
         [struct.pack("<4q", id_, r.count, r.step, r.clock) for id_, r in sorted(pending.items())],
     )
@@ -182,6 +209,8 @@ def head(tables, seed, step, clock, own_clock):
         form["optimizer"]["kind"] = type(table.optimizer).__name__
         form["init"]["kind"] = type(table.init).__name__
         del form["optimizer"]["lr"]
+        if table.dtype == "float32":
+            del form["dtype"]
         if form["optimizer"]["kind"] == "Lion":
             own = {"settings": {"betas": table.optimizer.betas}, "state_size": state_width(table)}
             form["optimizer"] = {"kind": "Custom", "name": "Lion", **own}

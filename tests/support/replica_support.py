@@ -5,11 +5,15 @@ from zch_server.follower import Follower
 from zch_server.replica import Replica
 
 from zch.checkpoint.local import LOCAL
+from zch.engine.placement import Placement
 
 
 def following(path, world_size, dtype="float32", max_memory=None, files=LOCAL):
     """A store over replicas, and their followers."""
-    replicas = [Replica(rank, world_size, dtype, max_memory) for rank in range(world_size)]
+    replicas = [
+        Replica(rank, world_size, Placement(serve_dtype=dtype), max_memory)
+        for rank in range(world_size)
+    ]
     followers = [Follower(replica, str(path), iter, files) for replica in replicas]
     for follower in followers:
         follower.load()

@@ -19,6 +19,7 @@ TABLES = [
     zch.Table("adamw", 8, optimizer=optim.AdamW(), init=zch.init.Uniform(-1e-39, 1e-39)),
     zch.Table("rowwise adam", 18, optimizer=optim.RowwiseAdam(weight_decay=0.01)),
     zch.Table("ftrl", 7, optimizer=optim.FTRL(l1=0.3, l2=0.1)),
+    zch.Table("narrow", 21, optimizer=optim.Adagrad(0.1), dtype="bfloat16"),
 ]
 CROWD = np.array(ref.ids_in_bucket(383, 30))
 
@@ -47,8 +48,8 @@ def train(store, steps):
     return [each.hexdigest() for each in seen]
 
 
-def fingerprint(steps, world_size=1):
-    with zch.Store(TABLES, world_size=world_size, seed=3) as store:
+def fingerprint(steps, world_size=1, **where):
+    with zch.Store(TABLES, world_size=world_size, seed=3, **where) as store:
         return [*train(store, steps), store.digest()]
 
 

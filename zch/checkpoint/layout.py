@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from json.encoder import encode_basestring
 
 from zch import checks
+from zch.core.declarations import is_bfloat16
 from zch.core.digest import SUMMARY_WIDTH, WHOLE
 from zch.core.native import core
 from zch.core.records import Size, columns_of
@@ -39,7 +40,9 @@ class Layout:
         for name, (rows, pending) in self.sizes.items():
             _, _, weights, state, _ = columns_of(tables[name])
             key = encode_basestring(name)[1:-1]
-            lines.append((key, rows, pending, weights.line[0], state.line[0]))
+            lines.append(
+                (key, rows, pending, weights.line[0], state.line[0], is_bfloat16(tables[name]))
+            )
         text = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False)
         made = core.lay_out(text, lines, len(buckets), self.summary_width)
         self.header, starts, stops, self.head_bytes, self.file_bytes = made

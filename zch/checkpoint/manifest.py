@@ -13,7 +13,7 @@ import xxhash
 from zch import checks
 from zch.checkpoint.local import LOCAL
 from zch.checkpoint.storage import Files, Mode
-from zch.core.declarations import from_json, to_json
+from zch.core.declarations import from_json, is_bfloat16, to_json
 from zch.core.digest import canonical_json
 from zch.core.history import read_history
 from zch.core.records import StoreState
@@ -22,7 +22,7 @@ from zch.errors import CheckpointError
 from zch.tables import by_name
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only a checkpoint with a bfloat16 table needs it. The others stay at 1.
 DATA_FILE_NAME = re.compile(
     r"((shard|delta)-\d{3}-of-\d{3}|extra)-[0-9a-f]{16}\.safetensors", re.ASCII
 )
@@ -30,7 +30,10 @@ DATA_FILE_NAME = re.compile(
 MAX_DELTAS = 200
 
 _FORMAT = "zch-checkpoint"
-_DTYPES = {"ids": "int64", "weights": "float32", "state": "float32"}
+_DTYPES = {
+    1: {"ids": "int64", "weights": "float32", "state": "float32"},
+    2: {"ids": "int64", "weights": "by table", "state": "float32"},
+}
 _MAX_MANIFEST_BYTES = 64 * 2**20
 
 
@@ -78,6 +81,10 @@ class Manifest:
         return len(self.layers[-1].shards)
 
     @property
+    def format_version(self) -> int:
+        return 2 if any(map(is_bfloat16, self.state.tables.values())) else 1
+
+    @property
     def files(self) -> list[FileEntry]:
         shards = [entry for layer in self.layers for entry in layer.shards]
         return shards + ([self.extra] if self.extra else [])
@@ -107,13 +114,13 @@ class Manifest:
         }
         return {
             "format": _FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "step": state.step,
             "clock": state.clock,
             "own_clock": state.own_clock,
             "seed": state.seed,
             "world_size": self.world_size,
-            "dtypes": _DTYPES,
+            "dtypes": _DTYPES[self.format_version],
             "tables": [to_json(state.tables[name]) for name in sorted(state.tables)],
             "shards": _forms(self.shards),
             "extra": vars(self.extra) if self.extra else None,
@@ -181,7 +188,8 @@ def _decode(body: dict[str, Any]) -> Manifest:
         raise ValueError("it has too many deltas, or one with no parent")
     extra = FileEntry(**body["extra"]) if body["extra"] else None
     manifest = Manifest(state, _entries(body["shards"]), extra, deltas)
-    if check_world_size(body["world_size"]) != manifest.world_size or body["dtypes"] != _DTYPES:
+    said = check_world_size(body["world_size"]), body["format_version"], body["dtypes"]
+    if said != (manifest.world_size, manifest.format_version, _DTYPES[manifest.format_version]):
         raise ValueError("its world size or dtypes do not fit its files")
     return manifest
 

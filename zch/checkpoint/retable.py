@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from zch.core.declarations import differences, rule_of, state_dim, with_stored_quota, without_lr
+from zch.core.floats import as_floats
 from zch.core.history import Stretch, author_from, passes_through
 from zch.core.native import Floats, core
-from zch.core.records import Chunk, StoreState, rows_per_chunk
+from zch.core.records import Chunk, StoreState, as_stored, rows_per_chunk
 from zch.core.routing import ALL_BUCKETS
 from zch.core.schema import Schema
 from zch.custom_optimizers import Custom, described
@@ -23,7 +24,7 @@ def with_tables(state: StoreState, tables: Iterable[Table] | None, allow_drop: b
     for name, table in by_name(() if tables is None else tables).items():
         saved = state.tables.get(name, table)
         check_columns(saved, table, allow_drop)
-        if changed := differences(table, saved, ("dim", "optimizer", "init")):
+        if changed := differences(table, saved, ("dim", "optimizer", "init", "dtype")):
             # Or a slip in a declaration would cost a trained optimizer's state, unseen.
             anew = ", and its optimizer's state starts anew" * _starts_anew(saved, table)
             warn(f"table {name!r} differs from the checkpoint's: {changed}. It is converted{anew}")
@@ -59,15 +60,18 @@ def converted(chunks: Iterable[Chunk], old: StoreState, new: StoreState) -> Iter
         if (table := new.tables.get(chunk.table)) is None:
             continue
         was = old.tables[chunk.table]
-        if not chunk.ids.size or (was.dim == table.dim and not _starts_anew(was, table)):
+        has_same_rows = (was.dim, was.dtype) == (table.dim, table.dtype)
+        if not chunk.ids.size or (has_same_rows and not _starts_anew(was, table)):
             yield chunk
             continue
         most = rows_per_chunk(table)
         for part in (slice(at, at + most) for at in range(0, chunk.ids.size, most)):
             weights = _initial(table, new.seed, chunk.ids[part])
-            weights[:, : was.dim] = chunk.weights[part, : table.dim]
+            weights[:, : was.dim] = as_floats(chunk.weights[part, : table.dim])
             state = _state(chunk.state[part], was, table, len(weights))
-            yield Chunk(table.name, chunk.ids[part], chunk.usage[part], weights, state)
+            yield Chunk(
+                table.name, chunk.ids[part], chunk.usage[part], as_stored(table, weights), state
+            )
         yield Chunk(table.name, pending=chunk.pending, counters=chunk.counters)
 
 

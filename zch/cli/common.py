@@ -2,33 +2,27 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
 from typing import Any, TypeVar
 
 import click
 
+from zch import checks
 from zch.engine.host import SERVE_DTYPES
+from zch.errors import InvalidInput
 from zch.transport.grpc.credentials import Credentials
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
-
 
 class ByteSize(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer versions.
-    """Bytes, or a number with a unit: `500MB` is decimal and `8GiB` binary."""
-
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if match := _SIZE.fullmatch(str(value).strip()):
-            power = " kmgt".index((match[2] or " ").lower())
-            size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
-            if 0 < size < 2**63:
-                return size
-        self.fail(f"{value!r} is no size above 0; write bytes, or as in 8GiB or 500MB", param, ctx)
+        try:
+            return checks.byte_size(value)
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
 
 
 def worker_options(world_size_variables: list[str], port_help: str) -> Callable[[F], F]:
@@ -54,6 +48,11 @@ def worker_options(world_size_variables: list[str], port_help: str) -> Callable[
             "The limit on each worker's tables, in bytes or as 8GiB. By default a share of the "
             "cgroup's, the machine's or the GPU's memory.",
             type=ByteSize(),
+        ),
+        _path_option(
+            "--spill",
+            "Keep the rows that --max-memory has no room for in this directory; or with the native "
+            "backend on a GPU, give `host` to keep them in the host's memory.",
         ),
         _option(
             "--plugin",

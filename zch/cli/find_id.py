@@ -10,6 +10,7 @@ import numpy as np
 from zch.checkpoint.reader import Checkpoint
 from zch.cli.survey import Survey, Worker
 from zch.core.change import share_of
+from zch.core.floats import as_floats
 from zch.core.native import Floats
 from zch.core.records import Chunk, StoreState
 from zch.core.routing import BUCKETS, buckets_of
@@ -80,7 +81,10 @@ def _dumped_rows(id_: int, bucket: int, replica: Worker, names: list[str]) -> di
             versions.add(stream.version)
             for chunk in stream.items:
                 for at in np.flatnonzero(chunk.ids == id_):
-                    records[name] = {"pending": False, "weights": _numbers(chunk.weights[at])}
+                    records[name] = {
+                        "pending": False,
+                        "weights": _numbers(as_floats(chunk.weights[at])),
+                    }
     if len(versions) > 1:
         raise Unavailable(f"{replica.shard.name} moved to a newer save meanwhile; try again")
     return {"step": versions.pop().step, "records": records}
@@ -110,7 +114,7 @@ def _records(
             records[chunk.table] = {
                 "pending": False,
                 **dict(zip(_USAGE, chunk.usage[at].tolist(), strict=True)),
-                "weights": _numbers(chunk.weights[at]),
+                "weights": _numbers(as_floats(chunk.weights[at])),
                 "state": _numbers(chunk.state[at]) if chunk.state.size else [],
             }
     return {"step": state.step, "records": records}

@@ -11,7 +11,8 @@ def of_store(report: dict[str, Any]) -> str:
     for name, table in report["tables"].items():
         rows, capacity = as_count(table["rows"]), as_count(table["capacity"])
         optimizer = table["optimizer"].get("name", table["optimizer"]["kind"])
-        cells.append((name, rows, str(table["dim"]), capacity, optimizer))
+        dim = f"{table['dim']} {table.get('dtype', '')}".strip()
+        cells.append((name, rows, dim, capacity, optimizer))
     tables = as_grid(cells) if report["tables"] else "no tables yet"
     if "workers" not in report:
         return f"{_facts(facts)}\n\n{tables}"

@@ -15,11 +15,13 @@ from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
 from zch.core.declarations import name_of
 from zch.engine.placement import BACKENDS
+from zch.tables import DTYPES, Dtype
 from zch.tools.command import Command
 from zch.tools.logs.events import LogSpec
 from zch.tools.options import OPTIMIZERS
 from zch.tools.plan import declared, fitting, observed
 from zch.tools.plan.demand import Demand
+from zch.tools.plan.spilling import Spill
 from zch.tools.plan.step_time import LIMITS, USUAL_NETWORK, Network
 from zch.tools.progress import progress_bar
 
@@ -30,6 +32,7 @@ _FOR_EVERY_SOURCE = {
     "device",
     "backend",
     "host_memory",
+    "spill",
     "batch_size",
     "trainers",
     "gbits",
@@ -52,6 +55,7 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
 )
 @click.option("--backend", type=click.Choice(BACKENDS), help="With cuda: the workers' own.")
 @click.option("--host-memory", type=ByteSize(), help="With cuda: what one worker has on its host.")
+@click.option("--spill", is_flag=True, help="Plan for workers with --spill.")
 @click.option(
     "--batch-size",
     type=click.IntRange(1, limits.MAX_IDS_PER_CALL),
@@ -75,6 +79,9 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
     default="rowwise-adagrad",
     help="The optimizer of a log's tables.",
 )
+@click.option(
+    "--dtype", type=click.Choice(DTYPES), default="float32", help="That of a log's tables."
+)
 @log_options
 def plan(
     source: Path,
@@ -82,6 +89,7 @@ def plan(
     device: str,
     backend: str | None,
     host_memory: int | None,
+    spill: bool,
     batch_size: int,
     trainers: int,
     gbits: float,
@@ -89,6 +97,7 @@ def plan(
     as_json: bool,
     dim: int,
     optimizer: str,
+    dtype: Dtype,
     log_spec: Callable[[str], LogSpec],
 ) -> None:
     """Estimate what each world size costs, and recommend the smallest that fits.
@@ -102,6 +111,8 @@ def plan(
         )
     if backend not in (None, "native") and device != "cuda":
         raise click.UsageError("on a CPU, only the native backend is planned; give --device cuda")
+    if spill and device == "cuda" and backend != "native":
+        raise click.UsageError("only the native backend spills; give --backend native")
     if source.name == MANIFEST:
         source = source.parent
     if os.path.isdir(source):
@@ -116,9 +127,9 @@ def plan(
         spec = log_spec(str(source))
         with progress_bar("counting") as progress:
             log = read_log(spec, progress)
-            demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size)
+            demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size, dtype)
     network = Network(gbits, round_trip_ms)
-    setup = fitting.Setup(memory, device, host_memory, trainers, network, backend)
+    setup = fitting.Setup(memory, device, host_memory, trainers, network, backend, spill)
     report = _report(demands, setup)
     click.echo(json.dumps(report, indent=2) if as_json else _as_text(report))
     if report["recommended"] is None:
@@ -166,10 +177,31 @@ def _report(demands: Sequence[Demand], setup: fitting.Setup) -> dict[str, Any]:
                 "step_seconds": e.step.seconds,
                 "step_limit": e.step.limit,
                 "obstacle": e.obstacle,
+                **({"spill": _spill_report(e.spill, e.step.seconds)} if e.spill else {}),
             }
             for e in estimates
         ],
     }
+
+
+def _spill_report(spill: Spill, step_seconds: float) -> dict[str, Any]:
+    """The rates are those at which the disk takes as long as the rest of the step."""
+    return {
+        **spill._asdict(),
+        "transfers_per_second": round(spill.transfers_per_step / step_seconds),
+        "worst_transfers_per_second": round(spill.worst_transfers_per_step / step_seconds),
+    }
+
+
+def _spill_text(spill: dict[str, Any], where: str) -> list[str]:
+    return [
+        f"It spills {as_size(spill['spilled_bytes'])} to {where}, and caches "
+        f"{spill['cached_share']:.0%} of its rows.",
+        f"With Zipf's skew, at best {spill['hit_rate']:.0%} of a step's distinct IDs are in the "
+        f"cache, and the others take {spill['transfers_per_step']:,} random reads and writes.",
+        f"At {spill['transfers_per_second']:,} a second, those double the time of a step; with no "
+        f"skew it takes {spill['worst_transfers_per_second']:,} a second.",
+    ]
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -199,6 +231,8 @@ def _as_text(report: dict[str, Any]) -> str:
                 f"By calculation, a lookup and an update over the network take {took}, limited by "
                 f"{LIMITS[line['step_limit']]}."
             )
+            if "spill" in line:
+                ending += _spill_text(line["spill"], "the host" if device else "disk")
     ending += [_GPU_NOTE] if report["device"] == "cuda" else []
     return "\n\n".join(filter(None, [as_grid(tables), as_grid(sizes), "\n".join(ending)]))
 

@@ -12,8 +12,10 @@ from typing import Any
 import click
 
 from zch.checkpoint.places import location
-from zch.cli.common import client_options, with_options
+from zch.cli.common import ByteSize, client_options, with_options
+from zch.cli.inspect_text import as_size
 from zch.cli.log_options import log_options
+from zch.tables import DTYPES
 from zch.tools.command import Command
 from zch.tools.logs.events import LogSpec
 from zch.tools.options import OPTIMIZERS, read_toml
@@ -42,6 +44,7 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _setting("--seed", "For the split, the order and the initial weights.", int),
         _setting("--capacity", "Room for at least so many IDs per table; the oldest go.", int),
         _setting("--min-count", "An ID gets a row once it has occurred so often.", int),
+        _setting("--dtype", "How rows are kept.", click.Choice(DTYPES, case_sensitive=False)),
     ]
     defaults = Settings()
     for prefix, part, names, default in (
@@ -81,6 +84,8 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
 )
 @click.option("--world-size", type=int, help="Start so many workers. By default there are none.")
 @click.option("--connect", metavar="ADDRESSES", help="Use these workers.")
+@click.option("--max-memory", type=ByteSize(), help="The limit on each process's tables, as 8GiB.")
+@click.option("--spill", type=click.Path(), help="Keep the rows beyond that in this directory.")
 @client_options
 def train(
     log: str,
@@ -93,6 +98,8 @@ def train(
     resume: str | None,
     world_size: int | None,
     connect: str | None,
+    max_memory: int | None,
+    spill: str | None,
     credentials: Credentials,
     **flags: Any,
 ) -> None:
@@ -116,7 +123,7 @@ def train(
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     save_to, resume_from = (None if path is None else location(path) for path in (save, resume))
     placement, image = (
-        Placement(world_size, connect, credentials),
+        Placement(world_size, connect, credentials, max_memory, spill),
         None if plot is None else Path(plot),
     )
     with _tidy_on_sigterm():
@@ -153,6 +160,10 @@ def _as_text(report: Mapping[str, Any]) -> str:
     ]
     for name, table in report["tables"].items():
         lines.append(f"table {name}: {table['rows']:,} rows")
+        if table.get("hit_rate") is not None:
+            lines[-1] += (
+                f", {as_size(table['spilled_bytes'])} on disk, hit rate {table['hit_rate']:.1%}"
+            )
         if hashing:
             share = hashing["tables"][name]["collision_share"]
             lines[-1] += f"; hashed into as many, {share:.1%} of its IDs would share a row"

@@ -11,6 +11,7 @@ import numpy as np
 from zch.client.session import Session, with_rates
 from zch.core.declarations import quota_of
 from zch.core.digest import store_digest
+from zch.core.floats import as_floats
 from zch.core.native import Floats, Int64s
 from zch.core.records import Size, StoreState
 from zch.core.routing import BUCKETS, overlap
@@ -43,6 +44,10 @@ def _lookup(session: Session, batch: B, missing: Missing, placing: bool) -> Look
             raise
         return _lookup(session, batch.remade(tables, transport.world_size), missing, placing)
     session.keep_current()
+    if found.is_narrowed and not session.select(batch.tables.names).are_bfloat16:
+        # Another client has just given a table more bits than came over the wire.
+        tables = session.select(table.name for table in batch.tables.by_feature)
+        return _lookup(session, batch.remade(tables, transport.world_size), missing, placing)
     return found
 
 
@@ -158,7 +163,7 @@ def _records_of(session: Session, name: str, buckets: range) -> tuple[Int64s, Fl
             at = starts[rank]
             for chunk in opened[rank].items:
                 end = at + chunk.ids.size
-                ids[at:end], weights[at:end], at = chunk.ids, chunk.weights, end
+                ids[at:end], weights[at:end], at = chunk.ids, as_floats(chunk.weights), end
             if at != starts[rank + 1]:
                 raise Unavailable(f"{owners[rank].name} ended its export early; try again")
 

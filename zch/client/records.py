@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from zch.client import reads
 from zch.client.session import Session
 from zch.core.declarations import state_dim
+from zch.core.floats import as_floats
 from zch.core.native import Int64s
-from zch.core.records import Chunk, top_lines
+from zch.core.records import Chunk, columns_of, top_lines
 from zch.core.routing import buckets_of
 from zch.shard.interface import Query, ShardHandle
 from zch.tables import Table
@@ -79,11 +81,13 @@ def _joined(table: Table, chunks: list[Chunk]) -> Records[np.ndarray]:
     ids = np.concatenate([np.empty(0, np.int64), *(chunk.ids for chunk in chunks)])
     order = np.argsort(ids)
 
-    def column(name: str, width: int, dtype: type) -> np.ndarray:
-        flat = np.concatenate([np.empty(0, dtype), *(getattr(c, name) for c in chunks)], axis=None)
+    def column(name: str, width: int, dtype: DTypeLike) -> np.ndarray:
+        parts = (getattr(chunk, name) for chunk in chunks if chunk.ids.size)
+        flat = np.concatenate([np.empty(0, dtype), *parts], axis=None)
         return flat.reshape(ids.size, width)[order]
 
     count, last_step, _ = np.ascontiguousarray(column("usage", 3, np.int64).T)
-    weights = column("weights", table.dim, np.float32)
+    _, _, stored, *_ = columns_of(table)
+    weights = as_floats(column("weights", table.dim, stored.dtype))
     state = column("state", state_dim(table), np.float32)
     return Records(ids[order], np.ones(ids.size, np.bool_), weights, state, count, last_step)

@@ -54,9 +54,18 @@ def state_dim(table: Table) -> int:
     return core.state_width(rule_of(table.optimizer), table.dim)
 
 
+def is_bfloat16(table: Table) -> bool:
+    return table.dtype == "bfloat16"
+
+
+def weight_words(table: Table) -> int:
+    """In memory, a row's weights fill whole 32-bit words."""
+    return (table.dim + 1) // 2 if is_bfloat16(table) else table.dim
+
+
 def row_bytes(table: Table) -> int:
     """Of one ID's weights and optimizer state."""
-    return 4 * (table.dim + state_dim(table))
+    return 4 * (weight_words(table) + state_dim(table))
 
 
 def differences(ours: Table, theirs: Table, options: Iterable[str] | None = None) -> str:
@@ -67,7 +76,7 @@ def differences(ours: Table, theirs: Table, options: Iterable[str] | None = None
     return "; ".join(
         f"{option} is {getattr(ours, option)!r} here and {getattr(theirs, option)!r} there"
         for option in options or (f.name for f in dataclasses.fields(Table))
-        if a[option] != b[option]
+        if a.get(option) != b.get(option)
     )
 
 
@@ -82,6 +91,8 @@ def to_json(table: Table) -> dict[str, Any]:
     form = {f.name: getattr(table, f.name) for f in dataclasses.fields(Table)}
     for option in ("optimizer", "init"):
         form[option] = _form_of(form[option], table.dim)
+    if not is_bfloat16(table):  # So it keeps the digest, and the readers, of the first release.
+        del form["dtype"]
     return {**form, "quota": quota_of(table)}
 
 

@@ -1,5 +1,7 @@
 """Rows in bfloat16, which NumPy lacks, as 16-bit integers."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,3 +19,8 @@ def from_bfloat16(halves: NDArray[np.uint16]) -> Floats:
     rows = empty_rows(halves.size, 1).reshape(halves.shape)
     core.from_bfloat16(np.require(halves, requirements=("C", "A")), rows)
     return rows
+
+
+def as_floats(weights: NDArray[Any]) -> Floats:
+    """Of a chunk's weights, in either dtype."""
+    return from_bfloat16(weights) if weights.dtype == np.uint16 else weights

@@ -21,6 +21,7 @@ if importlib.util.find_spec("zch._native") is None:
 from zch import _native as core
 
 __all__ = [
+    "AllocationFailed",
     "Bools",
     "Counts",
     "Float64s",

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zch import checks, limits
-from zch.core.declarations import differences, state_dim
+from zch.core.declarations import differences, is_bfloat16, state_dim
+from zch.core.floats import to_bfloat16
 from zch.core.history import History, passes_through, was_retabled_after
 from zch.core.native import Floats, Int64s, core
 from zch.core.routing import buckets_of
@@ -83,7 +85,7 @@ class Column(NamedTuple):
         return self.dtype.itemsize * (self.line[0] if self.line else 1)
 
 
-_INT64, _FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
+_INT64, _FLOAT32, _BFLOAT16 = np.dtype("<i8"), np.dtype("<f4"), np.dtype("<u2")
 # In a line of (id, count, last step, last clock).
 COUNT, LAST_STEP = 1, 2
 # Leaves room to count on, and to sum over all buckets, within int64.
@@ -100,10 +102,15 @@ def columns_of(table: Table) -> tuple[Column, ...]:
     return (
         Column("ids", _INT64, ()),
         Column("usage", _INT64, (3,)),
-        Column("weights", _FLOAT32, (table.dim,)),
+        Column("weights", _BFLOAT16 if is_bfloat16(table) else _FLOAT32, (table.dim,)),
         Column("state", _FLOAT32, (state_dim(table),)),
         Column("pending", _INT64, (4,), of_pending=True),
     )
+
+
+def as_stored(table: Table, weights: Floats) -> NDArray[Any]:
+    """As a chunk of that table has them."""
+    return to_bfloat16(weights) if is_bfloat16(table) else weights
 
 
 def record_bytes(table: Table) -> int:
@@ -141,7 +148,8 @@ class Chunk:
     ids: Int64s = field(default_factory=lambda: _NO_IDS)
     # Lines of (count, last step, last clock).
     usage: Int64s = field(default_factory=lambda: _NO_USAGE)
-    weights: Floats = field(default_factory=lambda: _NO_ROWS)
+    # In the table's dtype, where 16-bit integers stand for bfloat16. See `as_floats`.
+    weights: NDArray[Any] = field(default_factory=lambda: _NO_ROWS)
     state: Floats = field(default_factory=lambda: _NO_ROWS)
     # Lines of (id, count, last step, last clock), for IDs that have not reached `min_count`.
     pending: Int64s = field(default_factory=lambda: _NO_LINES)
@@ -216,6 +224,8 @@ def check_chunk(
         shape = (len(array) if column.of_pending else rows, *column.line)
         if array.shape != shape and (array.size or 0 not in shape):
             raise InvalidInput(f"table {table.name!r}: {column.name} must have shape {shape}")
+    if chunk.weights.size and (chunk.weights.dtype == _BFLOAT16) != is_bfloat16(table):
+        raise InvalidInput(f"table {table.name!r}: weights must be {table.dtype}")
     if chunk.whole.size and not changes:
         raise InvalidInput(f"table {table.name!r}: only changes can name whole buckets")
     arrays = chunk.ids, chunk.usage, chunk.pending, chunk.counters, chunk.whole

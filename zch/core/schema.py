@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zch.checks import show
-from zch.core.declarations import momentum_of, quota_of, rule_of, state_dim
+from zch.core.declarations import is_bfloat16, momentum_of, quota_of, rule_of, state_dim
 from zch.core.ids import hash_text
 from zch.core.native import Float64s, core
 from zch.errors import InvalidInput
@@ -52,6 +52,11 @@ class TableSet:
         return [table.dim for table in self.by_feature]
 
     @functools.cached_property
+    def are_bfloat16(self) -> bool:
+        """Then their rows lose nothing on the wire in 16 bits."""
+        return all(map(is_bfloat16, self.tables))
+
+    @functools.cached_property
     def empty_share(self) -> core.Share:
         """It names these tables, and has no IDs."""
         sizes = np.zeros(len(self.tables), np.int64)
@@ -92,6 +97,10 @@ class Schema:
     @functools.cached_property
     def has_ttl(self) -> bool:
         return any(table.ttl for table in self.tables.values())
+
+    @functools.cached_property
+    def is_all_bfloat16(self) -> bool:
+        return all(map(is_bfloat16, self.tables.values()))
 
     @functools.cached_property
     def has_custom_optimizer(self) -> bool:
@@ -154,7 +163,7 @@ def _spec(number: int, table: Table, seed: int) -> core.TableSpec:
         number,
         table.dim,
         core.Policy(quota_of(table), eviction, table.ttl, table.min_count, False),
-        core.Initializer(*initializer_of(table, seed)),
+        core.Initializer(*initializer_of(table, seed), is_bfloat16(table)),
         rule_of(optimizer),
         settings.get("weight_decay", 0.0),
         settings.get("eps", settings.get("beta", 0.0)),

@@ -11,7 +11,7 @@ import numpy as np
 from zch.checks import show
 from zch.core.change import TableChange
 from zch.core.declarations import state_dim
-from zch.core.native import Floats, Int32s, core
+from zch.core.native import Floats, Int32s, Int64s, core
 from zch.custom_optimizers import Custom, implementation
 from zch.engine.records import TableRecords
 from zch.errors import InvalidInput
@@ -65,6 +65,15 @@ def stepped(
         return _updated(optimizer, weights, state, change.values.copy(), step, change.lr)
     except InvalidInput as error:
         raise InvalidInput(f"table {table.name!r}: {error}") from error.__cause__
+
+
+def rounded(weights: Floats, dithers: Int64s) -> Floats:
+    """To bfloat16 values, as the fused optimizers round theirs."""
+    import torch
+
+    from zch.engine.tensor.rounding import dithered
+
+    return dithered(torch.from_numpy(weights), torch.from_numpy(dithers)).float().numpy()
 
 
 def _updated(

@@ -13,14 +13,14 @@ import numpy as np
 
 from zch.core.batch import Share
 from zch.core.change import Change, Kind, share_of, split_tables
-from zch.core.declarations import quota_of
+from zch.core.declarations import is_bfloat16, quota_of
 from zch.core.native import Floats, Int64s, core
 from zch.core.routing import buckets_of
 from zch.core.rows import NO_ROWS, Found, Missing, Rows
 from zch.core.schema import Schema, number_of
 from zch.custom_optimizers import Custom
 from zch.engine import custom_step
-from zch.engine.records import TableRecords, TableRows, TableStats, Watcher
+from zch.engine.records import CacheFigures, TableRecords, TableRows, TableStats, Watcher
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
 from zch.tables import Table, find_table
@@ -109,7 +109,7 @@ class Engine(abc.ABC):
         """All that can refuse the step, or fail. It changes no record."""
         share = change.share
         plan = self._index.plan(share, kind, step, clock)
-        short = self.max_memory is not None and self._lacks_room(self._on_device(plan.growth))
+        short = self.max_memory is not None and self._lacks_room(self._needed_by(plan))
         if short:
             self._compact(all_tables=True)
             plan = self._index.plan(share, kind, step, clock)  # Slots have moved.
@@ -120,8 +120,8 @@ class Engine(abc.ABC):
                 f"{buckets_of(overflowing)[0]} holds {quota_of(table):,} rows, and assign evicts "
                 f"none. Raise the capacity of {table.capacity:,}, or remove IDs first"
             )
-        if short and self._lacks_room(more := self._on_device(plan.growth)):
-            raise self._no_room(f"step {step}", more)
+        if short and self._lacks_room(more := self._needed_by(plan)):
+            raise self._no_room(f"step {step}", more, 0, plan.growth.spilled > 0, plan.working_set)
         if plan.too_large is not None:
             raise OutOfMemory(
                 f"table {self.schema.tables_of(share)[plan.too_large].name!r} would pass "
@@ -133,13 +133,19 @@ class Engine(abc.ABC):
             return self._with_custom_rows(prepared, clock)
         return prepared
 
+    def _needed_by(self, plan: core.StepPlan) -> int:
+        return self._on_device(plan.growth) + plan.working_set
+
     def _with_custom_rows(self, step: PreparedStep, clock: int) -> PreparedStep:
         new_rows, first = [], 0
         for name, part in split_tables(step.change, self.schema).items():
             if isinstance((table := self.schema.tables[name]).optimizer, Custom):
                 records, initial = self.load(name), self.initial(table, part.ids)
-                results = custom_step.stepped(records, part, initial, step.step, clock)
-                new_rows.append(custom_step.NewRows(records, first, *results))
+                weights, state = custom_step.stepped(records, part, initial, step.step, clock)
+                if is_bfloat16(table):
+                    own = share_of({name: part.ids}, self.schema)
+                    weights = custom_step.rounded(weights, self._index.dithers(own, step.step))
+                new_rows.append(custom_step.NewRows(records, first, weights, state))
             first += part.ids.size
         room = custom_step.room_to_write(new_rows, self.device)
         return step._replace(new_rows=new_rows, workspace=[*(step.workspace or ()), room])
@@ -152,6 +158,7 @@ class Engine(abc.ABC):
         self._commit(step, watched, None if step.new_rows else announce)
         for rows in step.new_rows:
             rows.write(step.plan.slots)
+        step.plan.release_rows()
         self._next_removal = None
         if self._index.wants_compaction:
             self._compact(all_tables=False)
@@ -216,7 +223,9 @@ class Engine(abc.ABC):
     def stats(self) -> dict[str, TableStats]:
         written = self.scan()
         return {
-            name: written[name].stats(self.backend_for(table))
+            name: written[name].stats(
+                self.backend_for(table), self._cache_figures(written[name].ordinal)
+            )
             if name in written
             else TableStats(backend=self.backend_for(table))
             for name, table in self.schema.tables.items()
@@ -224,12 +233,43 @@ class Engine(abc.ABC):
 
     @property
     def memory(self) -> int:
-        """The bytes of tables on the engine's device, which count against `max_memory`."""
+        """The bytes of tables on the engine's device, which count against `max_memory`.
+
+        A cache of spilled rows is not among them, as it gives way to whatever needs the room.
+        """
         return self._on_device(self._index.footprint)
+
+    @property
+    def table_bytes(self) -> int:
+        """The same, as if no row had spilled."""
+        return self.memory + self._index.footprint.spilled
 
     @property
     def spare_memory(self) -> int | None:
         return None if self.max_memory is None else self.max_memory - self.memory
+
+    @property
+    def room_for_old_rows(self) -> int | None:
+        """What snapshots may keep."""
+        return self.spare_memory
+
+    # From here to `check_room`, only an engine whose rows spill has anything to do.
+
+    @property
+    def cached_bytes(self) -> int:
+        return 0
+
+    def _cache_figures(self, ordinal: int) -> CacheFigures:
+        return CacheFigures()
+
+    def leave_for_old_rows(self, size: int) -> None:  # noqa: B027
+        """Snapshots now keep so many bytes."""
+
+    def make_room_for_successor(self) -> None:  # noqa: B027
+        """Another engine is about to be loaded beside this one. The caller locks as for a step."""
+
+    def end_load(self, held_elsewhere: int) -> None:  # noqa: B027
+        """All records are there."""
 
     def check_room(
         self, what: str, growth: Iterable[core.Footprint], held_elsewhere: int = 0
@@ -238,18 +278,27 @@ class Engine(abc.ABC):
 
         It may compact the tables, so the caller locks as for a step.
         """
-        more = sum(map(self._on_device, growth))
+        growth = list(growth)
+        more, spills = sum(map(self._on_device, growth)), any(part.spilled for part in growth)
         if self._lacks_room(more, held_elsewhere):
             self._compact(all_tables=True)
         if self._lacks_room(more, held_elsewhere):
-            raise self._no_room(what, more, held_elsewhere)
+            raise self._no_room(what, more, held_elsewhere, spills)
 
-    def _no_room(self, what: str, more: int, held_elsewhere: int = 0) -> OutOfMemory:
-        both = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
+    def _no_room(
+        self, what: str, more: int, held_elsewhere: int, spills: bool, working_set: int = 0
+    ) -> OutOfMemory:
+        why = " A restore holds the old rows too, until it commits." * (held_elsewhere > 0)
+        if working_set:
+            why += (
+                f" The index must fit, and so must the {working_set:,} bytes of one batch's rows."
+            )
+        elif spills:
+            why += " Only rows spill, so the index must fit."
         return OutOfMemory(
             f"{what} needs {more:,} more bytes, but {self.memory + held_elsewhere:,} of the "
-            f"{self.max_memory:,} that --max-memory allows are in use.{both} Raise it, give the "
-            "tables a capacity, or reshard to a larger world size"
+            f"{self.max_memory:,} that --max-memory allows are in use.{why} Raise it (a Store's "
+            "max_memory), give the tables a capacity, or reshard to a larger world size"
         )
 
     def _lacks_room(self, more: int, held_elsewhere: int = 0) -> bool:

@@ -1,4 +1,4 @@
-"""The native engine: rows in host memory, on the C++ kernels of csrc/host/engine.cpp."""
+"""The native engine: rows in host memory or spilled, on the C++ kernels of csrc/host/engine.cpp."""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from zch.core.native import Floats, Int32s, core, empty_rows
 from zch.core.rows import Rows
 from zch.core.schema import Schema
 from zch.engine.engine import Announce, Engine, PreparedStep
-from zch.engine.records import TableRecords, TableRows
+from zch.engine.records import CacheFigures, TableRecords, TableRows
 from zch.tables import Table
 
 SERVE_DTYPES = ("float32", "float16", "bfloat16", "int8")
@@ -18,10 +18,15 @@ class HostEngine(Engine):
     """With a `serve_dtype` it is a replica's: it keeps weights alone, and takes no steps."""
 
     def __init__(
-        self, buckets: range, max_memory: int | None = None, serve_dtype: str | None = None
+        self,
+        buckets: range,
+        max_memory: int | None = None,
+        serve_dtype: str | None = None,
+        cache: core.SpillCache | None = None,
     ) -> None:
         row_format = core.RowFormat[serve_dtype or "training"]
-        self._native = core.HostEngine(buckets.start, len(buckets), row_format)
+        shape, self._cache = (buckets.start, len(buckets), row_format), cache
+        self._native = core.HostEngine(*shape) if cache is None else core.HostEngine(*shape, cache)
         self._backend = f"replica-{serve_dtype}" if serve_dtype else "native"
         super().__init__(self._native.index, buckets, "cpu", max_memory)
 
@@ -52,6 +57,24 @@ class HostEngine(Engine):
 
     def _rows_of(self, table: core.OpenTable) -> TableRows:
         return _HostTableRows(self.schema.by_number[table.number], table.rows)
+
+    @property
+    def cached_bytes(self) -> int:
+        return 0 if self._cache is None else self._cache.used_bytes()
+
+    def _cache_figures(self, ordinal: int) -> CacheFigures:
+        found = self._index.at(ordinal).rows.cache_figures()
+        return CacheFigures(found.cached_bytes, found.spilled_bytes, found.hits, found.misses)
+
+    @property
+    def room_for_old_rows(self) -> int | None:
+        """They take it from the cache, which keeps half."""
+        spare = self.spare_memory
+        return spare if spare is None or self._cache is None else spare // 2
+
+    def leave_for_old_rows(self, size: int) -> None:
+        if self._cache is not None:
+            self._cache.lend(max(0, min(size, self.room_for_old_rows or 0)))
 
 
 class _HostTableRows:

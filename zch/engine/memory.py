@@ -46,12 +46,14 @@ class EngineMemory(NamedTuple):
     eviction: int = 0
     pending: int = 0
     workspace: int = 0
+    spilled: int = 0  # The rows, where they spill. Their cache takes what a limit leaves.
 
 
 def of_host_engine(
-    tables: Sequence[ExpectedTable], buckets: int, serve_dtype: str | None
+    tables: Sequence[ExpectedTable], buckets: int, serve_dtype: str | None, spills: bool
 ) -> EngineMemory:
-    return _of_tables(tables, buckets, core.RowFormat[serve_dtype or "training"], core.RowHome.host)
+    home = core.RowHome.spilled if spills else core.RowHome.host
+    return _of_tables(tables, buckets, core.RowFormat[serve_dtype or "training"], home)
 
 
 def of_tensor_engine(
@@ -64,8 +66,11 @@ def of_tensor_engine(
     return total._replace(workspace=growth + 2 * step_bytes + sizes.workspace_bytes(step_bytes))
 
 
-def of_cuda_engine(tables: Sequence[ExpectedTable], buckets: int, step_bytes: int) -> EngineMemory:
-    total = _of_tables(tables, buckets, core.RowFormat.training, core.RowHome.extents)
+def of_cuda_engine(
+    tables: Sequence[ExpectedTable], buckets: int, step_bytes: int, spills: bool
+) -> EngineMemory:
+    home = core.RowHome.pinned if spills else core.RowHome.extents
+    total = _of_tables(tables, buckets, core.RowFormat.training, home)
     # The gradients, and the rows that were read for them.
     return total._replace(workspace=2 * step_bytes)
 
@@ -81,7 +86,8 @@ def _of_tables(
         shard.declare(Schema({expected.table.name: expected.table}, 0).native)
         empty = shard.open(number_of(expected.table.name))
         index = _of_index(expected, buckets, empty.footprint().index)
-        parts.append(index._replace(rows=empty.growth(expected.size.rows, 0).rows))
+        growth = empty.growth(expected.size.rows, 0)
+        parts.append(index._replace(rows=growth.rows, spilled=growth.spilled))
     return EngineMemory(*map(sum, zip(*parts, strict=True)))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zch import checks, optional
 from zch.core.native import core
 from zch.core.rows import RowCollector
-from zch.engine import fbgemm_versions, memory
+from zch.engine import fbgemm_versions, memory, spill
 from zch.engine.engine import Engine
 from zch.engine.host import HostEngine
 from zch.errors import InvalidInput
@@ -26,19 +27,35 @@ class Placement:
     device: str = "cpu"
     backend: str = "native"  # Or "auto": FBGEMM for the tables that it serves, else torch.
     serve_dtype: str | None = None  # A replica's.
+    spill: str | None = None  # A directory; or on a GPU, "host".
 
     @property
     def is_native_gpu(self) -> bool:
         """Its engines find IDs on their device, so a batch that is there need not leave it."""
         return self.backend == "native" and self.device != "cpu"
 
-    def new_engine(self, buckets: range, max_memory: int | None) -> Engine:
+    @property
+    def spills_to_disk(self) -> bool:
+        return self.spill is not None and self.device == "cpu"
+
+    def open_cache(self, max_memory: int | None) -> core.SpillCache | None:
+        """For all the engines that one shard will have, as two share its memory in a restore."""
+        if self.spill is not None and max_memory is None:
+            raise InvalidInput('spill needs a limit above which rows spill; add max_memory="8GiB"')
+        if self.spill is None or max_memory is None or not self.spills_to_disk:
+            return None
+        return spill.open_cache(self.spill, max_memory)
+
+    def new_engine(
+        self, buckets: range, max_memory: int | None, cache: core.SpillCache | None = None
+    ) -> Engine:
         if self.is_native_gpu:
             from zch.engine.cuda.engine import CudaEngine
 
-            return CudaEngine(_native_gpu(self.device), buckets, max_memory)
+            spills = self.spill is not None
+            return CudaEngine(_native_gpu(self.device, spills), buckets, max_memory, spills)
         if self.backend == "native":
-            return HostEngine(buckets, max_memory, self.serve_dtype)
+            return HostEngine(buckets, max_memory, self.serve_dtype, cache)
         from zch.engine.tensor.engine import TensorEngine
 
         return TensorEngine(buckets, self.device, self.backend, max_memory)
@@ -56,30 +73,45 @@ class Placement:
     ) -> memory.EngineMemory:
         """Of the engine that `new_engine` would make. It needs neither torch nor the device."""
         if self.is_native_gpu:
-            return memory.of_cuda_engine(tables, buckets, step_bytes)
+            return memory.of_cuda_engine(tables, buckets, step_bytes, self.spill is not None)
         if self.backend == "native":
-            return memory.of_host_engine(tables, buckets, self.serve_dtype)
+            return memory.of_host_engine(tables, buckets, self.serve_dtype, self.spill is not None)
         return memory.of_tensor_engine(tables, buckets, step_bytes, max_memory)
 
 
-def place(device: object, backend: str | None) -> Placement:
+def place(device: object, backend: str | None, spill_to: object = None) -> Placement:
     """It never falls back to the CPU."""
     if not (match := re.fullmatch(r"cpu(?::0)?|cuda(?::(\d{1,4}))?", str(device), re.ASCII)):
         raise InvalidInput(f'device must be "cpu", "cuda" or "cuda:N", not {checks.show(device)}')
     checks.one_of("backend", backend, (None, *BACKENDS))
     cuda = match[0].startswith("cuda")
+    where = None if spill_to is None else _checked_spill(spill_to, cuda, backend)
     if not cuda and backend in (None, "native"):
-        return Placement()
+        return Placement(spill=where)
     _torch()
     name = _checked_gpu(match[1]) if cuda else "cpu"
     if backend is None:
         backend = "auto" if importlib.util.find_spec("fbgemm_gpu") else "torch"
     if backend == "native":
-        _native_gpu(name)
+        _native_gpu(name, spills=where is not None)
     elif backend != "torch":
         _check_fbgemm(cuda)
         _try_fbgemm(name)
-    return Placement(name, backend)
+    return Placement(name, backend, spill=where)
+
+
+def _checked_spill(given: object, cuda: bool, backend: str | None) -> str:
+    path = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(path, str) or not path or "\0" in path or "://" in path:
+        raise InvalidInput(f'spill must be a local directory or "host", not {checks.show(given)}')
+    if backend != "native" and (cuda or backend is not None):
+        raise InvalidInput('only the native backend spills; give backend "native"')
+    if cuda != (given == spill.HOST):
+        raise InvalidInput(
+            'a GPU\'s rows spill to "host", and a CPU\'s to a directory, such as "/nvme/zch"; '
+            f"{checks.show(given)} does not fit the device"
+        )
+    return path if cuda else os.path.abspath(os.path.expanduser(path))
 
 
 def cuda_count() -> int:
@@ -117,10 +149,11 @@ def _checked_gpu(index: str | None) -> str:
     return f"cuda:{int(number)}"
 
 
-def _native_gpu(device: str) -> "Gpu":
-    from zch.engine.cuda.startup import checked_gpu
+def _native_gpu(device: str, spills: bool = False) -> "Gpu":
+    from zch.engine.cuda import startup
 
-    return checked_gpu(_torch().device(device))
+    check = startup.gpu_that_spills if spills else startup.checked_gpu
+    return check(_torch().device(device))
 
 
 def _torch() -> Any:

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from zch.core.floats import as_floats
 from zch.core.native import Bools, Floats, Int32s, Int64s, core
-from zch.core.records import COUNT, Chunk, rows_per_chunk
+from zch.core.records import COUNT, Chunk, as_stored, rows_per_chunk
+from zch.engine.spill import SpillFailed
 from zch.errors import InvalidInput, OutOfMemory
 from zch.limits import MAX_SLOTS
 from zch.tables import Table
@@ -27,6 +29,25 @@ class TableStats:
     expired: int = 0
     rejected: int = 0
     backend: str = ""
+    # With `spill`. The last two count distinct IDs per call, since the table was loaded.
+    spilled_bytes: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
+
+    @property
+    def hit_rate(self) -> float | None:
+        """The share of the rows asked for that were in memory; None if none has been counted."""
+        asked = self.cache_hits + self.cache_misses
+        return self.cache_hits / asked if asked else None
+
+
+class CacheFigures(NamedTuple):
+    """Of one table whose rows spill."""
+
+    cached_bytes: int = 0
+    spilled_bytes: int = 0
+    hits: int = 0
+    misses: int = 0
 
 
 class TableRows(Protocol):
@@ -55,7 +76,7 @@ class Watcher(Protocol):
     def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None: ...
 
     def give_up(self) -> None:
-        """There was no memory to hand some over."""
+        """There was no memory to hand some over, or the disk failed."""
 
 
 class TableRecords:
@@ -76,6 +97,10 @@ class TableRecords:
         self._all_watchers = all_watchers
 
     @property
+    def ordinal(self) -> int:
+        return self._opened.ordinal
+
+    @property
     def last_change(self) -> int:
         """The last step that may have changed a counter."""
         return self._opened.last_change
@@ -94,16 +119,19 @@ class TableRecords:
         """While it stays the same, so do the records' slots."""
         return self._index.generation()
 
-    def stats(self, backend: str) -> TableStats:
+    def stats(self, backend: str, cache: CacheFigures) -> TableStats:
         evicted, expired, rejected = self._index.counters().reshape(-1, 3).sum(axis=0).tolist()
         return TableStats(
             rows=self.rows_held,
-            bytes=self.bytes,
+            bytes=self.bytes + cache.cached_bytes,
             pending=self._index.size(True),
             evicted=evicted,
             expired=expired,
             rejected=rejected,
             backend=backend,
+            spilled_bytes=cache.spilled_bytes,
+            cache_hits=cache.hits,
+            cache_misses=cache.misses,
         )
 
     def watch(self, watcher: Watcher) -> None:
@@ -122,13 +150,13 @@ class TableRecords:
                 displaced = self._index.take_displaced(pending).reshape(-1, 5)
                 for watcher in list(self._watchers):
                     watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
-            except MemoryError:  # The commit must go through.
+            except (MemoryError, SpillFailed):  # The commit must go through.
                 for watcher in list(self._watchers):
                     watcher.give_up()
 
     def compact(self) -> None:
         """Gives the free slots' memory back. Where that itself takes too much, they stay."""
-        with contextlib.suppress(MemoryError):
+        with contextlib.suppress(MemoryError, SpillFailed):
             self._index.for_moves(rows_per_chunk(self.table), self.rows.move)
             self._index.compact()
             self._shard_index.recount(self._opened)
@@ -175,7 +203,13 @@ class TableRecords:
     def chunk_of(self, lines: Int64s, slots: Int32s, with_state: bool) -> Chunk:
         """A copy of the records that have these lines, with the rows in these slots."""
         weights, state = self.rows.copy_out(slots, with_state)
-        return Chunk(self.table.name, lines[:, 0].copy(), lines[:, 1:].copy(), weights, state)
+        return Chunk(
+            self.table.name,
+            lines[:, 0].copy(),
+            lines[:, 1:].copy(),
+            as_stored(self.table, weights),
+            state,
+        )
 
     def lines(self, pending: bool, slots: Int32s) -> Int64s:
         """Of (id, count, last step, last clock)."""
@@ -236,7 +270,7 @@ class TableRecords:
                 self._reserve_rows(self._index.size(False) + chunk.ids.size)
                 slots = np.empty(chunk.ids.size, np.int32)
                 self._index.load(False, chunk.ids, chunk.usage, slots)
-                self.rows.copy_in(slots, chunk.weights, chunk.state)
+                self.rows.copy_in(slots, as_floats(chunk.weights), chunk.state)
             if chunk.pending.size:
                 ids, usage = chunk.pending[:, 0].copy(), chunk.pending[:, 1:].copy()
                 self._index.load(True, ids, usage, np.empty(ids.size, np.int32))

@@ -42,11 +42,16 @@ class StepMachine:
         placement: Placement,
         max_memory: int | None = None,
         embedded_lock: ReadWriteLock | None = None,
+        in_trainer: bool = False,
     ) -> None:
-        """The shards of an embedded store share one lock."""
+        """The shards of an embedded store share one lock.
+
+        No one would repeat a commit `in_trainer`, so its caller must `wait_for_readers` first.
+        """
         self.rank, self.world_size = rank, world_size
         self.name, self.buckets = f"shard {rank}", buckets_of_rank(rank, world_size)
         self.placement, self.max_memory = placement, max_memory
+        self._cache, self._in_trainer = placement.open_cache(max_memory), in_trainer
         self.lock, self._embedded = embedded_lock or ReadWriteLock(), embedded_lock is not None
         self.streams = Streams(self.lock)
         self.journal: Journal | None = None
@@ -206,12 +211,17 @@ class StepMachine:
                 f"step {version.step} was never prepared on rank {self.rank}, where the step is "
                 f"{self.version.step}. To go on, {START_AFRESH}; then connect again"
             )
-        if self.tables and not self.streams.make_way(self.tables.engine):
+        if self.tables and not self._in_trainer and not self.streams.make_way(self.tables.engine):
             raise Unavailable(
                 "a save, export, digest or resize has kept as many old rows as --max-memory "
                 "allows, and steps wait until it ends; raise that, or the timeout"
             )
         self.commit_staged(announce)
+
+    def wait_for_readers(self) -> None:
+        """Until snapshots keep few enough old rows for a step. The caller does not hold `lock`."""
+        if (tables := self.tables) is not None:
+            self.streams.wait_for_way(tables.engine)
 
     def commit_staged(self, announce: Announce | None = None) -> None:
         assert self.staged is not None
@@ -231,7 +241,7 @@ class StepMachine:
     def compact_if_due(self) -> None:
         """Nothing is staged, and nothing that is still arriving can be."""
         journal, tables = self.journal, self.tables
-        if journal is not None and tables and journal.wants_compaction(tables.engine.memory):
+        if journal is not None and tables and journal.wants_compaction(tables.engine.table_bytes):
             # A step that has committed must not look refused. The next one tries again.
             with contextlib.suppress(MemoryError):
                 self.compact()
@@ -298,4 +308,11 @@ class StepMachine:
             self.incoming = self.new_tables(state)
 
     def new_tables(self, state: StoreState) -> ShardTables:
-        return ShardTables(state, self.placement.new_engine(self.buckets, self.max_memory))
+        return ShardTables(
+            state, self.placement.new_engine(self.buckets, self.max_memory, self._cache)
+        )
+
+    def close(self) -> None:
+        if self._cache is not None:  # Whoever still refers to the tables must not keep the disk.
+            self._cache.close()
+        self.tables = self.staged = self._cache = None

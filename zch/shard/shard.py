@@ -228,6 +228,9 @@ class Shard:
             with self.lock.writing():
                 if not self.machine.begin(header, version):
                     return
+                if self.machine.tables is not None:
+                    with allocating(self.name):
+                        self.machine.tables.engine.make_room_for_successor()
             tables = make()  # Lookups go on meanwhile, from the old tables.
             with self.lock.writing():
                 if self.machine.begin(header, version):
@@ -248,7 +251,7 @@ class Shard:
 
     def close(self) -> None:
         with self.lock.writing():
-            self.machine.tables = self.machine.staged = None
+            self.machine.close()
 
     def _loaded(self, state: StoreState, chunks: Iterable[Chunk], allow_drop: bool) -> ShardTables:
         with allocating(self.name):

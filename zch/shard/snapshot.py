@@ -21,6 +21,7 @@ from zch.core.records import (
     Chunk,
     Size,
     StoreState,
+    as_stored,
     bucket_runs,
     record_bytes,
     record_order,
@@ -314,6 +315,7 @@ class _TableSnapshot:
         else:
             weights, state = self._merged_rows(shadow, shadow.slots_of(False, ids), slots)
             self._drop_from_shadow(ids)
+        weights = as_stored(table.table, weights)
         # The last ID's bucket may go on in the next chunk.
         self._unsent = range(int(buckets_of(ids[-1:])[0]), self._buckets.stop)
         if self._weights_only:

@@ -1,5 +1,6 @@
 """A shard's open snapshots, as streams, and the bound on the old rows that they keep."""
 
+import time
 from collections.abc import Callable, Generator
 
 from zch.checkpoint.writer import write_shard
@@ -14,6 +15,7 @@ from zch.shard.tables import ShardTables
 
 # So that a shard at its limit still trains beside a save.
 _LEAST_SHADOW_BYTES = 64 * 2**20
+_WAIT_SECONDS = 0.01
 
 
 class Streams:
@@ -31,13 +33,23 @@ class Streams:
 
     def make_way(self, engine: Engine) -> bool:
         """Whether a step may commit. A stalled reader loses its stream rather than stop one."""
-        if not self._open or (spare_bytes := engine.spare_memory) is None:
+        if not self._open or (room := engine.room_for_old_rows) is None:
+            engine.leave_for_old_rows(0)
             return True
-        most = max(spare_bytes, _LEAST_SHADOW_BYTES)
+        most = max(room, _LEAST_SHADOW_BYTES)
         if self._shadow_bytes() > most:
             for snapshot in [s for s in list(self._open) if s.idle]:
                 self._close(snapshot)
-        return self._shadow_bytes() <= most
+        engine.leave_for_old_rows(held := self._shadow_bytes())
+        return held <= most
+
+    def wait_for_way(self, engine: Engine) -> None:
+        """The caller does not hold the lock, so the readers go on."""
+        while engine.max_memory is not None:
+            with self._lock.reading():
+                if self.make_way(engine):
+                    return
+            time.sleep(_WAIT_SECONDS)
 
     def end_all(self, error: ZchError) -> None:
         self._ending = error
@@ -61,7 +73,8 @@ class Streams:
                     if snapshot.lost:
                         raise OutOfStep(
                             f"the old rows of step {snapshot.state.step} were given up, for want "
-                            "of memory, while this reader stalled; try again"
+                            "of memory while this reader stalled, or as the spill file failed; "
+                            "try again"
                         )
                 if chunk is None:
                     return

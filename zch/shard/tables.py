@@ -64,19 +64,20 @@ class ShardTables:
         An error leaves them of no use.
         """
         state, engine = self.state, self.engine
+        held_elsewhere = beside.engine.memory if beside else 0
         for chunk in chunks:
             records = engine.load(chunk.table)
             check_chunk(chunk, records.table, state, engine.buckets)
             growth = records.growth_by(len(chunk.ids), len(chunk.pending))
-            held_elsewhere = beside.engine.memory if beside else 0
             engine.check_room("loading the checkpoint", [growth], held_elsewhere)
             records.load(chunk)
         self.trim(allow_drop)
+        engine.end_load(held_elsewhere)
 
     def status(self, version: Version, staged: Version | None, with_tables: bool) -> Status:
         engine = self.engine
         tables = engine.stats() if with_tables else {}
-        memory = engine.device, engine.memory, engine.max_memory
+        memory = engine.device, engine.memory + engine.cached_bytes, engine.max_memory
         return Status(version, self._clock, self._own_clock, tables, *memory, staged)
 
     def trim(self, allow_drop: bool) -> None:

@@ -26,10 +26,13 @@ class LocalTransport(Transport):
     def __init__(
         self, world_size: int, placement: Placement, max_memory: int | None = None
     ) -> None:
+        """Each shard gets an equal part of `max_memory`."""
         native.configure()
         size, self._lock = check_world_size(world_size), ReadWriteLock()
+        self._max_memory, each = max_memory, max_memory and max(1, max_memory // size)
         self._machines = [
-            StepMachine(rank, size, placement, max_memory, self._lock) for rank in range(size)
+            StepMachine(rank, size, placement, each, self._lock, in_trainer=True)
+            for rank in range(size)
         ]
         self.local_shards = [Shard(machine) for machine in self._machines]
         super().__init__(self.local_shards, math.inf)  # There is no one to give up on.
@@ -72,6 +75,8 @@ class LocalTransport(Transport):
         return uninterrupted()
 
     def prepare(self, header: Header, parts: Sequence[Step]) -> None:
+        for machine in self._machines if self._max_memory else ():
+            machine.wait_for_readers()
         with self._lock.writing():
             try:
                 for machine, part in zip(self._machines, parts, strict=True):
@@ -89,7 +94,7 @@ class LocalTransport(Transport):
 
     def copied(self) -> "LocalTransport":
         first = self._machines[0]
-        copy = LocalTransport(first.world_size, first.placement, first.max_memory)
+        copy = LocalTransport(first.world_size, first.placement, self._max_memory)
         for shard, twin in zip(self.shards, copy.local_shards, strict=True):
             with contextlib.closing(shard.dump(self.position.header(), Selection())) as stream:
                 twin.start_from("", stream.state, stream.items)

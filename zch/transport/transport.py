@@ -37,6 +37,7 @@ class Lookup(NamedTuple, Generic[B]):
     found: list[Found]  # By rank.
     # By feature, if the rows were placed as they arrived. Then `found` has only the flags.
     placed: list[Floats] | None = None
+    is_narrowed: bool = False  # The rows came in 16 bits, as all tables were taken to be bfloat16.
 
     def rows(self) -> list[Rows]:
         return [found.rows for found in self.found]

@@ -99,7 +99,8 @@ def _version(form: Any) -> Version:
 def _named(names: Sequence[str], arrays: Sequence[Any]) -> dict[str, Any]:
     named = dict(zip(names, arrays, strict=True))
     for name, array in named.items():
-        if array.dtype != _DTYPES.get(name, "<i8") or array.ndim == 0:
+        is_bfloat16 = name == "weights" and array.dtype == "<u2"
+        if (array.dtype != _DTYPES.get(name, "<i8") and not is_bfloat16) or array.ndim == 0:
             raise TypeError(f"{name} cannot be {array.dtype} of shape {array.shape}")
     return named
 

@@ -27,7 +27,7 @@ _FIELDS = struct.Struct("<4sIQQ")
 # Those fields have a checksum of their own, or a damaged length would pass for a torn end.
 _FRAME_BYTES = _FIELDS.size + 8
 _NO_ENTRY = (0, 0, 0)
-_DTYPES = ("<i8", "<f4", "<u4")
+_DTYPES = ("<i8", "<f4", "<u4", "<u2")
 _JOINED_BELOW = 2**16
 
 

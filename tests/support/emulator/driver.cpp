@@ -1,5 +1,6 @@
 // The calls of CUDA's driver that zch makes, so that the library can stand in for libcuda.so.1.
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <string_view>
 
@@ -10,6 +11,7 @@ namespace {
 enum Result {
   kSuccess = 0,
   kInvalidValue = 1,
+  kOutOfMemory = 2,
   kInvalidImage = 200,
   kNoContext = 201,
   kNotFound = 500
@@ -34,6 +36,16 @@ int cuCtxPushCurrent(void* context) {
 int cuCtxPopCurrent(void** context) {
   return pushed > 0 ? (--pushed, *context = &the_context, kSuccess) : kNoContext;
 }
+
+// Like new memory on the device, it holds garbage.
+int cuMemHostAlloc(void** address, std::size_t bytes, unsigned) {
+  if (!pushed) return kNoContext;
+  if (bytes == 0) return kInvalidValue;
+  if (!(*address = std::malloc(bytes))) return kOutOfMemory;
+  return std::memset(*address, 0xa5, bytes), kSuccess;
+}
+
+int cuMemFreeHost(void* address) { return pushed ? (std::free(address), kSuccess) : kNoContext; }
 
 // It runs what g++ made of the same source, and only looks whether this is a cubin.
 int cuModuleLoadData(void** module, const char* image) {
@@ -73,6 +85,8 @@ int cuGetProcAddress_v2(const char* name, void** function, int, std::uint64_t, i
   OFFER(cuDevicePrimaryCtxRetain)
   OFFER(cuCtxPushCurrent)
   OFFER(cuCtxPopCurrent)
+  OFFER(cuMemHostAlloc)
+  OFFER(cuMemFreeHost)
   OFFER(cuModuleLoadData)
   OFFER(cuModuleGetFunction)
   OFFER(cuLaunchKernel)

@@ -93,7 +93,7 @@ class Driver:
 
     def __getattr__(self, name):
         function = getattr(self._library, name)
-        has_result = name not in ("cuInit", "cuCtxPushCurrent", "cuLaunchKernel")
+        has_result = name not in ("cuInit", "cuCtxPushCurrent", "cuLaunchKernel", "cuMemFreeHost")
 
         def call(*arguments):
             words = [ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments]

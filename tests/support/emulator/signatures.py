@@ -13,7 +13,7 @@ from zch.engine.cuda import compiler
 
 INTEGERS = ("Index", "Id", "std::int64_t")
 DTYPES = {
-    **dict.fromkeys([*INTEGERS, "std::uint64_t", "unsigned long long"], torch.int64),
+    **dict.fromkeys([*INTEGERS, "std::uint64_t", "unsigned long long", "RowPointer"], torch.int64),
     **dict.fromkeys(["std::int32_t", "Slot"], torch.int32),
     "std::uint8_t": torch.uint8,
     "float": torch.float32,

@@ -21,7 +21,7 @@ _ALTER = 7
 TABLES = {
     "lru": zch.Table("lru", 2, capacity=3000, optimizer=zch.optim.Adam(lr=0.01)),
     "ttl": zch.Table("ttl", 3, ttl=2, min_count=2, optimizer=zch.optim.SGD(lr=0.1, momentum=0.9)),
-    "own": zch.Table("own", 2, ttl=3, optimizer=Lion()),
+    "own": zch.Table("own", 2, ttl=3, optimizer=Lion(), dtype="bfloat16"),
 }
 # Few buckets, so that their quotas overflow; and some for each of up to four workers.
 _CANDIDATES = np.arange(-3000, 3000)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from zch import optional
+from zch.core.native import AllocationFailed
 from zch.engine.cuda import compiler
 from zch.errors import InvalidInput, OutOfMemory, ZchError
 
 _UPGRADE = "upgrade the driver (CUDA 13 needs 580 or newer), or install a torch for its CUDA"
+_PORTABLE_AND_MAPPED = 3
 
 
 class Module:
@@ -43,6 +45,19 @@ class Module:
         self._call_in_context(
             "cuLaunchKernel", self._kernels[name], *shape, 0, stream, addresses.ctypes.data, 0
         )
+
+    def allocate_pinned(self, size: int) -> int:
+        """The address is the same on the host and in kernels. torch would round up the size."""
+        try:
+            return int(self._call_in_context("cuMemHostAlloc", size, _PORTABLE_AND_MAPPED))
+        except OutOfMemory:
+            raise AllocationFailed(
+                f"the host cannot pin {size:,} more bytes for rows; give the tables a capacity, or "
+                "spread them over more machines"
+            ) from None
+
+    def free_pinned(self, address: int) -> None:
+        self._call_in_context("cuMemFreeHost", address)
 
     def _call_in_context(self, function: str, *arguments: Any) -> Any:
         """A new thread has no context until torch first needs one there."""

@@ -8,27 +8,33 @@ import torch
 
 from zch.core.batch import Share
 from zch.core.change import Kind, split_tables
-from zch.core.declarations import state_dim
+from zch.core.declarations import is_bfloat16, state_dim
 from zch.core.native import Floats, Int32s, core
 from zch.core.rows import Rows
 from zch.engine.cuda import structs
+from zch.engine.cuda.frames import Frames
 from zch.engine.cuda.gpu import Gpu
 from zch.engine.cuda.pooling import StoredRows, gather
 from zch.engine.cuda.rows import GpuRows
 from zch.engine.cuda.tables import GpuTables, Views
 from zch.engine.engine import Announce, Engine, PreparedStep
-from zch.engine.records import TableRows
+from zch.engine.records import CacheFigures, TableRows
 from zch.engine.tensor.copies import LaterUpload, tensor_of
 from zch.tables import Table
 
 
 class CudaEngine(Engine):
-    def __init__(self, gpu: Gpu, buckets: range, max_memory: int | None = None) -> None:
-        index = core.ShardIndex(
-            buckets.start, len(buckets), core.RowFormat.training, core.RowHome.extents
-        )
+    """If it `spills`, the rows are in the host's memory, and `max_memory` has room for some."""
+
+    def __init__(
+        self, gpu: Gpu, buckets: range, max_memory: int | None = None, spills: bool = False
+    ) -> None:
+        home = core.RowHome.pinned if spills else core.RowHome.extents
+        index = core.ShardIndex(buckets.start, len(buckets), core.RowFormat.training, home)
         super().__init__(index, buckets, str(gpu.device), max_memory)
-        self._gpu, self._tables = gpu, GpuTables(gpu, index)
+        self._gpu, self._tables = gpu, GpuTables(gpu, index, spills)
+        self._frames = Frames(gpu, self._tables) if spills else None
+        self._limit = max_memory or 0  # For the frames. A journal's replay lifts `max_memory`.
 
     def backend_for(self, table: Table) -> str:
         return "native"
@@ -59,12 +65,17 @@ class CudaEngine(Engine):
             self._tables.reserve(ordinals[used], step.plan.slot_ends()[used])
             slots = LaterUpload(share.size, torch.int32, self._gpu.device)
             stage = self._stage_update if step.kind == Kind.UPDATE else self._stage_assignment
-            launch = stage(step, self._tables.views(ordinals), slots.tensor)
+            self._fit_frames()
+            views = self._tables.views(ordinals)
+            launches = [stage(step, views, slots.tensor)]
+            if self._frames is not None:  # First, so that a row crosses the bus only once.
+                launches.insert(0, self._frames.stage(share, step.plan, views.lines, slots.tensor))
 
         def write_rows() -> None:
             with self._gpu.turn():
                 slots.send(step.plan.slots)
-                launch()
+                for launch in launches:
+                    launch()
 
         return step._replace(write_rows=write_rows)
 
@@ -78,6 +89,7 @@ class CudaEngine(Engine):
             gpu.upload(views.lines),
             gpu.upload(core.initializers(self._index, share)),
             gpu.upload(core.row_updates(self._index, share, lr, momentum, step.step)),
+            step.step,
         )
         is_new = LaterUpload(share.size, torch.uint8, gpu.device)
         gradients = tensor_of(values, gpu.device)
@@ -123,20 +135,50 @@ class CudaEngine(Engine):
         """Those that the index has opened since the last call."""
         if new := range(len(self._tables), self._index.open_count):
             tables = [self.schema.by_number[self._index.at(ordinal).number] for ordinal in new]
-            self._tables.add([table.dim for table in tables], list(map(state_dim, tables)))
+            dims, state_dims = [table.dim for table in tables], list(map(state_dim, tables))
+            self._tables.add(dims, state_dims, list(map(is_bfloat16, tables)))
+
+    def _fit_frames(self, held_elsewhere: int = 0) -> None:
+        if self._frames is not None:
+            maps = int(self._tables.capacities.sum()) * core.MAP_BYTES_PER_SLOT
+            self._frames.fit(self._limit - maps - held_elsewhere)
+
+    def end_load(self, held_elsewhere: int) -> None:
+        with contextlib.suppress(MemoryError), self._gpu.turn():
+            self._fit_frames(held_elsewhere)
+
+    def make_room_for_successor(self) -> None:
+        if self._frames is not None:
+            with self._gpu.turn():
+                self._frames.empty_all()
+
+    @property
+    def cached_bytes(self) -> int:
+        return 0 if self._frames is None else self._frames.bytes
+
+    def _cache_figures(self, ordinal: int) -> CacheFigures:
+        if self._frames is None:
+            return CacheFigures()
+        return self._frames.figures(ordinal, self._index.at(ordinal).footprint().spilled)
 
     def _rows_of(self, table: core.OpenTable) -> TableRows:
         with self._gpu.turn():
             self._add_tables()
         return _GpuTableRows(
-            self._gpu, self._tables, table.ordinal, self.schema.by_number[table.number]
+            self._gpu,
+            self._tables,
+            self._frames,
+            table.ordinal,
+            self.schema.by_number[table.number],
         )
 
 
 class _GpuTableRows:
-    def __init__(self, gpu: Gpu, tables: GpuTables, ordinal: int, table: Table) -> None:
+    def __init__(
+        self, gpu: Gpu, tables: GpuTables, frames: Frames | None, ordinal: int, table: Table
+    ) -> None:
         self._gpu, self._tables, self._ordinals = gpu, tables, np.array([ordinal], np.int64)
-        self._dim, self._state_dim = table.dim, state_dim(table)
+        self._frames, self._dim, self._state_dim = frames, table.dim, state_dim(table)
 
     def reserve(self, slots: int) -> None:
         with self._gpu.turn():
@@ -163,6 +205,8 @@ class _GpuTableRows:
 
     def shrink(self, slots: int) -> None:
         with self._gpu.turn():
+            if self._frames is not None:  # Or one could be owned by a slot that is gone.
+                self._frames.empty(int(self._ordinals[0]))
             self._tables.shrink(self._ordinals[0], slots)
 
     def _read(self, slots: Int32s, with_state: bool) -> structs.SlotRows:

@@ -2,7 +2,8 @@
 
 import secrets
 import struct
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,19 @@ from zch.engine.cuda import structs
 from zch.engine.cuda.driver import Module
 from zch.engine.tensor.copies import upload
 from zch.engine.tensor.turns import Turns
+
+
+class Pinned:
+    """Host memory that kernels can reach. It is freed with this, once the GPU is done."""
+
+    def __init__(self, module: Module, device: torch.device, size: int) -> None:
+        self.address = module.allocate_pinned(size)
+        weakref.finalize(self, _free_pinned, module, device, self.address).atexit = False
+
+
+def _free_pinned(module: Module, device: torch.device, address: int) -> None:
+    torch.cuda.synchronize(device)
+    module.free_pinned(address)
 
 
 class Gpu:
@@ -28,6 +42,9 @@ class Gpu:
 
     def empty(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
+
+    def pinned(self, size: int) -> Pinned:
+        return Pinned(self._module, self.device, size)
 
     def full(self, size: int, value: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.full((size,), value, dtype=dtype, device=self.device)
@@ -69,6 +86,12 @@ class Gpu:
         stream = torch.cuda.current_stream(self.device)
         for tensor in tensors:
             tensor.record_stream(stream)
+
+    def release(self, *containers: Collection[Any]) -> None:
+        """For a finalizer, which holds their tensors until it returns: another stream may be
+        reading them still."""
+        if any(containers):
+            torch.cuda.synchronize(self.device)
 
     def _launch(self, kernel: str, blocks: int, threads: int, arguments: Iterable[Any]) -> None:
         if blocks:

@@ -40,24 +40,28 @@ _TABLES = TableSet(
         Table("adamw", 5, optimizer=optim.AdamW(), init=init.Uniform(-1e-39, 1e-39)),
         Table("rowwise adam", 18, optimizer=optim.RowwiseAdam(weight_decay=0.01)),
         Table("ftrl", 6, optimizer=optim.FTRL(l1=0.5, l2=0.1)),
+        Table("narrow", 10, optimizer=optim.Adagrad(0.1), dtype="bfloat16"),
     ]
 )
-_POOLINGS = [Pooling.SUM, Pooling.MAX, Pooling.MEAN, Pooling.SUM, *[Pooling.NONE] * 4]
+_POOLINGS = [Pooling.SUM, Pooling.MAX, Pooling.MEAN, Pooling.SUM, *[Pooling.NONE] * 5]
 _SUMMED, _PADDING, _BAGS = 3, 7, 40
 _IDS = 400  # Of each feature. Together they fill several tiles, and half are one hot ID.
+_COMPACTED = ("adam", "narrow")
+_LIMIT_THAT_SPILLS = 60_000  # It has frames for about a third of the rows.
 
 
-def first_difference(gpu: Gpu) -> str | None:
-    for what, expected, found in itertools.chain(_training(gpu), _aligned_slots(gpu)):
+def first_difference(gpu: Gpu, spills: bool) -> str | None:
+    cuda = CudaEngine(gpu, ALL_BUCKETS, _LIMIT_THAT_SPILLS if spills else None, spills)
+    for what, expected, found in itertools.chain(_training(gpu, cuda), _aligned_slots(gpu)):
         array = download(found) if isinstance(found, torch.Tensor) else found
         if expected.tobytes() != array.tobytes():
             return f"{what} differ"
     return None
 
 
-def _training(gpu: Gpu) -> Answers:
+def _training(gpu: Gpu, cuda: CudaEngine) -> Answers:
     random = np.random.default_rng(0)
-    host, cuda = engines = HostEngine(ALL_BUCKETS), CudaEngine(gpu, ALL_BUCKETS)
+    host, _ = engines = HostEngine(ALL_BUCKETS), cuda
     for engine in engines:
         engine.declare(Schema({table.name: table for table in _TABLES.tables}, 1))
     for step in (1, 2, 3):  # In the third, records of the first have expired.
@@ -94,12 +98,12 @@ def _training(gpu: Gpu) -> Answers:
             engine.commit(engine.prepare(Kind.UPDATE, change, step, step))
         yield "the trained rows", _records(host), _records(cuda)
 
-    for engine in engines:
-        engine.load("adam").remove(np.arange(60))
+    for engine, name in itertools.product(engines, _COMPACTED):
+        engine.load(name).remove(np.arange(60))
     rows, gpu_rows = (engine.read(share, Missing.INITIAL).rows for engine in engines)
     yield "the rows of removed IDs", rows.flat(), gpu_rows.flat()
-    for engine in engines:
-        engine.load("adam").compact()
+    for engine, name in itertools.product(engines, _COMPACTED):
+        engine.load(name).compact()
     yield "the rows that were moved", _records(host), _records(cuda)
 
     gradients[-1][-1] = np.inf

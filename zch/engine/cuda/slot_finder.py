@@ -20,7 +20,7 @@ class SlotFinder:
         self.gpu, self._buckets = gpu, (first_bucket, slots_per_bucket)
         with gpu.turn():
             self._tables, self._unknown = GpuTables(gpu, index), gpu.full(1, 0, torch.int64)
-            self._tables.add([0], [0])  # The rows are the caller's.
+            self._tables.add([0], [0], [False])  # The rows are the caller's.
             self._tables.reserve(_ONLY_TABLE, np.array([index.slot_end()]))
         index.list_changed_slots()
 

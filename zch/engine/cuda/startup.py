@@ -14,9 +14,18 @@ from zch.errors import InvalidInput, OutOfMemory, ZchError, warn
 @functools.cache
 def checked_gpu(device: torch.device) -> Gpu:
     """Raises InvalidInput, with the remedy, if the kernels cannot run there with the CPU's bits."""
-    gpu = Gpu(device)
+    return _checked(Gpu(device), spills=False)
+
+
+@functools.cache
+def gpu_that_spills(device: torch.device) -> Gpu:
+    """The same, with rows in the host's memory. No other store depends on that."""
+    return _checked(checked_gpu(device), spills=True)
+
+
+def _checked(gpu: Gpu, spills: bool) -> Gpu:
     try:
-        difference = known_answers.first_difference(gpu)
+        difference = known_answers.first_difference(gpu, spills)
     except OutOfMemory:
         raise
     except (ZchError, RuntimeError) as error:

@@ -29,7 +29,10 @@ FEATURE = _words(
 )
 OFFSET_RUN = _words("first count ids has_end")
 SEGMENT = _words("first_row first_float dim table")
-TABLE_VIEW = _words("extents capacity dim state_dim cells cell_count secret")
+TABLE_VIEW = _words(
+    "extents host_extents capacity dim state_dim is_bfloat16 cells cell_count secret "
+    "frames owners frame_count"
+)
 SLOT_CHANGE = _words("table slot id in_use")
 OUTPUT = _words("rows stride divisors winners")
 UNPOOLED = _words("rows size")
@@ -129,6 +132,7 @@ class StepTables(NamedTuple):
     views: Tensor
     initializers: Tensor
     updates: Tensor
+    step: int
 
 
 class StepRows(NamedTuple):

@@ -29,6 +29,8 @@ from zch.engine.tensor.turns import Turns
 from zch.errors import InvalidInput
 from zch.tables import Table
 
+_NO_DITHERS = np.empty(0, np.int64)
+
 
 class TensorEngine(Engine):
     """`choice` is "torch", "fbgemm", or "auto" for FBGEMM wherever it serves."""
@@ -103,7 +105,11 @@ class TensorEngine(Engine):
             if step.kind == Kind.UPDATE:
                 change = change._replace(values=DeviceRows(tensor_of(change.values, self._device)))
                 step = step._replace(change=change)
-                write_rows = functools.partial(self._update, step, change.share.sizes, ordinals)
+                rounds = any(pool.is_bfloat16 for pool in self._pools)
+                dithers = self._index.dithers(change.share, step.step) if rounds else _NO_DITHERS
+                write_rows = functools.partial(
+                    self._update, step, change.share.sizes, ordinals, dithers
+                )
             else:
                 write_rows = functools.partial(
                     self._assign, split_tables(change, self.schema), plan
@@ -123,15 +129,23 @@ class TensorEngine(Engine):
             self.load(name).rows.copy_in(slots[: part.ids.size], part.values, part.state)
             slots = slots[part.ids.size :]
 
-    def _update(self, step: PreparedStep, counts: Int64s, ordinals: Int64s) -> None:
-        """`counts` and `ordinals` go by the share's tables."""
+    def _update(
+        self, step: PreparedStep, counts: Int64s, ordinals: Int64s, dithers: Int64s
+    ) -> None:
+        """`counts` and `ordinals` go by the share's tables, and `dithers` by its IDs."""
         with self._turns.take():
             for run in runs_of(step.change.share.dims, counts):
                 used = run.segments.start + np.flatnonzero(counts[run.segments])
-                self._apply_run(step, run, used, counts[used], ordinals[used])
+                self._apply_run(step, run, used, counts[used], ordinals[used], dithers[run.rows])
 
     def _apply_run(
-        self, step: PreparedStep, run: Run, used: Int64s, counts: Int64s, ordinals: Int64s
+        self,
+        step: PreparedStep,
+        run: Run,
+        used: Int64s,
+        counts: Int64s,
+        ordinals: Int64s,
+        dithers: Int64s,
     ) -> None:
         """One call for the tables of a pool that have the same rates, per slice."""
         share, values, _, lr, momentum, *_ = step.change
@@ -150,7 +164,8 @@ class TensorEngine(Engine):
                     pool.copy_in(rows[new], self._initial(share, run, at[new]), None)
                 whole = at[-1] - at[0] + 1 == at.size
                 own = gradients[slice(at[0], at[-1] + 1) if whole else upload(at, self._device)]
-                pool.apply(rows, own, Rates(rates[0], rates[1], step.step))
+                words = upload(dithers[at], self._device) if pool.is_bfloat16 else None
+                pool.apply(rows, own, Rates(rates[0], rates[1], step.step), words)
 
     def _join_pools(self) -> None:
         """Gives the tables that were opened since the last call their pools."""
@@ -160,7 +175,7 @@ class TensorEngine(Engine):
             self._pages.add_tables(list(map(self._pool_for, tables)))
 
     def _pool_for(self, table: Table) -> int:
-        kind = (table.dim, canonical_json(without_lr(table)["optimizer"]))
+        kind = (table.dim, table.dtype, canonical_json(without_lr(table)["optimizer"]))
         if kind not in self._pool_numbers:
             segment_type: SegmentType = TorchSegment
             if self.backend_for(table) == "fbgemm":

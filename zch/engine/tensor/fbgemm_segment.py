@@ -14,7 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
-from zch.core.declarations import name_of
+from zch.core.declarations import is_bfloat16, name_of
 from zch.engine.tensor.torch_segment import Rates
 from zch.optim import SGD, Adagrad, RowwiseAdagrad
 from zch.tables import Table
@@ -36,6 +36,8 @@ PLACES = {
 def obstacle(table: Table) -> str:
     """Why FBGEMM would not serve the table exactly, or nothing."""
     optimizer = table.optimizer
+    if is_bfloat16(table):  # Its stochastic rounding follows a random stream.
+        return "its dtype is bfloat16"
     if table.dim % 4 or table.dim > _MAX_DIM:
         return f"its dim of {table.dim} is no multiple of 4 up to {_MAX_DIM:,}"
     # FBGEMM's Adam counts forward passes rather than steps, and its CPU build has none.
@@ -72,7 +74,13 @@ class FbgemmSegment:
         rows: torch.Tensor = self._op(index, torch.arange(len(index) + 1, device=index.device))
         return rows
 
-    def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None:
+    def apply(
+        self,
+        index: torch.Tensor,
+        gradient: torch.Tensor,
+        rates: Rates,
+        dithers: torch.Tensor | None,
+    ) -> None:
         self._op.set_learning_rate(rates.lr)
         with (
             torch.enable_grad(),

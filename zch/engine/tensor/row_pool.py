@@ -1,4 +1,4 @@
-"""The rows of all tables with one dim and optimizer, on one device.
+"""The rows of all tables with one dim, dtype and optimizer, on one device.
 
 Tables take pages from the pool as they grow. Neither a tensor nor FBGEMM's op can be resized, so
 the pool is a list of segments, of which only the last is ever replaced by a copy: growth
@@ -12,10 +12,11 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from zch.core.declarations import state_dim
+from zch.core.declarations import is_bfloat16, row_bytes, state_dim
 from zch.core.native import Int64s
 from zch.engine.tensor import sizes
 from zch.engine.tensor.copies import upload
+from zch.engine.tensor.rounding import nearest
 from zch.engine.tensor.sizes import PAGE_ROWS
 from zch.engine.tensor.torch_segment import Rates
 from zch.tables import Table
@@ -29,7 +30,13 @@ class Segment(Protocol):
 
     def read(self, index: torch.Tensor) -> torch.Tensor: ...
 
-    def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None: ...
+    def apply(
+        self,
+        index: torch.Tensor,
+        gradient: torch.Tensor,
+        rates: Rates,
+        dithers: torch.Tensor | None,
+    ) -> None: ...
 
 
 SegmentType = Callable[[Table, int, torch.device], Segment]
@@ -42,9 +49,9 @@ class RowPool:
         self, like: Table, device: torch.device, segment_type: SegmentType, max_memory: int | None
     ) -> None:
         self.dim, self.state_dim = like.dim, state_dim(like)
-        self.device = device
+        self.device, self.is_bfloat16 = device, is_bfloat16(like)
         self._like, self._segment_type = like, segment_type
-        most = sizes.segment_bytes(max_memory) // (4 * (self.dim + self.state_dim))
+        most = sizes.segment_bytes(max_memory) // row_bytes(like)
         self._segment_rows = min(max(1, most), _MAX_SEGMENT_ROWS)
         self._segments: list[Segment] = []
         self.taken = self._capacity = 0  # Rows.
@@ -89,20 +96,22 @@ class RowPool:
         """Unlike `read`, whose sum of one row may lose the sign of a zero, it keeps every bit."""
         if of_state:
             return self._collect(rows, self.state_dim, lambda segment, index: segment.state[index])
-        return self._collect(rows, self.dim, lambda segment, index: segment.weights[index])
+        return self._collect(rows, self.dim, lambda segment, index: segment.weights[index].float())
 
     def copy_in(self, rows: Int64s, weights: torch.Tensor, state: torch.Tensor | None) -> None:
         for segment, index, part in self._by_segment(rows):
-            segment.weights[index] = weights[part]
+            segment.weights[index] = nearest(weights[part], segment.weights.dtype)
             if self.state_dim:
                 segment.state[index] = 0.0 if state is None else state[part]
 
     def move(self, sources: Int64s, targets: Int64s) -> None:
         self.copy_in(targets, self.copy_out(sources, False), self.copy_out(sources, True))
 
-    def apply(self, rows: Int64s, gradients: torch.Tensor, rates: Rates) -> None:
+    def apply(
+        self, rows: Int64s, gradients: torch.Tensor, rates: Rates, dithers: torch.Tensor | None
+    ) -> None:
         for segment, index, part in self._by_segment(rows):
-            segment.apply(index, gradients[part], rates)
+            segment.apply(index, gradients[part], rates, None if dithers is None else dithers[part])
 
     def _collect(
         self, rows: Int64s, width: int, fetch: Callable[[Segment, torch.Tensor], torch.Tensor]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from zch.core.declarations import state_dim
+from zch.engine.tensor.rounding import dithered
 from zch.optim import FTRL, SGD, Adagrad, AdamW, Custom, RowwiseAdagrad, RowwiseAdam
 from zch.tables import Table
 
@@ -28,21 +29,34 @@ class TorchSegment:
 
     def __init__(self, like: Table, rows: int, device: torch.device) -> None:
         self._optimizer = like.optimizer
-        self.weights = torch.empty(rows, like.dim, dtype=torch.float32, device=device)
-        self.state = self.weights.new_empty(rows, state_dim(like))
+        self.weights = torch.empty(rows, like.dim, dtype=getattr(torch, like.dtype), device=device)
+        self.state = torch.empty(rows, state_dim(like), dtype=torch.float32, device=device)
 
     def read(self, index: torch.Tensor) -> torch.Tensor:
-        return self.weights[index]
+        return self.weights[index].float()
 
-    def apply(self, index: torch.Tensor, gradient: torch.Tensor, rates: Rates) -> None:
-        """`index` names each row at most once."""
+    def apply(
+        self,
+        index: torch.Tensor,
+        gradient: torch.Tensor,
+        rates: Rates,
+        dithers: torch.Tensor | None,
+    ) -> None:
+        """`index` names each row at most once. Only rows in bfloat16 have `dithers`."""
+        if isinstance(self._optimizer, Custom):  # It has run in the prepare.
+            return
+        weights, self.state[index] = self._updated(
+            self.read(index), self.state[index], gradient, rates
+        )
+        self.weights[index] = weights if dithers is None else dithered(weights, dithers)
+
+    def _updated(
+        self, weights: torch.Tensor, state: torch.Tensor, gradient: torch.Tensor, rates: Rates
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         optimizer, (lr, momentum, step) = self._optimizer, rates
-        if isinstance(optimizer, Custom):  # It has run in the prepare.
-            return
-        weights, state = self.weights[index], self.state[index]
+        assert not isinstance(optimizer, Custom)
         if isinstance(optimizer, FTRL):
-            self.weights[index], self.state[index] = _ftrl(optimizer, weights, state, gradient, lr)
-            return
+            return _ftrl(optimizer, weights, state, gradient, lr)
         if isinstance(optimizer, AdamW):
             weights = weights * (1 - lr * optimizer.weight_decay)
         elif optimizer.weight_decay:
@@ -66,7 +80,7 @@ class TorchSegment:
             state = torch.cat([mean, square], dim=1)
             root = square.sqrt() / (1 - beta2**step) ** 0.5
             move = mean / (root + optimizer.eps) * (lr / (1 - beta1**step))
-        self.weights[index], self.state[index] = weights - move, state
+        return weights - move, state
 
 
 def _ftrl(

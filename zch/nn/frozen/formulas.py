@@ -57,6 +57,15 @@ def normal_quantile(u: Tensor) -> Tensor:
     return 1.41421354 * (torch.where(w < 5, _poly(_CENTRE, w - 2.5), _poly(_TAIL, root - 3)) * u)
 
 
+def nearest_bfloat16(x: Tensor) -> Tensor:
+    """As float32. A compiler would drop a cast there and back, so this is Veltkamp's split."""
+    most = torch.finfo(torch.bfloat16).max
+    wide = x.clamp(-most, most).double()
+    scaled = wide * 2.0**45 + wide
+    denormal = (wide * 2.0**100 * 2.0**33).round() * 2.0**-100 * 2.0**-33
+    return torch.where(wide.abs() < 2.0**-126, denormal, scaled - (scaled - wide)).float()
+
+
 def _log(x: Tensor) -> Tensor:
     """For 2^-64 < x < 2."""
     # A float32 is a power of two or 2^-24 away from one, far more than float64's errors here. So

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from zch.core.declarations import is_bfloat16
 from zch.core.native import core
 from zch.core.schema import initializer_of
 from zch.nn.frozen import formulas
@@ -21,10 +22,15 @@ class FrozenTables(KeepsDtypes):
 
     rows: Tensor  # By place in the index. The last is zeros.
     scales: Tensor | None  # Of int8 rows.
+    are_bfloat16: Tensor | None  # By table, if any is.
 
     def __init__(self, store: Store, names: Sequence[str], dtype: str, missing: str) -> None:
         super().__init__()
         self.names, self.dim = list(names), store.tables[names[0]].dim
+        narrow = [is_bfloat16(store.tables[name]) for name in names]
+        dtype = "bfloat16" if dtype == "float32" and all(narrow) else dtype
+        self._are_rows_exact = dtype in ("float32", "bfloat16")
+        self.register_buffer("are_bfloat16", torch.tensor(narrow)[:, None] if any(narrow) else None)
         keys, parts = zip(*(_exported(store, name, dtype) for name in names), strict=True)
         rows, scales = zip(*parts, _packed(torch.zeros(1, self.dim), dtype), strict=True)
         self.index = FrozenIndex(keys)
@@ -42,10 +48,18 @@ class FrozenTables(KeepsDtypes):
         rows = self.rows[places].float()
         if self.scales is not None:
             rows = rows * self.scales[places]
+        if not self._are_rows_exact:
+            rows = self._in_own_dtypes(rows, tables)
         if self.initial is None:
             return rows
         unknown = is_unknown.nonzero()[:, 0]  # A vector costs far more to make than a row to read.
-        return rows.index_put_((unknown,), self.initial(keys[unknown], tables[unknown]))
+        initial = self.initial(keys[unknown], tables[unknown])
+        return rows.index_put_((unknown,), self._in_own_dtypes(initial, tables[unknown]))
+
+    def _in_own_dtypes(self, rows: Tensor, tables: Tensor) -> Tensor:
+        if self.are_bfloat16 is None:
+            return rows
+        return torch.where(self.are_bfloat16[tables], formulas.nearest_bfloat16(rows), rows)
 
     def extra_repr(self) -> str:
         return f"{self.names}, {self.index.size:,} rows of dim {self.dim}, {self.rows.dtype}"

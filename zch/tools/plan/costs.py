@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zch.checkpoint.layout import Layout
+from zch.core.declarations import is_bfloat16
 from zch.core.records import Size
 from zch.core.routing import BUCKETS, buckets_of_rank
 from zch.engine.memory import ExpectedTable
@@ -69,7 +70,7 @@ def part_bytes(demands: Sequence[Demand], world_size: int) -> int:
 def worker_memory(
     demands: Sequence[Demand], placement: Placement, world_size: int, trainers: int, max_memory: int
 ) -> tuple[Memory, Memory | None]:
-    """The fullest worker's on the host, and on its GPU if it has one."""
+    """The fullest worker's on the host, and on its GPU if it has one. Without a cache of rows."""
     tables = [
         ExpectedTable(
             d.table, fullest_size(d, world_size), d.overflows, d.size.pending == d.most_pending
@@ -81,10 +82,10 @@ def worker_memory(
     requests = _BUSY_BYTES + _request_buffers(part, trainers)
     host = Memory(index=engine.index, eviction=engine.eviction, pending=engine.pending)
     if placement.device == "cpu":
-        buffers = requests + engine.workspace
+        buffers = requests + engine.workspace + trainers * part * placement.spills_to_disk
         return host._replace(rows=engine.rows, buffers=buffers, process=_PROCESS_BYTES), None
     device = Memory(rows=engine.rows, buffers=engine.workspace, process=_CUDA_CONTEXT_BYTES)
-    return host._replace(buffers=requests, process=_CUDA_PROCESS_BYTES), device
+    return host._replace(rows=engine.spilled, buffers=requests, process=_CUDA_PROCESS_BYTES), device
 
 
 def checkpoint_bytes(demands: Sequence[Demand], world_size: int) -> int:
@@ -101,7 +102,15 @@ def traffic_bytes(demands: Sequence[Demand], world_size: int, trainers: int) -> 
     # Each worker is told of every table of the call, even of those where it owns no ID.
     framing = world_size * (_CALLS_BYTES + len(named) * _TABLE_FRAMING_BYTES)
     # Out go the ID twice, its count and its gradient; back come its row and a flag.
-    return trainers * (framing + sum(d.ids_per_step * (21 + 8 * d.table.dim) for d in named))
+    arrays = sum(d.ids_per_step * (21 + 4 * d.table.dim) for d in named) + lookup_bytes(demands)
+    return trainers * (framing + arrays)
+
+
+def lookup_bytes(demands: Sequence[Demand]) -> int:
+    """Of the rows that one trainer gets for a step."""
+    named = [demand for demand in demands if demand.ids_per_step]
+    width = 2 if all(is_bfloat16(demand.table) for demand in named) else 4
+    return width * sum(demand.ids_per_step * demand.table.dim for demand in named)
 
 
 def _request_buffers(part: int, trainers: int) -> int:

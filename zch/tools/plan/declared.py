@@ -8,7 +8,7 @@ from typing import Any
 from zch import checks, limits
 from zch.errors import InvalidInput
 from zch.init import Normal, Uniform, Zeros
-from zch.tables import Table, by_name
+from zch.tables import DTYPES, Table, by_name
 from zch.tools.options import OPTIMIZERS, as_choice, check_keys, read_toml, whole
 from zch.tools.plan.demand import Demand
 
@@ -46,6 +46,8 @@ def _demand(name: str, given: Any, batch_size: int) -> Demand:
     if "eviction" in options:  # TOML has no None.
         word = _choice(f"{where}: eviction", options["eviction"], ["lru", "lfu", "none"])
         options["eviction"] = None if word == "none" else word
+    if "dtype" in options:
+        options["dtype"] = _choice(f"{where}: dtype", options["dtype"], list(DTYPES))
     table = Table(name, **options)
 
     def count(key: str, most: int) -> int | None:

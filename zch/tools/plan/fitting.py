@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zch import limits
+from zch.core.declarations import row_bytes
 from zch.core.routing import WORLD_SIZES
 from zch.engine.placement import Placement
+from zch.engine.spill import HOST
 from zch.tools.plan import costs
 from zch.tools.plan.demand import Demand
+from zch.tools.plan.spilling import LEAST_CACHED_SHARE, Spill, spill_of
 from zch.tools.plan.step_time import USUAL_NETWORK, Network, StepTime, step_time
 
 # A worker's defaults, which lie in a layer above this. Tests hold the two together.
@@ -20,6 +23,7 @@ OBSTACLES = {
     "host_memory": "over --host-memory",
     "rows": "too many rows for a shard",
     "step": "step too large",
+    "cache": "under a tenth of the rows in memory",
 }
 
 
@@ -31,13 +35,14 @@ class Setup:
     trainers: int = 1
     network: Network = USUAL_NETWORK
     backend: str | None = None
+    spills: bool = False
 
     @property
     def placement(self) -> Placement:
         """This machine need not have the device."""
-        return Placement(
-            self.device, self.backend or ("auto" if self.device == "cuda" else "native")
-        )
+        backend = self.backend or ("auto" if self.device == "cuda" else "native")
+        spill = HOST if self.device == "cuda" else "any directory"
+        return Placement(self.device, backend, spill=spill if self.spills else None)
 
     @property
     def max_memory(self) -> int:
@@ -62,6 +67,7 @@ class Estimate:
     traffic: int
     step: StepTime
     obstacle: str | None  # Why it does not fit: a key of OBSTACLES.
+    spill: Spill | None = None
 
 
 def estimates(demands: Sequence[Demand], setup: Setup) -> list[Estimate]:
@@ -72,6 +78,16 @@ def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estima
     host, device = costs.worker_memory(
         demands, setup.placement, world_size, setup.trainers, setup.max_memory
     )
+    obstacle = _lack_of_memory(setup, host, device) or _passed_limit(demands, setup, world_size)
+    spill = None
+    if setup.spills:
+        home = host if device is None else device
+        room = min(setup.max_memory - home.of_tables, setup.memory - sum(home))
+        spill = spill_of(demands, world_size, setup.trainers, room, to_disk=device is None)
+        obstacle = obstacle or _lack_of_cache(demands, setup, world_size, room, spill)
+        rows = sum(costs.fullest_size(d, world_size).rows * row_bytes(d.table) for d in demands)
+        home = home._replace(rows=home.rows + round(spill.cached_share * rows))
+        host, device = (home, None) if device is None else (host, home)
     return Estimate(
         world_size,
         host,
@@ -79,8 +95,19 @@ def estimate(demands: Sequence[Demand], setup: Setup, world_size: int) -> Estima
         costs.checkpoint_bytes(demands, world_size),
         costs.traffic_bytes(demands, world_size, setup.trainers),
         step_time(demands, world_size, setup.trainers, setup.network),
-        _lack_of_memory(setup, host, device) or _passed_limit(demands, setup, world_size),
+        obstacle,
+        spill,
     )
+
+
+def _lack_of_cache(
+    demands: Sequence[Demand], setup: Setup, world_size: int, room: int, spill: Spill
+) -> str | None:
+    ids = [costs.fullest_share(setup.trainers * d.ids_per_step, world_size) for d in demands]
+    step = sum(count * row_bytes(d.table) for count, d in zip(ids, demands, strict=True))
+    if setup.device == "cpu" and step > room:
+        return "step"
+    return "cache" if spill.cached_share < LEAST_CACHED_SHARE else None
 
 
 def _lack_of_memory(setup: Setup, host: costs.Memory, device: costs.Memory | None) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from zch.checkpoint.reader import open_checkpoint
 from zch.core.records import Size
 from zch.errors import InvalidInput
-from zch.tables import Optimizer, Table
+from zch.tables import Dtype, Optimizer, Table
 from zch.tools.logs.events import Events, IdLists
 from zch.tools.plan.demand import Demand
 from zch.tools.plan.distinct import DistinctCounter, sorted_distinct
@@ -28,7 +28,7 @@ def from_checkpoint(path: Path, batch_size: int) -> list[Demand]:
 
 
 def from_events(
-    log: Iterable[Events], dim: int, optimizer: Optimizer, batch_size: int
+    log: Iterable[Events], dim: int, optimizer: Optimizer, batch_size: int, dtype: Dtype = "float32"
 ) -> list[Demand]:
     """A table for each column of IDs."""
     columns: dict[str, _Column] = {}
@@ -39,7 +39,7 @@ def from_events(
         raise InvalidInput("the log has no rows, so there is nothing to plan")
     return [
         Demand(
-            Table(name, dim, optimizer=optimizer),
+            Table(name, dim, optimizer=optimizer, dtype=dtype),
             column.in_all.count(),
             column.per_batch(),
             estimated=not column.in_all.is_exact,

@@ -48,7 +48,7 @@ def step_time(
     load = trainers * costs.fullest_share(ids, world_size) / max(ids, 1)
     spent = dict.fromkeys(LIMITS, 0.0)
     spent["bytes"] += ids * _TRAINER_ID + load * (ids * _WORKER_ID + rows * _APPLIED_BYTE)
-    lookup, prepare, commit = rows + 9 * ids, rows + 12 * ids, 0
+    lookup, prepare, commit = costs.lookup_bytes(demands) + 9 * ids, rows + 12 * ids, 0
     for size in (lookup, prepare, commit) if world_size > 1 else (lookup, prepare):
         stages = [
             {"calls": world_size * _TRAINER_CALL, "bytes": size * _TRAINER_BYTE},

@@ -21,8 +21,14 @@ class Placement:
     world_size: int | None = None
     addresses: str | None = None
     credentials: Credentials | None = None
+    max_memory: int | None = None  # Of each trainer's store, or of each worker that is started.
+    spill: str | None = None
 
     def __post_init__(self) -> None:
+        if self.addresses is not None and (self.max_memory, self.spill) != (None, None):
+            raise InvalidInput("with --connect, give --max-memory and --spill to the workers")
+        if self.spill is not None and self.max_memory is None:
+            raise InvalidInput("--spill needs a limit above which rows spill; add --max-memory")
         if self.world_size is not None:
             check_world_size(self.world_size)
             if self.addresses is not None:
@@ -49,7 +55,9 @@ def opened_store(
     asks_for_workers = placement.addresses is not None or placement.world_size is not None
     if not asks_for_workers and place.trainers in WORLD_SIZES:
         group = dist.group.WORLD if place.trainers > 1 else None
-        with Store(tables, seed=seed, group=group) as store:
+        with Store(
+            tables, seed=seed, group=group, max_memory=placement.max_memory, spill=placement.spill
+        ) as store:
             yield store
         return
     with contextlib.ExitStack() as stack:
@@ -61,7 +69,9 @@ def opened_store(
                     "--world-size and use a number of trainers that divides 768"
                 )
             if place.rank == 0:
-                workers = stack.enter_context(local_workers(placement.world_size or 1))
+                given = {"--max-memory": placement.max_memory, "--spill": placement.spill}
+                flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
+                workers = stack.enter_context(local_workers(placement.world_size or 1, flags=flags))
                 addresses = [",".join(workers.addresses)]
             if place.trainers > 1:
                 dist.broadcast_object_list(addresses)

@@ -80,7 +80,7 @@ def run(job: Job) -> dict[str, Any] | None:
             if saved is not None:
                 trainer.resume(saved)
             curves = {"a row per ID": _fit(job, trainer, data, settings, place, job.save)}
-            report = _report(trainer, data, settings)
+            report = _report(trainer, data, settings, spills=job.placement.spill is not None)
         if place.rank > 0:
             return None
         if job.compare_hashing:
@@ -214,8 +214,9 @@ def _fit(
     return curves
 
 
-def _report(trainer: Trainer, data: Dataset, settings: Settings) -> dict[str, Any]:
-    stats = trainer.store.stats()
+def _report(trainer: Trainer, data: Dataset, settings: Settings, spills: bool) -> dict[str, Any]:
+    quality, stats = trainer.quality(), trainer.store.stats()
+    fields = ["rows", *["spilled_bytes", "hit_rate"] * spills]
     return {
         "rows": data.rows,
         "train_rows": data.train_rows,
@@ -223,9 +224,9 @@ def _report(trainer: Trainer, data: Dataset, settings: Settings) -> dict[str, An
         "positives": data.positives,
         "model": settings.model,
         "step": trainer.store.step,
-        **trainer.quality()._asdict(),
+        **quality._asdict(),
         "digest": trainer.store.digest(),
-        "tables": {column: {"rows": stats[column].rows} for column in data.columns},
+        "tables": {name: {f: getattr(stats[name], f) for f in fields} for name in data.columns},
     }
 
 

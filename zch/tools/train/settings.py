@@ -7,7 +7,7 @@ from typing import Any
 
 from zch import checks, limits
 from zch.errors import InvalidInput
-from zch.tables import Optimizer, Table
+from zch.tables import DTYPES, Dtype, Optimizer, Table
 from zch.tools.options import OPTIMIZERS, as_choice, check_keys, whole
 
 MODELS = ("two-tower", "sparse-nn", "deepfm", "dlrm")
@@ -58,6 +58,7 @@ class Settings:
     seed: int = 0
     capacity: int | None = None
     min_count: int = 1
+    dtype: Dtype = "float32"
     tables: Descent = field(default_factory=lambda: Descent("rowwise-adagrad"))
     dense: Descent = field(default_factory=lambda: Descent("adam"))
 
@@ -71,13 +72,19 @@ class Settings:
         if self.capacity is not None:
             checks.integer("capacity", self.capacity, 1, limits.MAX_CAPACITY)
         checks.integer("min_count", self.min_count, 1, limits.MAX_COUNT)
+        checks.one_of("dtype", self.dtype, DTYPES)
         self.table("any")
         self.dense_optimizer()
 
     def table(self, name: str) -> Table:
         optimizer = self.tables.resolved("the tables", _TABLE_RATES)
         return Table(
-            name, self.dim, optimizer=optimizer, capacity=self.capacity, min_count=self.min_count
+            name,
+            self.dim,
+            optimizer=optimizer,
+            capacity=self.capacity,
+            min_count=self.min_count,
+            dtype=self.dtype,
         )
 
     def dense_optimizer(self) -> Optimizer:

@@ -39,6 +39,8 @@ class Calls:
 
     def lookup(self, header: Header, shares: Sequence[Share], missing: Missing) -> list[Found]:
         channel, lane, peers = self._channel, self._lane, self._travelling(self._rounds)
+        # The ranks may name different tables, but must agree on the width before they have met.
+        narrows = self._rounds or self._machine.check(header).engine.schema.is_all_bfloat16
         found = [NOTHING_FOUND] * channel.size
         if not self._rounds:
             found[channel.rank] = self._read(header, shares[channel.rank], missing)
@@ -47,13 +49,13 @@ class Calls:
             questions[rank] = _encoded(shares[rank], missing)
             floats = 0 if missing == Missing.NO_ROWS else shares[rank].floats
             replies[rank] = Size(1 + shares[rank].size, floats)
-        inbox = lane.new_bundle(Layout(replies, self._rounds))
+        inbox = lane.new_bundle(Layout(replies, narrows))
         # The room that this makes is enough for a step on the same IDs.
         largest = max([_most_step_bytes(shares[rank]) for rank in peers], default=0)
         lines = [(1 + len(q), *reply, largest) for q, reply in zip(questions, replies, strict=True)]
         heard = channel.meet(LOOKUP, lines)
 
-        asked, outbox = self._ask(questions, heard)
+        asked, outbox = self._ask(questions, heard, narrows)
         failure = None
         with channel.in_lockstep(LOOKUP):
             try:
@@ -69,10 +71,12 @@ class Calls:
             found[rank] = Found(lane.rows(inbox, rank), np.frombuffer(notes[rank][1:], np.bool_))
         return found
 
-    def _ask(self, questions: list[bytes], heard: Any) -> tuple[list[memoryview], Bundle]:
+    def _ask(
+        self, questions: list[bytes], heard: Any, narrows: bool
+    ) -> tuple[list[memoryview], Bundle]:
         """Returns the others' questions, and the bundle for their answers."""
         channel, lane, failure = self._channel, self._lane, None
-        layout = Layout([Size(*line) for line in heard[:, 1:3].tolist()], self._rounds)
+        layout = Layout([Size(*line) for line in heard[:, 1:3].tolist()], narrows)
         with channel.in_lockstep(LOOKUP):
             grows = lane.lacks_room(largest := int(heard[:, 3].max()))
             try:

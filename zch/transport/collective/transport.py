@@ -46,8 +46,13 @@ class CollectiveTransport(Transport):
     kind = "collective"
     may_lose_steps = checks_values = reaches_all = False
 
-    def __init__(self, backends: Backends, place: Callable[[], Placement], rounds: bool) -> None:
-        """Collective. With `rounds`, a lookup's rows and an update's gradients go as bfloat16."""
+    def __init__(
+        self, backends: Backends, place: Callable[[], tuple[Placement, int | None]], rounds: bool
+    ) -> None:
+        """Collective. `place` also gives this rank's limit on memory.
+
+        With `rounds`, a lookup's rows and an update's gradients go as bfloat16.
+        """
         self._channel = channel = Channel(backends, "calls")
         self._backends = backends
         self._background: CollectiveTransport | None = None
@@ -56,7 +61,10 @@ class CollectiveTransport(Transport):
 
         def begin() -> tuple[bool, str]:
             native.configure()
-            self._machine = StepMachine(channel.rank, channel.size, placement := place())
+            placement, limit = place()
+            self._machine = StepMachine(
+                channel.rank, channel.size, placement, limit, in_trainer=True
+            )
             self._gpu = usable_gpu(torch.device(placement.device)) if backends.has_nccl else None
             return self._gpu is not None, self.writer_name
 
@@ -87,6 +95,7 @@ class CollectiveTransport(Transport):
         topic, version, shard = parts[0].kind.name.lower(), parts[0].version, self.local_shards[0]
         try:
             with self.sharing_errors(topic):
+                self._machine.wait_for_readers()
                 shard.prepare(header, self._calls.deliver(topic, header, parts))
                 self._channel.meet(topic)
         except BaseException:

@@ -13,7 +13,7 @@ from zch.limits import MAX_REQUEST_BYTES
 from zch.shard.interface import LookupReply, Step
 from zch.transport.grpc import lookup_codec
 from zch.transport.grpc import shard_pb2 as pb
-from zch.transport.grpc.array_codec import WIRE_DTYPES
+from zch.transport.grpc.array_codec import BFLOAT16, WIRE_DTYPES
 from zch.transport.grpc.batch_codec import piece_bytes_for
 from zch.transport.grpc.calls import Calls
 from zch.transport.grpc.lookup_codec import Place, Question
@@ -43,7 +43,7 @@ class BatchCalls:
                 f"{share.size:,} distinct IDs for {self._worker} exceed the limit of "
                 f"{MAX_REQUEST_BYTES // 8:,} a call; split the batch"
             )
-        calls, dtype = self._calls, self._dtype
+        calls, dtype = self._calls, BFLOAT16 if question.are_bfloat16 else self._dtype
         size = lookup_codec.reply_bytes(share, missing, dtype)
         unused = self._regions.lease(8 * share.size, 0, size)
 

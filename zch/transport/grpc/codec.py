@@ -31,6 +31,7 @@ from zch.tables import Tables, by_name
 from zch.transport.grpc import shard_pb2 as pb
 from zch.transport.grpc.addresses import parse_addresses
 from zch.transport.grpc.array_codec import (
+    BFLOAT16,
     FLOAT32,
     INT64,
     get_arrays,
@@ -278,7 +279,8 @@ def put_chunk(target: pb.Chunk, chunk: Chunk) -> None:
 
 
 def get_chunk(message: pb.Chunk) -> Chunk:
-    return Chunk(message.table, **get_arrays(message, _CHUNK_ARRAYS))
+    narrowed = {"weights": (BFLOAT16, 2)} if message.weights.dtype == BFLOAT16 else {}
+    return Chunk(message.table, **get_arrays(message, _CHUNK_ARRAYS | narrowed))
 
 
 def encode_query(header: pb.Header, query: Query) -> pb.RecordsRequest:

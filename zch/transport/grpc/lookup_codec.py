@@ -38,6 +38,7 @@ class Question(NamedTuple):
     share: Share
     missing: Missing
     again: bool = False  # Its last answer was at another version than the other workers'.
+    are_bfloat16: bool = False  # All its tables, so their rows come in 16 bits.
 
 
 def reply_bytes(share: Share, missing: Missing, dtype: int) -> int:
@@ -48,7 +49,7 @@ def reply_bytes(share: Share, missing: Missing, dtype: int) -> int:
 def encode_request(
     question: Question, dtype: Any, lease: Lease | None = None
 ) -> pb.BatchLookupRequest:
-    header, share, missing, again = question
+    header, share, missing, again, _ = question
     request = pb.BatchLookupRequest(header=header, missing=missing.name, dtype=dtype, again=again)
     batch_codec.put_tables(request.batch, share)
     if lease is None:

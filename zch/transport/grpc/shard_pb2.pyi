@@ -211,7 +211,7 @@ class StatusRequest(_message.Message):
 class StatusReply(_message.Message):
     __slots__ = ("version", "clock", "own_clock", "tables", "device", "memory", "max_memory", "staged")
     class Table(_message.Message):
-        __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected", "backend")
+        __slots__ = ("rows", "bytes", "pending", "evicted", "expired", "rejected", "backend", "spilled_bytes", "cache_hits", "cache_misses")
         ROWS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
         PENDING_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +219,9 @@ class StatusReply(_message.Message):
         EXPIRED_FIELD_NUMBER: _ClassVar[int]
         REJECTED_FIELD_NUMBER: _ClassVar[int]
         BACKEND_FIELD_NUMBER: _ClassVar[int]
+        SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+        CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
         rows: int
         bytes: int
         pending: int
@@ -226,7 +229,10 @@ class StatusReply(_message.Message):
         expired: int
         rejected: int
         backend: str
-        def __init__(self, rows: _Optional[int] = ..., bytes: _Optional[int] = ..., pending: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., rejected: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+        spilled_bytes: int
+        cache_hits: int
+        cache_misses: int
+        def __init__(self, rows: _Optional[int] = ..., bytes: _Optional[int] = ..., pending: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., rejected: _Optional[int] = ..., backend: _Optional[str] = ..., spilled_bytes: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

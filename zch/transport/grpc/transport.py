@@ -65,13 +65,16 @@ class GrpcTransport(Transport):
         ranks = {workers[rank]: rank for rank, share in enumerate(batch.shares) if share.size}
         outputs = batch.outputs_to_place(limits.PIECE_BYTES) if placing else None
 
+        narrows = batch.tables.are_bfloat16
         asked_before: set[RemoteShard] = set()
 
         def ask(asked: Sequence[Any], header: Header, replies: dict[Any, LookupReply]) -> None:
             def begin(worker: RemoteShard) -> Pending[LookupReply]:
                 rank, again = ranks[worker], worker in asked_before
                 asked_before.add(worker)
-                question = Question(worker.named(header), batch.shares[rank], missing, again)
+                question = Question(
+                    worker.named(header), batch.shares[rank], missing, again, narrows
+                )
                 place = None if outputs is None else functools.partial(outputs.place, rank)
                 return worker.batches.lookup(question, place, alone=len(asked) == 1)
 
@@ -82,7 +85,7 @@ class GrpcTransport(Transport):
         for rank, reply in zip(ranks.values(), replies, strict=True):
             found[rank] = reply.found
         version = replies[0].version if replies else self.position.version
-        return Lookup(batch, version, found, None if outputs is None else outputs.take())
+        return Lookup(batch, version, found, None if outputs is None else outputs.take(), narrows)
 
     def prepare(self, header: Header, parts: Sequence[Step]) -> list[Mapping[str, int]] | None:
         if len(workers := self.workers) == 1:
