@@ -24,6 +24,8 @@ os.environ |= {
 # These run whole commands, examples and fleets. A test elsewhere can be marked `slow` too.
 SLOW = ["chaos", "manual", "tools/bench", "client/test_trainer_examples.py"]
 SLOW += ["group/test_group_launches.py", "checkpoint/test_object_stores.py"]
+SLOW += ["power_loss", "server/resize", "client/test_trainer_failures.py", "frameworks"]
+SLOW += ["tools/plan/test_plan_against_workers.py", "spill/test_spilling_workers.py"]
 
 
 def pytest_itemcollected(item):

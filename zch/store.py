@@ -482,7 +482,7 @@ def connect(
         rank, trainers: This trainer's place among those that take each step together. They
             default to those of `torch.distributed`, and else to a lone trainer.
         wire_dtype: "bfloat16" halves the traffic, by rounding the rows of a lookup and each ID's
-            summed gradient. Stored rows stay float32, as do `assign`, `export` and `save`.
+            summed gradient. Stored rows, `assign`, `export` and `save` stay exact.
         token, token_file: The workers' bearer token. By default `ZCH_TOKEN`; empty means none.
         tls_ca: Turns TLS on. The PEM file of the CA that signed the workers' certificates, or
             True for the system's roots.

@@ -38,8 +38,11 @@ inline float nearest_bfloat16(float value) { return from_bfloat16(to_bfloat16(va
 // mean exact, so an update far below the last bit is not lost.
 class Dither {
  public:
-  Dither(std::uint64_t table_key, std::uint64_t step, Id id)
-      : word_(mix(mix_id(id) ^ mix(table_key + mix(step)))) {}
+  static std::uint64_t step_key(std::uint64_t table_key, std::uint64_t step) {
+    return mix(table_key + mix(step));
+  }
+
+  Dither(std::uint64_t step_key, Id id) : word_(mix(mix_id(id) ^ step_key)) {}
 
   std::uint64_t word() const { return word_; }
 
@@ -47,7 +50,10 @@ class Dither {
   std::uint16_t to_bfloat16(float value, std::uint32_t column) const {
     const std::uint32_t noise = (std::uint32_t(word_) + std::uint32_t(word_ >> 32) * column) >> 16;
     const std::uint32_t size = size_bits(value), capped = std::min(size, 0x7f7f0000u);
-    return size > kInfinityBits ? 0x7fc0 : (capped + noise) >> 16 | sign_of_half(value);
+    const std::uint32_t sign = std::bit_cast<std::uint32_t>(value) & kSignBit;
+    // A mask, and one shift at the end, make the fewest vector instructions.
+    const std::uint32_t is_nan = std::int32_t(kInfinityBits - size) >> 31;
+    return ((((capped + noise) | sign) & ~is_nan) | (is_nan & 0x7fc00000)) >> 16;
   }
 
  private:

@@ -30,7 +30,7 @@ struct Row {
 
   void store_weights(int column, const Quad& quad) const {
     if (!initializer.is_bfloat16) return store(slot.weights, column, dim, quad);
-    const Dither dither(initializer.key, step, id);
+    const Dither dither(Dither::step_key(initializer.key, step), id);
     store_halves(slot.weights, column, dim, quad,
                  [&](float value, int at) { return dither.to_bfloat16(value, at); });
   }

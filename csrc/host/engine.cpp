@@ -142,13 +142,14 @@ void HostEngine::bring_in(StepPlan& plan) {
   std::vector<SpillCache::Part> known;
   std::size_t new_bytes = 0;
   for (const StepPlan::Part& part : plan.parts) {
-    known.push_back(spilled_part(*part.table, part.plan.slots, 0));
+    known.push_back(
+        spilled_part(*part.table, part.plan.slots, plan.share->layout.starts[part.segment]));
     new_bytes += part.plan.newcomers.size() * SpillCache::entry_bytes(*known.back().table);
   }
   plan.cached_rows = Buffer<float*>(plan.share->ids.size());
   const bool was_looked_up = plan.share->stamp == index_.stamp();
   plan.hold = index_.cache()->prepare(known, new_bytes, plan.growth.index + plan.growth.rows,
-                                      !was_looked_up);
+                                      !was_looked_up, plan.cached_rows.data());
 }
 
 void HostEngine::commit(StepPlan& plan, const StepValues& values,
@@ -163,8 +164,10 @@ void HostEngine::commit(StepPlan& plan, const StepValues& values,
   const Layout& layout = plan.share->layout;
   for (std::size_t p = 0; writes_to_cache && p < plan.parts.size(); ++p) {
     const std::size_t t = plan.parts[p].segment, first = layout.starts[t];
+    if (plan.parts[p].plan.newcomers.empty()) continue;
     const auto slots = plan.slots.span(first, layout.starts[t + 1]);
-    index_.cache()->place(spilled_part(*plan.tables[t], slots, first), plan.cached_rows.data());
+    index_.cache()->place(spilled_part(*plan.tables[t], slots, first), plan.outcomes.data(),
+                          plan.cached_rows.data());
   }
   if (plan.kind == StepKind::kAssign) assign(plan, values);
   if (plan.kind != StepKind::kUpdate) return;
@@ -212,7 +215,7 @@ void HostEngine::apply(const StepPlan& plan, const StepValues& values, std::size
     const Rows& rows = tables[t]->rows;
     const RowUpdate update = spec.update(values.lr[t], values.momentum[t], plan.step);
     const bool is_bfloat16 = spec.is_bfloat16();
-    const std::uint64_t key = spec.initializer.key, step = plan.step;
+    const std::uint64_t key = Dither::step_key(spec.initializer.key, plan.step);
     Scout scout(plan, t, begin + kRowsAhead);
     alignas(64) float scratch[kMaxDim], room[kMaxDim], widened[kMaxDim];
     std::size_t offset = share.layout.offset(t, begin);
@@ -229,7 +232,7 @@ void HostEngine::apply(const StepPlan& plan, const StepValues& values, std::size
       }
       update(weights, state, gradient_of(i, offset, room, dim), scratch, dim);
       if (is_bfloat16) {
-        round_row(widened, {key, step, share.ids[i]}, reinterpret_cast<Half*>(stored), dim);
+        round_row(widened, {key, share.ids[i]}, reinterpret_cast<Half*>(stored), dim);
       }
     }
   });

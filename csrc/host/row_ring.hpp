@@ -21,6 +21,14 @@ class RowRing {
   using Place = std::uint32_t;
   static constexpr std::size_t kLargestEntry = 512 << 10;
 
+  // A loop keeps a copy of this in its registers.
+  struct Places {
+    char* start;
+    int shift;
+
+    char* operator[](Place place) const { return start + (std::size_t{place - 1} << shift); }
+  };
+
   // It can hold a quarter more than `bytes`.
   explicit RowRing(std::size_t bytes) {
     bytes = std::min<std::size_t>(bytes, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
@@ -48,7 +56,8 @@ class RowRing {
   std::size_t capacity() const { return size_ - page_ - kLargestEntry; }
 
   Place place_of(Position position) const { return (position % size_ >> shift_) + 1; }
-  char* at(Place place) const { return start_ + (std::size_t{place - 1} << shift_); }
+  Places places() const { return {start_, shift_}; }
+  char* at(Place place) const { return places()[place]; }
 
   // An entry at the very end does not wrap, but lies beyond it.
   Place push(std::size_t size) { return place_of((head_ += size) - size); }

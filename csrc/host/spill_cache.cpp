@@ -7,7 +7,7 @@
 namespace zch {
 namespace {
 
-constexpr std::size_t kSlotsAhead = 24;
+constexpr std::size_t kSlotsAhead = 64;
 // Rows leave at least so many bytes at a time, so that their writes fill the disk's queue.
 constexpr std::size_t kLeastTurnBytes = 64 << 10;
 constexpr std::uint64_t kNoOffset = UINT64_MAX;
@@ -280,8 +280,8 @@ SpillCache::Found SpillCache::find(std::span<const Part> parts, float** rows) {
   std::size_t missing_bytes = 0, words = 0;
   for (const Part& part : parts) {
     std::size_t hits = 0, misses = 0;
-    for_slots(part, [&](Table&, Slot, Mark& mark, std::size_t line) {
-      rows[line] = mark.place ? row_at(ring_.at(mark.place)) : nullptr;
+    for_slots(part, [&, rows, places = ring_.places()](Table&, Slot, Mark& mark, std::size_t line) {
+      rows[line] = mark.place ? row_at(places[mark.place]) : nullptr;
       mark.place ? (mark.use(), ++hits) : ++misses;
     });
     part.table->figures.hits += hits, part.table->figures.misses += misses;
@@ -323,53 +323,68 @@ void SpillCache::keep(std::span<const Miss> misses, std::size_t bytes) {
 
 std::shared_ptr<SpillCache::Hold> SpillCache::prepare(std::span<const Part> parts,
                                                       std::size_t new_bytes,
-                                                      std::size_t index_growth, bool is_a_use) {
+                                                      std::size_t index_growth, bool is_a_use,
+                                                      float** rows) {
   const auto held = lock();
   for (const auto& each : std::exchange(holds_, {})) {
     if (const auto hold = each.lock()) hold->is_revoked = true;
   }
   is_starved_ = false;
+  // A row counts as changed from here on. If the step is aborted, that costs one write.
+  const auto point = [rows, places = ring_.places()](Table&, Slot, Mark& mark, std::size_t line) {
+    rows[line] = row_at(places[mark.place]);
+    mark.is_dirty = true;
+  };
   std::vector<Miss> misses;
-  std::size_t bytes = new_bytes, words = 0;
-  for_slots(parts, [&](Table& table, Slot slot, Mark& mark, std::size_t) {
-    if (mark.place) return is_a_use ? mark.use() : void();
-    misses.push_back({&table, slot, nullptr});
-    bytes += table.entry_bytes, words += table.words;
+  for_slots(parts, [&, point, is_a_use](Table& table, Slot slot, Mark& mark, std::size_t line) {
+    if (!mark.place) return misses.push_back({&table, slot, nullptr});
+    if (is_a_use) mark.use();
+    point(table, slot, mark, line);
   });
+  if (!misses.empty() || lacking(new_bytes + index_growth) > 0) {
+    bring_in(parts, misses, new_bytes, index_growth);
+    for_slots(parts, point);
+  }
+  const auto hold = new_hold();
+  hold->promised_bytes = new_bytes + index_growth;
+  return hold;
+}
+
+// The rows of the parts that are in the ring stay there, but may move.
+void SpillCache::bring_in(std::span<const Part> parts, std::span<Miss> misses,
+                          std::size_t new_bytes, std::size_t index_growth) {
+  std::size_t bytes = new_bytes, words = 0;
+  for (const Miss& miss : misses) bytes += miss.table->entry_bytes, words += miss.table->words;
   const Buffer<float> copies(words);
   float* copy = copies.data();
   for (Miss& miss : misses) miss.row = std::exchange(copy, copy + miss.table->words);
   read_file(misses);
 
-  if (lacking(bytes + index_growth) > 0) {
-    const auto want = [&](bool is_wanted) {
-      for_slots(parts, [=](Table&, Slot, Mark& mark, std::size_t) { mark.is_wanted = is_wanted; });
-    };
-    want(true);
-    try {
-      make_room(bytes + index_growth);
-    } catch (...) {
-      want(false);
-      throw;
-    }
+  const auto want = [&](bool is_wanted) {
+    for_slots(parts, [=](Table&, Slot, Mark& mark, std::size_t) { mark.is_wanted = is_wanted; });
+  };
+  want(true);
+  try {
+    make_room(bytes + index_growth);
+  } catch (...) {
     want(false);
+    throw;
   }
+  want(false);
   // The engine has checked that the step fits the limit. It may take what was lent meanwhile.
   if (ring_.used() + bytes > ring_.capacity()) throw std::bad_alloc();
-  const auto hold = new_hold();
-  hold->promised_bytes = new_bytes + index_growth;
   for (const auto [table, slot, row] : misses) {
     std::memcpy(admit(*table, slot), row, 4 * table->words);
   }
-  return hold;
 }
 
-void SpillCache::place(const Part& part, float** rows) noexcept {
+void SpillCache::place(const Part& part, const std::uint8_t* are_new, float** rows) noexcept {
   const std::lock_guard held(mutex_);
-  for_slots(part, [&](Table& table, Slot slot, Mark& mark, std::size_t line) {
-    rows[line] = mark.place ? row_at(ring_.at(mark.place)) : admit(table, slot);
-    mark.is_dirty = true;
-  });
+  for (std::size_t i = 0, line = part.first_line; i < part.slots.size(); ++i, ++line) {
+    if (!are_new[line]) continue;
+    rows[line] = admit(*part.table, part.slots[i]);
+    part.table->marks[part.slots[i]].is_dirty = true;
+  }
 }
 
 void SpillCache::read(Table& table, std::span<const Slot> slots, float* rows) {

@@ -66,11 +66,12 @@ class SpillCache {
   // For a lookup: points `rows` at the weights, and keeps what it had to read if it can.
   Found find(std::span<const Part> parts, float** rows);
   // For a step, while no lookup is using its rows: it revokes all holds. Then it brings in these
-  // rows, with room for `new_bytes` more and for the indexes to grow.
+  // rows and points `rows` at them, to be written. It leaves room for `new_bytes` more, and for the
+  // indexes to grow.
   std::shared_ptr<Hold> prepare(std::span<const Part> parts, std::size_t new_bytes,
-                                std::size_t index_growth, bool is_a_use);
-  // For its commit: points `rows` at each slot's, to be written. It needs no disk and no memory.
-  void place(const Part& part, float** rows) noexcept;
+                                std::size_t index_growth, bool is_a_use, float** rows);
+  // The same in its commit, for the slots that `are_new`. It needs no disk and no memory.
+  void place(const Part& part, const std::uint8_t* are_new, float** rows) noexcept;
 
   // For saves and loads, with the rows end to end. They push no hot row out.
   void read(Table& table, std::span<const Slot> slots, float* rows);
@@ -96,6 +97,8 @@ class SpillCache {
   std::size_t lacking(std::size_t bytes) const;
   void make_room(std::size_t bytes);
   void turn(std::size_t bytes);
+  void bring_in(std::span<const Part> parts, std::span<Miss> misses, std::size_t new_bytes,
+                std::size_t index_growth);
   void keep(std::span<const Miss> misses, std::size_t bytes);
 
   void read_file(std::span<const Miss> misses);

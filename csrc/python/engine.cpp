@@ -176,8 +176,9 @@ void bind_shard_index(nb::module_& m) {
            [](const ShardIndex& self, const Share& share, std::uint64_t step) {
              std::vector<int64_t> words;
              for (size_t t = 0; t < share.tables.size(); ++t) {
-               const std::uint64_t key = self.spec_of(share.tables[t]).initializer.key;
-               for (const Id id : share.ids_of(t)) words.push_back(Dither(key, step, id).word());
+               const std::uint64_t key =
+                   Dither::step_key(self.spec_of(share.tables[t]).initializer.key, step);
+               for (const Id id : share.ids_of(t)) words.push_back(Dither(key, id).word());
              }
              return owned(std::move(words));
            })

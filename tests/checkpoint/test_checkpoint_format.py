@@ -54,6 +54,13 @@ def test_tensors_without_elements_are_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("world_size", [None, 3])
+def test_version_2_loads(world_size):
+    store = zch.Store.load(V1.with_name("v2"), world_size=world_size)
+    assert store.digest() == "67ea300b9ed6a1afefbbdee84a1e14b0ab45de88a72d3cd0a8510a67fe81028d"
+    assert store.lookup({"narrow": [0]})["narrow"].tolist() == [[0.5, -2, 0.10009765625]]
+
+
+@pytest.mark.parametrize("world_size", [None, 3])
 def test_version_1_loads(world_size):
     store = zch.Store.load(V1, world_size=world_size)
     assert (store.step, store.seed, store.digest()) == (3, 11, V1_DIGEST)

@@ -47,6 +47,13 @@ def verified_digest(path):
         return checkpoint.digest()
 
 
+def read_mapped(path):
+    with zch.open(path) as mapped:
+        for name in mapped.tables:
+            mapped.lookup({name: IDS})
+            mapped.export(name)
+
+
 def check_works(store):
     if store.step < limits.MAX_CLOCK - 1:
         step = store.step
@@ -75,13 +82,15 @@ def test_damaged_checkpoints(original, tmp_path, damage):
         resharding = refusal_of(reshard, path, size, out)
         loading = refusal_of(lambda: stores.append(zch.Store.load(path, world_size=size)))
         extra = refusal_of(zch.load_extra, path)
-        for error in filter(None, (corrupt, resharding, extra)):
+        mapping = refusal_of(read_mapped, path)
+        for error in filter(None, (corrupt, resharding, extra, mapping)):
             assert isinstance(error, zch.CheckpointError)
             assert str(path) in str(error)
         if corrupt:
             assert loading and resharding
             assert not (out / "manifest.json").exists()
             return
+        assert not mapping
         assert verified_digest(out) == verified_digest(path)
         if damage in BLIND:  # Only a change that means nothing, as to whitespace, may pass.
             assert (verified_digest(path), loading, extra) == (digest, None, None)

@@ -133,6 +133,14 @@ def shipping(reader, start_workers):
     assert names["known"].tolist() == [False, True] and names["rows"][1].tolist() == [1] * 8
 
 
+@scene("large-tables.md")
+def large_tables(reader, start_workers):
+    yield
+    stats = reader.names["stats"]
+    assert stats.spilled_bytes > 8 * 2**20 >= stats.bytes and stats.hit_rate == 0.5
+    reader.names["store"].close()
+
+
 @scene("optimizers.md")
 def optimizers(reader, start_workers):
     yield

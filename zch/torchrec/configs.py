@@ -13,7 +13,7 @@ from zch.errors import InvalidInput, warn
 from zch.init import Normal, Uniform, Zeros
 from zch.optim import RowwiseAdagrad
 from zch.store import Store, distributed_rank
-from zch.tables import Initializer, Optimizer, Table, find_table
+from zch.tables import Dtype, Initializer, Optimizer, Table, find_table
 
 
 class Output(NamedTuple):
@@ -80,9 +80,16 @@ def device_for(device: Any) -> torch.device:
 
 
 def _table(config: Any, optimizer: Optimizer) -> Table:
-    if config.data_type != DataType.FP32:
+    if config.data_type not in (DataType.FP32, DataType.BF16):
         warn(f"table {config.name!r} has data_type {config.data_type}, but zch keeps it in float32")
-    return Table(config.name, config.embedding_dim, optimizer=optimizer, init=_initializer(config))
+    dtype: Dtype = "bfloat16" if config.data_type == DataType.BF16 else "float32"
+    return Table(
+        config.name,
+        config.embedding_dim,
+        optimizer=optimizer,
+        init=_initializer(config),
+        dtype=dtype,
+    )
 
 
 def _initializer(config: Any) -> Initializer:

@@ -62,6 +62,7 @@ class Fleet:
         plan = self._world.plan
         flags = [f"--rank={rank}", f"--world-size={len(self.addresses)}", "--max-memory=1GiB"]
         flags += ["--host=127.0.0.1", f"--port={self._port + rank}"]
+        flags += ["--spill=/simulated"] * plan.spills
         if self._role == "replica":
             return [*flags, f"--follow={CHECKPOINT}"]
         flags += [f"--checkpoint-root={SHARED}"] * plan.shares_checkpoints

@@ -5,6 +5,7 @@ It changes Python's own modules for good, so it needs an interpreter to itself.
 
 import asyncio
 import concurrent.futures.thread  # noqa: F401  # Its locks must be made before they are replaced.
+import contextlib
 import errno
 import functools
 import logging
@@ -15,6 +16,7 @@ import signal
 import socket
 import ssl  # noqa: F401  # It derives from the real socket.
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -26,6 +28,7 @@ from simulator import threads
 from simulator.scheduler import scheduler
 
 _WALL_CLOCK = 1_700_000_000.0
+_SPILL_DIRECTORY = tempfile.gettempdir()
 
 
 def install():
@@ -61,11 +64,16 @@ def connect(network, disk):
     from simulator.disk import ROOT
     from zch.checkpoint.local import LOCAL
     from zch.checkpoint.storage import Files
+    from zch.engine import spill
 
     grpc.insecure_channel = functools.partial(rpc.Channel, network)
     grpc.aio.server = functools.partial(rpc.Server, network)
     for name in (name for name in vars(Files) if not name.startswith("_")):
         setattr(LOCAL, name, getattr(disk, name))
+
+    # Spill files are real ones. With a cache of no size, only a step's own rows are in memory.
+    spill.claimed = lambda *_: contextlib.nullcontext()
+    spill.open_cache = lambda *_: _cache_of_no_size()
 
     # A worker checks the links under its --checkpoint-root, which `Files` knows nothing of.
     def in_place_of(real):
@@ -83,6 +91,13 @@ def connect(network, disk):
 
 
 _REAL = {name: getattr(os, name) for name in ("stat", "lstat", "access")}
+
+
+def _cache_of_no_size():
+    from zch.core.native import core
+
+    with tempfile.TemporaryFile(dir=_SPILL_DIRECTORY) as file:
+        return core.SpillCache(file.fileno(), "the simulation", 1)
 
 
 def _random_bytes(size):

@@ -30,6 +30,10 @@ class Plan(NamedTuple):
     shares_memory: bool
     seems_large: bool  # Its few rows go in pieces, and to threads, as many would.
 
+    @property
+    def spills(self):
+        return self.workload.number == 1 and self.shares_checkpoints
+
     @classmethod
     def choose(cls):
         random = scheduler.random

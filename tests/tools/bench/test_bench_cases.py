@@ -19,6 +19,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 IN_CPU_TIME = ("collection", "dlrm", "many-tables", "shards", "reshard-tables", "trainers")
 IN_CPU_TIME += ("torchrec", "frozen")
 
+SPILLING = {"rows": 20_000, "dim": 64, "batch_sizes": (500,)}
+
 # The case, its options, and the number of its results.
 CASES = [
     ("hash", {}, 2),
@@ -64,6 +66,11 @@ CASES = [
     pytest.param("many-tables-grpc", {"tables": 5, "world_size": 2}, 1, marks=on_linux),
     pytest.param("memory", {"tables": 2}, 1, marks=on_linux),
     pytest.param("growth", {}, 3, marks=on_linux),
+    ("bfloat16", {"tables": 2}, 3),
+    ("spill-fits", {"tables": 2}, 2),
+    pytest.param("spill", SPILLING, 1, marks=on_linux),
+    pytest.param("spill-misses", SPILLING, 2, marks=on_linux),
+    pytest.param("spill-memory", SPILLING, 1, marks=on_linux),
     pytest.param("soak", {}, 1, marks=on_linux),
 ]
 
