@@ -95,7 +95,7 @@ def test_a_damaged_file(store, tmp_path, damage, message):
 
 
 def test_a_limit_too_small_for_one_batch(store):
-    with pytest.raises(zch.OutOfMemory, match="bytes of one batch's rows. Raise it"):
+    with pytest.raises(zch.OutOfMemory, match=r"bytes of one batch's rows. Raise it"):
         store.update({"large": (np.arange(3000), np.ones((3000, 200), np.float32))})
     assert store.lookup({"large": np.arange(ROWS)})["large"][:, 0].tolist() == list(range(ROWS))
     assert_goes_on_like_one_in_memory(store)
@@ -103,7 +103,7 @@ def test_a_limit_too_small_for_one_batch(store):
 
 def test_a_limit_too_small_for_the_index(store, tmp_path):
     store.save(tmp_path / "saved")
-    with pytest.raises(zch.OutOfMemory, match="loading the checkpoint .* the index must fit"):
+    with pytest.raises(zch.OutOfMemory, match=r"loading the checkpoint .* the index must fit"):
         zch.Store.load(
             tmp_path / "saved", world_size=1, max_memory="200kB", spill=tmp_path / "other"
         )
@@ -112,7 +112,7 @@ def test_a_limit_too_small_for_the_index(store, tmp_path):
 
 def test_a_limit_without_spill_refuses_the_step():
     store = zch.Store(TABLES, max_memory="2MB")
-    with pytest.raises(zch.OutOfMemory, match="of the 2,000,000 .* max_memory"):
+    with pytest.raises(zch.OutOfMemory, match=r"of the 2,000,000 .* max_memory"):
         fill(store)
     assert store.stats()["large"].rows == 200 * store.step > 0
 

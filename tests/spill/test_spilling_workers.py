@@ -77,7 +77,7 @@ def test_damage_on_one_worker_stops_the_step_on_all(start_workers, tmp_path):
 
 def test_two_workers_on_one_directory(start_workers, tmp_path):
     start_workers(2, flags(tmp_path))
-    with pytest.raises(zch.ZchError, match="another worker .* spills to"):
+    with pytest.raises(zch.ZchError, match=r"another worker .* spills to"):
         start_workers(1, flags(tmp_path))
 
 
