@@ -61,7 +61,8 @@ def first_difference(gpu: Gpu, spills: bool) -> str | None:
 
 def _training(gpu: Gpu, cuda: CudaEngine) -> Answers:
     random = np.random.default_rng(0)
-    host, _ = engines = HostEngine(ALL_BUCKETS), cuda
+    host = HostEngine(ALL_BUCKETS)
+    engines: list[Engine] = [host, cuda]
     for engine in engines:
         engine.declare(Schema({table.name: table for table in _TABLES.tables}, 1))
     for step in (1, 2, 3):  # In the third, records of the first have expired.

@@ -127,7 +127,8 @@ def beside_rocksdb(options: Options) -> Iterator[Result]:
             for number in ours.warm_up_rounds(traffic):
                 rocks.round(traffic, number)
             turns = [functools.partial(side.round, traffic) for side in (ours, rocks)]
-            yield Comparison(work, "RocksDB and NumPy", *race(options.rounds, turns), traffic)
+            own, theirs = race(options.rounds, turns)
+            yield Comparison(work, "RocksDB and NumPy", own, theirs, traffic)
 
 
 def beside_the_disk(options: Options) -> Iterator[Result]:
