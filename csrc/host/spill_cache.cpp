@@ -74,7 +74,7 @@ std::size_t within_extent(Slot slot) { return slot & ((std::size_t{1} << extent_
 SpillCache::SpillCache(int descriptor, std::string directory, std::size_t limit)
     : limit_(limit), file_(descriptor, std::move(directory)), ring_(limit) {}
 
-SpillCache::~SpillCache() = default;
+SpillCache::~SpillCache() { close(); }
 
 // A child has the same file, so each would overwrite the other's rows.
 std::unique_lock<std::mutex> SpillCache::lock() {
@@ -88,7 +88,7 @@ void SpillCache::close() noexcept {
   if (is_in_a_fork()) return;
   const std::lock_guard held(mutex_);
   is_closed_ = true;
-  file_.close();
+  file_.discard();
 }
 
 SpillCache::Table* SpillCache::add(std::size_t words) {
@@ -258,19 +258,33 @@ void SpillCache::read_file(std::span<const Miss> misses) {
   file_.read(rows);
 }
 
+// Returns the offset of the slot's extent, which it allocates if need be.
+std::uint64_t SpillCache::extent_for(Table& table, std::size_t slot) {
+  Table::Extent& extent = table.extents[extent_of(slot)];
+  if (extent.offset == kNoOffset) {
+    const std::size_t slots = std::size_t{1} << extent_shift(slot);
+    const std::uint64_t size = SpillFile::size_of(slots, 4 * table.words, file_.sector());
+    extent = {file_.allocate(size), size};
+    table.figures.spilled_bytes += size;
+  }
+  return extent.offset;
+}
+
+void SpillCache::reserve_file() {
+  const auto held = lock();
+  for (const auto& table : tables_) {
+    for (std::size_t slot = 0; table && slot < table->slots; slot = extent_capacity(slot + 1)) {
+      extent_for(*table, slot);
+    }
+  }
+}
+
 void SpillCache::write_file(std::span<const Miss> misses) {
   const Buffer<SpillFile::Transfer> rows(misses.size());
   std::ranges::transform(misses, rows.begin(), [&](const Miss& miss) {
-    const std::size_t bytes = 4 * miss.table->words, sector = file_.sector();
-    Table::Extent& extent = miss.table->extents[extent_of(miss.slot)];
-    if (extent.offset == kNoOffset) {
-      const auto size =
-          SpillFile::size_of(std::size_t{1} << extent_shift(miss.slot), bytes, sector);
-      extent = {file_.allocate(size), size};
-      miss.table->figures.spilled_bytes += size;
-    }
-    const auto offset = SpillFile::offset_of(within_extent(miss.slot), bytes, sector);
-    return SpillFile::Transfer{extent.offset + offset, miss.row, bytes};
+    const std::size_t bytes = 4 * miss.table->words;
+    const auto offset = SpillFile::offset_of(within_extent(miss.slot), bytes, file_.sector());
+    return SpillFile::Transfer{extent_for(*miss.table, miss.slot) + offset, miss.row, bytes};
   });
   file_.write(rows);
 }
@@ -371,8 +385,12 @@ void SpillCache::bring_in(std::span<const Part> parts, std::span<Miss> misses,
     throw;
   }
   want(false);
-  // The engine has checked that the step fits the limit. It may take what was lent meanwhile.
-  if (ring_.used() + bytes > ring_.capacity()) throw std::bad_alloc();
+  // A step may take what is lent to others. The engine has checked that it fits the limit, unless
+  // it comes from a journal.
+  if (ring_.used() + bytes > ring_.capacity()) {
+    file_.fail("has too small a cache for a step's " + std::to_string(ring_.used() + bytes) +
+               " bytes of rows; raise --max-memory");
+  }
   for (const auto [table, slot, row] : misses) {
     std::memcpy(admit(*table, slot), row, 4 * table->words);
   }

@@ -54,6 +54,8 @@ class SpillCache {
   void remove(Table* table) noexcept;
   void reserve(Table& table, std::size_t slots);
   void shrink(Table& table, std::size_t slots) noexcept;
+  // Takes the disk's space for all reserved slots now, rather than when their rows first leave.
+  void reserve_file();
   Figures figures(const Table& table);
   // What a row takes in the ring.
   static std::size_t entry_bytes(const Table& table);
@@ -101,6 +103,7 @@ class SpillCache {
                 std::size_t index_growth);
   void keep(std::span<const Miss> misses, std::size_t bytes);
 
+  std::uint64_t extent_for(Table& table, std::size_t slot);
   void read_file(std::span<const Miss> misses);
   void write_file(std::span<const Miss> misses);
 

@@ -164,8 +164,14 @@ void SpillFile::fail(const std::string& what) const {
   throw SpillError("the spill file in " + directory_ + " " + what);
 }
 
-void SpillFile::close() noexcept {
-  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+SpillFile::~SpillFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void SpillFile::discard() noexcept {
+  if (descriptor_ < 0) return;
+  std::ignore = ftruncate(descriptor_, 0);
+  close(std::exchange(descriptor_, -1));
 }
 
 // A directory takes only read locks, which do not exclude each other. So each takes one, and then

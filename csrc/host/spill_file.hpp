@@ -31,7 +31,7 @@ class SpillFile {
   // It keeps a copy of the descriptor, of an empty file. All calls may throw SpillError.
   SpillFile(int descriptor, std::string directory);
   SpillFile(const SpillFile&) = delete;
-  ~SpillFile() { close(); }
+  ~SpillFile();
 
   // Where a row lies among others of its size, and what so many take.
   static std::uint64_t offset_of(std::size_t row, std::size_t bytes, std::size_t sector);
@@ -46,7 +46,8 @@ class SpillFile {
   void read(std::span<Transfer> rows) { move(rows, false); }
   void write(std::span<Transfer> rows) { move(rows, true); }
 
-  void close() noexcept;
+  // Frees the disk, even if a forked child still has the file open.
+  void discard() noexcept;
   [[noreturn]] void fail(const std::string& what) const;
 
  private:

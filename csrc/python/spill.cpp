@@ -50,6 +50,8 @@ void bind_spill(nb::module_& m) {
            })
       .def(
           "close", [](SharedSpillCache& self) { self.cache->close(); }, kNoGil)
+      .def(
+          "reserve_file", [](SharedSpillCache& self) { self.cache->reserve_file(); }, kNoGil)
       .def("lend", [](SharedSpillCache& self, size_t bytes) { self.cache->lend(bytes); })
       .def("used_bytes", [](SharedSpillCache& self) { return self.cache->used_bytes(); }, kNoGil);
   nb::class_<FrameOwners>(m, "FrameOwners")

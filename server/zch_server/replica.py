@@ -84,6 +84,10 @@ class Replica:
     ) -> None:
         """The present version stays for `grace` seconds, and for as long again as this takes."""
         began = time.monotonic()
+        if self._half_amended:  # Those tables serve no one, and their room is needed.
+            self._forget(lambda former: True)
+            with self.lock.writing():
+                self._tables = None
         # Of the earlier copies of the shard, at most the one that was last asked for stays.
         used = max(self._former, key=lambda former: former.asked, default=None)
         kept = self._tables, used.tables if used and used.in_use else None
@@ -204,7 +208,9 @@ class Replica:
         with self.lock.reading():
             self._ownership.check(header)
             if self._half_amended:
-                raise Unavailable("a delta did not fit its memory, and it is loading anew")
+                raise Unavailable(
+                    "a delta did not fit its memory or its disk, and it is loading anew"
+                )
             yield self._loaded()
 
     def _loaded(self) -> ShardTables:

@@ -70,7 +70,7 @@ def test_a_file_of_another_length_or_none(path, pattern):
 
 def test_a_newer_version_asks_for_an_upgrade(path):
     (path / "manifest.json").write_text(json.dumps({**manifest_of(path), "format_version": 3}))
-    assert_all_name(path / "manifest.json", "version 2.*upgrade zch")
+    assert_all_name(path / "manifest.json", "version 3.*upgrade zch")
     with pytest.raises(zch.CheckpointError, match="upgrade zch"):
         small_store().save(path)
 

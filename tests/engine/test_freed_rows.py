@@ -17,15 +17,13 @@ from zch.core.schema import Schema
 from zch.engine.host import HostEngine
 from zch.engine.tensor import sizes
 from zch.store import client_of
-from zch.transport.local import LocalTransport
 
 LIMIT = 6_000_000
 
 
 @pytest.fixture
 def limited(monkeypatch):
-    transport = functools.partial(LocalTransport, max_memory=LIMIT)
-    monkeypatch.setattr("zch.opening.LocalTransport", transport)
+    monkeypatch.setattr(zch, "Store", functools.partial(zch.Store, max_memory=LIMIT))
 
 
 def engine_of(store):

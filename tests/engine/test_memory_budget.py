@@ -1,6 +1,5 @@
 """A shard's limit, on every backend. tests/server/operation has the same through real workers."""
 
-import functools
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ import torch
 
 import zch
 from zch.engine.tensor import row_pool
-from zch.transport.local import LocalTransport
 
 LIMIT = 3_000_000
 TABLES = [zch.Table("t", 32)]
@@ -19,10 +17,8 @@ def grow(store, start):
     store.update({"t": (torch.arange(start, start + 1000), torch.ones(1000, 32))})
 
 
-def test_the_limit_is_neither_passed_nor_wasted(where, monkeypatch, tmp_path):
-    limited = functools.partial(LocalTransport, max_memory=LIMIT)
-    monkeypatch.setattr("zch.opening.LocalTransport", limited)
-    store = zch.Store(TABLES, **where)
+def test_the_limit_is_neither_passed_nor_wasted(where, tmp_path):
+    store = zch.Store(TABLES, max_memory=LIMIT, **where)
     with pytest.raises(zch.OutOfMemory, match="3,000,000 that --max-memory"):
         for start in range(0, 100_000, 1000):
             grow(store, start)

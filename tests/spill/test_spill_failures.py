@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from replica_support import following
 from spill_support import LIMIT, ROWS, TABLES, fill, spill_files, train
 
 import zch
@@ -120,8 +121,22 @@ def test_a_limit_without_spill_refuses_the_step():
 def test_the_files_are_private_and_gone_after_close(store, tmp_path):
     assert not list(tmp_path.iterdir())
     assert [file.stat().st_mode & 0o777 for file in spill_files(tmp_path)] == [0o600] * 2
-    store.close()
+    with spill_files(tmp_path)[0].open("rb") as as_in_a_child:
+        store.close()
+        assert not as_in_a_child.read(1)
     assert not spill_files(tmp_path)
+
+
+def test_a_replica_with_a_full_disk_serves_the_save_before(tmp_path):
+    plain = fill(zch.Store(TABLES))
+    plain.save(tmp_path / "saved")
+    replica, (follower,) = following(tmp_path / "saved", 1, max_memory=LIMIT, spill=str(tmp_path))
+    before = plain.export("large")[1]
+    plain.update({"large": (np.arange(ROWS - 9, 2 * ROWS), np.ones((ROWS + 9, 200), np.float32))})
+    plain.save(tmp_path / "saved", delta=True)
+    with files_limited_to(spill_files(tmp_path)[0].stat().st_size):
+        assert not follower.poll() and replica.export("large")[1].equal(before)
+    assert follower.load() and replica.export("large")[1].equal(plain.export("large")[1])
 
 
 def test_restores_do_not_fill_the_disk(store, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import threading
+import time
 
 import formula_reference as ref
 import numpy as np
@@ -12,7 +13,7 @@ from dictionary_model import random_run
 from spill_support import LIMIT, ROWS, TABLES, WITH_CUSTOM, fill, train
 
 import zch
-from zch.shard import streams
+from zch.shard import snapshot, streams
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*capacity:RuntimeWarning")
 
@@ -115,6 +116,35 @@ def test_steps_beside_a_save_wait_for_it_rather_than_fail(spills, where, tmp_pat
     assert train(store, range(12)) == train(plain, range(12))
     saving.result()
     assert zch.Store.load(tmp_path / "saved").digest() == digest
+
+
+@pytest.mark.parametrize("leave", ["removed", "expired"])
+def test_rows_that_leave_at_once_wait_for_a_slow_save_of_two_shards(leave, tmp_path, monkeypatch):
+    def slowly(*arguments, write=streams.write_shard):
+        time.sleep(0.2)
+        return write(*arguments)
+
+    monkeypatch.setattr(streams, "_LEAST_SHADOW_BYTES", 0)
+    monkeypatch.setattr(streams, "write_shard", slowly)
+    monkeypatch.setattr(streams.Snapshot, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(snapshot, "empty_records", lambda *_: pytest.fail("it kept old rows"))
+    table = dataclasses.replace(TABLES[0], ttl=100)
+    store = fill(zch.Store([table], world_size=2, max_memory=2 * LIMIT, spill=tmp_path))
+    digest, saving = store.digest(), store.save_async(tmp_path / "saved")
+    store.remove("large", np.arange(ROWS)) if leave == "removed" else store.update({}, clock=200)
+    saving.result()
+    assert not store.stats()["large"].rows and zch.Store.load(tmp_path / "saved").digest() == digest
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_store_that_is_nearly_full_loads_under_its_own_limit(spills, tmp_path):
+    where = {"max_memory": "4MB", "spill": tmp_path if spills else None}
+    store = zch.Store([zch.Table("t", 4)], **where)
+    with pytest.raises(zch.OutOfMemory):
+        for ids in np.arange(200_000).reshape(-1, 2000):
+            store.update({"t": (ids, np.ones((2000, 4), np.float32))})
+    store.save(tmp_path / "saved")
+    assert zch.Store.load(tmp_path / "saved", **where).digest() == store.digest()
 
 
 def test_lookups_on_many_threads_beside_steps(both):

@@ -75,6 +75,17 @@ def test_damage_on_one_worker_stops_the_step_on_all(start_workers, tmp_path):
         assert store.digest() == digest
 
 
+def test_a_journal_whose_step_does_not_fit_names_the_limit(start_workers, tmp_path):
+    journal = f"--journal={tmp_path}/journal"
+    with (
+        local_workers(1, flags=[journal]) as workers,
+        zch.connect(workers.addresses, TABLES) as store,
+    ):
+        store.update({"large": (np.arange(ROWS), np.ones((ROWS, 200), np.float32))})
+    with pytest.raises(zch.ZchError, match="bytes of rows; raise --max-memory"):
+        start_workers(1, [journal, *flags(tmp_path)])
+
+
 def test_two_workers_on_one_directory(start_workers, tmp_path):
     start_workers(2, flags(tmp_path))
     with pytest.raises(zch.ZchError, match=r"another worker .* spills to"):

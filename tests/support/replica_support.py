@@ -8,10 +8,10 @@ from zch.checkpoint.local import LOCAL
 from zch.engine.placement import Placement
 
 
-def following(path, world_size, dtype="float32", max_memory=None, files=LOCAL):
+def following(path, world_size, dtype="float32", max_memory=None, files=LOCAL, spill=None):
     """A store over replicas, and their followers."""
     replicas = [
-        Replica(rank, world_size, Placement(serve_dtype=dtype), max_memory)
+        Replica(rank, world_size, Placement(serve_dtype=dtype, spill=spill), max_memory)
         for rank in range(world_size)
     ]
     followers = [Follower(replica, str(path), iter, files) for replica in replicas]

@@ -194,6 +194,8 @@ def _spill_report(spill: Spill, step_seconds: float) -> dict[str, Any]:
 
 
 def _spill_text(spill: dict[str, Any], where: str) -> list[str]:
+    if spill["cached_share"] == 1:
+        return ["All its rows fit, so it has no need to spill."]
     return [
         f"It spills {as_size(spill['spilled_bytes'])} to {where}, and caches "
         f"{spill['cached_share']:.0%} of its rows.",

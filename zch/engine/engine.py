@@ -15,6 +15,7 @@ from zch.core.batch import Share
 from zch.core.change import Change, Kind, share_of, split_tables
 from zch.core.declarations import is_bfloat16, quota_of
 from zch.core.native import Floats, Int64s, core
+from zch.core.records import Chunk
 from zch.core.routing import buckets_of
 from zch.core.rows import NO_ROWS, Found, Missing, Rows
 from zch.core.schema import Schema, number_of
@@ -253,7 +254,7 @@ class Engine(abc.ABC):
         """What snapshots may keep."""
         return self.spare_memory
 
-    # From here to `check_room`, only an engine whose rows spill has anything to do.
+    # From here to `has_room`, only an engine whose rows spill has anything to do.
 
     @property
     def cached_bytes(self) -> int:
@@ -270,6 +271,12 @@ class Engine(abc.ABC):
 
     def end_load(self, held_elsewhere: int) -> None:  # noqa: B027
         """All records are there."""
+
+    def reserve_disk(self, changes: Sequence[Chunk]) -> None:  # noqa: B027
+        """After this, a full disk cannot stop those changes half way."""
+
+    def has_room(self, growth: core.Footprint, held_elsewhere: int) -> bool:
+        return not self._lacks_room(self._on_device(growth), held_elsewhere)
 
     def check_room(
         self, what: str, growth: Iterable[core.Footprint], held_elsewhere: int = 0

@@ -1,14 +1,17 @@
 """The native engine: rows in host memory or spilled, on the C++ kernels of csrc/host/engine.cpp."""
 
+import collections
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from zch.core.batch import Share
 from zch.core.native import Floats, Int32s, core, empty_rows
+from zch.core.records import Chunk
 from zch.core.rows import Rows
 from zch.core.schema import Schema
 from zch.engine.engine import Announce, Engine, PreparedStep
 from zch.engine.records import CacheFigures, TableRecords, TableRows
+from zch.limits import MAX_SLOTS
 from zch.tables import Table
 
 SERVE_DTYPES = ("float32", "float16", "bfloat16", "int8")
@@ -71,6 +74,16 @@ class HostEngine(Engine):
         """They take it from the cache, which keeps half."""
         spare = self.spare_memory
         return spare if spare is None or self._cache is None else spare // 2
+
+    def reserve_disk(self, changes: Sequence[Chunk]) -> None:
+        if self._cache is None:
+            return
+        rows = collections.Counter[str]()
+        for chunk in changes:
+            rows[chunk.table] += chunk.ids.size
+        for name, count in rows.items():
+            (records := self.load(name)).rows.reserve(min(records.rows_held + count, MAX_SLOTS))
+        self._cache.reserve_file()
 
     def leave_for_old_rows(self, size: int) -> None:
         if self._cache is not None:

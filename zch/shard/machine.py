@@ -219,7 +219,7 @@ class StepMachine:
         self.commit_staged(announce)
 
     def wait_for_readers(self) -> None:
-        """Until snapshots keep few enough old rows for a step. The caller does not hold `lock`."""
+        """Until snapshots keep few enough old rows for the staged step. It takes `lock` itself."""
         if (tables := self.tables) is not None:
             self.streams.wait_for_way(tables.engine)
 

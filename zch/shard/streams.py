@@ -33,23 +33,27 @@ class Streams:
 
     def make_way(self, engine: Engine) -> bool:
         """Whether a step may commit. A stalled reader loses its stream rather than stop one."""
-        if not self._open or (room := engine.room_for_old_rows) is None:
-            engine.leave_for_old_rows(0)
-            return True
-        most = max(room, _LEAST_SHADOW_BYTES)
-        if self._shadow_bytes() > most:
+        if not self._has_way(engine):
             for snapshot in [s for s in list(self._open) if s.idle]:
                 self._close(snapshot)
-        engine.leave_for_old_rows(held := self._shadow_bytes())
-        return held <= most
+            return self._has_way(engine)
+        return True
 
     def wait_for_way(self, engine: Engine) -> None:
-        """The caller does not hold the lock, so the readers go on."""
+        """For readers in this process, which may be busy with another shard, but do not stall.
+
+        The caller does not hold the lock, so they go on.
+        """
         while engine.max_memory is not None:
             with self._lock.reading():
-                if self.make_way(engine):
+                if self._has_way(engine):
                     return
             time.sleep(_WAIT_SECONDS)
+
+    def _has_way(self, engine: Engine) -> bool:
+        room = engine.room_for_old_rows if self._open else None
+        engine.leave_for_old_rows(held := 0 if room is None else self._shadow_bytes())
+        return room is None or held <= max(room, _LEAST_SHADOW_BYTES)
 
     def end_all(self, error: ZchError) -> None:
         self._ending = error

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from zch.core.declarations import differences, row_bytes
@@ -11,9 +11,12 @@ from zch.core.native import core
 from zch.core.records import Chunk, StoreState, check_chunk
 from zch.core.schema import shared_schema
 from zch.engine.engine import Announce, Engine, PreparedStep
+from zch.engine.records import TableRecords
 from zch.errors import InvalidInput, OutOfMemory
 from zch.shard.interface import Status, Step, Version
 from zch.tables import Tables, by_name
+
+_FEWEST_LOADED_ROWS = 128
 
 
 class PlannedStep(NamedTuple):
@@ -68,11 +71,21 @@ class ShardTables:
         for chunk in chunks:
             records = engine.load(chunk.table)
             check_chunk(chunk, records.table, state, engine.buckets)
-            growth = records.growth_by(len(chunk.ids), len(chunk.pending))
-            engine.check_room("loading the checkpoint", [growth], held_elsewhere)
-            records.load(chunk)
+            self._load(records, chunk, held_elsewhere)
         self.trim(allow_drop)
         engine.end_load(held_elsewhere)
+
+    def _load(self, records: TableRecords, chunk: Chunk, held_elsewhere: int) -> None:
+        """The estimate is for the worst case, so near the limit a chunk goes in halves."""
+        growth, half = records.growth_by(len(chunk.ids), len(chunk.pending)), len(chunk.ids) // 2
+        if half >= _FEWEST_LOADED_ROWS and not self.engine.has_room(growth, held_elsewhere):
+            first = chunk.taken(slice(half))
+            rows_alone = Chunk(chunk.table, first.ids, first.usage, first.weights, first.state)
+            self._load(records, rows_alone, held_elsewhere)
+            self._load(records, chunk.taken(slice(half, None)), held_elsewhere)
+            return
+        self.engine.check_room("loading the checkpoint", [growth], held_elsewhere)
+        records.load(chunk)
 
     def status(self, version: Version, staged: Version | None, with_tables: bool) -> Status:
         engine = self.engine
@@ -101,7 +114,7 @@ class ShardTables:
         self.engine.check_room("taking in the records", [records.growth_from(chunk)])
         records.amend(chunk)
 
-    def check_room(self, chunks: Iterable[Chunk], tables: Tables) -> None:
+    def check_room(self, chunks: Sequence[Chunk], tables: Tables) -> None:
         """For changes, some of which may be to `tables` that these still lack."""
         growth = [
             self.engine.load(chunk.table).growth_from(chunk)
@@ -110,6 +123,7 @@ class ShardTables:
             for chunk in chunks
         ]
         self.engine.check_room("the delta", growth)
+        self.engine.reserve_disk([c for c in chunks if c.table in self.engine.schema.tables])
 
 
 def out_of_memory(shard: str) -> OutOfMemory:

@@ -75,8 +75,6 @@ class LocalTransport(Transport):
         return uninterrupted()
 
     def prepare(self, header: Header, parts: Sequence[Step]) -> None:
-        for machine in self._machines if self._max_memory else ():
-            machine.wait_for_readers()
         with self._lock.writing():
             try:
                 for machine, part in zip(self._machines, parts, strict=True):
@@ -87,6 +85,8 @@ class LocalTransport(Transport):
                     with contextlib.suppress(ZchError):
                         machine.abort(header, part.version)
                 raise
+        for machine in self._machines if self._max_memory else ():
+            machine.wait_for_readers()
 
     def commit(self, header: Header) -> list[Mapping[str, int]]:
         with self._lock.writing():

@@ -95,8 +95,8 @@ class CollectiveTransport(Transport):
         topic, version, shard = parts[0].kind.name.lower(), parts[0].version, self.local_shards[0]
         try:
             with self.sharing_errors(topic):
-                self._machine.wait_for_readers()
                 shard.prepare(header, self._calls.deliver(topic, header, parts))
+                self._machine.wait_for_readers()
                 self._channel.meet(topic)
         except BaseException:
             with contextlib.suppress(ZchError):
