@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from zch.nn.freezing import freeze
     from zch.nn.joint_optimizer import Optimizer
     from zch.nn.managed_hash import ManagedCollisionHash
+    from zch.nn.negatives import Negatives
     from zch.nn.optimizer import StoreOptimizer
     from zch.store import Store, connect
 
@@ -37,6 +38,7 @@ __all__ = [
     "Feature",
     "InvalidInput",
     "ManagedCollisionHash",
+    "Negatives",
     "Optimizer",
     "OutOfMemory",
     "OutOfStep",
@@ -62,6 +64,7 @@ _LAZY = {
     "EmbeddingCollection": "zch.nn.collection",
     "Feature": "zch.nn.bags",
     "ManagedCollisionHash": "zch.nn.managed_hash",
+    "Negatives": "zch.nn.negatives",
     "Optimizer": "zch.nn.joint_optimizer",
     "Store": "zch.store",
     "StoreOptimizer": "zch.nn.optimizer",

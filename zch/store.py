@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
+import numpy as np
 import torch
 
 from zch import checks, limits, tensor_pooling, tensors
@@ -26,6 +27,7 @@ from zch.core.batch import Bags, Batch, HostBatch, check_lookup_size
 from zch.core.declarations import state_dim
 from zch.core.gradients import Gradients
 from zch.core.ids import as_ids, hash_text
+from zch.core.native import Bools
 from zch.core.records import StoreState, check_seed
 from zch.core.routing import checked_buckets
 from zch.core.rows import Missing
@@ -226,6 +228,7 @@ class Store:
         lr: Mapping[str, float] | float | None = None,
         clock: int | None = None,
         allow_clock_leap: bool = False,
+        count: Mapping[str, bool] | bool = True,
     ) -> None:
         """Takes one step, with `{table: (ids, grads)}`. The gradients of a repeated ID add up.
 
@@ -233,17 +236,20 @@ class Store:
             lr: This step's learning rate, by table or for all; by default each table's own.
             clock: The time that `ttl` is measured in. It never decreases.
             allow_clock_leap: Accepts a clock that grows a hundredfold and expires a whole table.
+            count: False, by table or for all, is for sampled negatives. The step trains the rows
+                that exist, and it neither counts, refreshes nor admits an ID.
         """
         with self._client.checking_input():
-            summed = self._summed(gradients)
+            summed = self._summed(gradients, count)
         self._client.update(summed, StepOptions(lr, {}, clock, allow_clock_leap))
 
-    def _summed(self, gradients: Any) -> Gradients:
+    def _summed(self, gradients: Any, count: Any) -> Gradients:
         names = tuple(checks.mapping("an update", gradients, '{"user": (ids, grads)}'))
         tables, pairs = self._client.session.select(names), list(gradients.values())
         for name, pair in zip(names, pairs, strict=True):
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise InvalidInput(f"table {name!r}: an update needs a pair of (ids, grads)")
+        counted = self._counted(names, count)
         bags, shapes = tensors.bags_for(tables, [ids for ids, _ in pairs], returns_rows=False)
         rows, last = tensors.gradients_for(tables, [g for _, g in pairs], shapes), self._last_batch
         if last is not None and isinstance(bags, Bags) and last.is_of(tables, bags):
@@ -252,7 +258,18 @@ class Store:
             batch = tensors.batch_of(tables, bags, self.world_size)
         sums = tensor_pooling.summed(batch, rows)
         self._client.transport.find_ahead(batch)
-        return Gradients(batch, batch.counts, sums)
+        return Gradients(batch, batch.counts_in(counted), sums)
+
+    def _counted(self, names: tuple[str, ...], count: Any) -> Bools | None:
+        """Whether each of those tables' IDs count; None if all do."""
+        if count is True:
+            return None
+        by_table = count if isinstance(count, Mapping) else dict.fromkeys(names, count)
+        for name, flag in by_table.items():
+            checks.one_of(
+                f"count of table {self._client.session.table(name).name!r}", flag, (True, False)
+            )
+        return np.array([by_table.get(name, True) for name in names], np.bool_)
 
     def assign(
         self,

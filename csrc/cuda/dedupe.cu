@@ -112,6 +112,14 @@ ZCH_KERNEL bound_segments(Entries sorted, Routing routing, Distinct distinct, In
   bounds[segment] = distinct.inverse[sorted.positions[entry]];
 }
 
+// A thread per position. Adds up how often each distinct ID occurs in the chosen features.
+ZCH_KERNEL count_in_features(Positions positions, Distinct distinct, const bool* chosen,
+                             std::int32_t* counts) {
+  const Index p = thread_index();
+  if (p >= positions.size || positions.features[p] == kNoFeature) return;
+  if (chosen[positions.features[p]]) atomicAdd(&counts[distinct.inverse[p]], 1);
+}
+
 // A thread per position. Points it at its ID's row, among rows that follow the layout.
 ZCH_KERNEL point_at_rows(Positions positions, Distinct distinct, Layout layout, const float* flat,
                          RowPointer* rows) {

@@ -269,4 +269,16 @@ Buffer<std::uint32_t> Batch::total_counts(const std::uint32_t* given) const {
   return totals;
 }
 
+Buffer<std::uint32_t> Batch::counts_in(const bool* chosen) const {
+  Buffer<std::uint32_t> totals(ids.size());
+  std::fill_n(totals.data(), totals.size(), 0);
+  for (std::size_t s = 0; s < bags.order.size(); ++s) {
+    if (!chosen[bags.order[s]]) continue;
+    const auto first = bags.starts[bags.layout.starts[s]],
+               end = bags.starts[bags.layout.starts[s + 1]];
+    for (const std::int32_t k : inverse.span(first, end)) ++totals[k];
+  }
+  return totals;
+}
+
 }  // namespace zch

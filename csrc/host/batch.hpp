@@ -26,6 +26,8 @@ struct Batch {
   }
   // How often each ID occurs, if the caller's ID i stands for given[i] occurrences. It saturates.
   Buffer<std::uint32_t> total_counts(const std::uint32_t* given) const;
+  // How often each ID occurs in the features that are `chosen`, which go by the caller's numbers.
+  Buffer<std::uint32_t> counts_in(const bool* chosen) const;
 
   // The floats from one row of an output of that dim to the next.
   std::size_t output_stride(std::size_t dim) const { return joint_width ? joint_width : dim; }

@@ -24,20 +24,24 @@ struct Plan {
   Arrivals first_arrivals() const { return arrivals_from(newcomers.data()); }
   Arrivals arrivals_after(Arrivals last) const { return arrivals_from(last.data() + last.size()); }
 
-  // Lists the IDs that have no slot by bucket, and with `by_id` by ID within each.
-  // Throws std::invalid_argument on one of another shard.
-  void list_newcomers(std::span<const Id> ids, const RecordSet& records, bool by_id);
+  // Lists the counted IDs that have no slot by bucket, and with `by_id` by ID within each.
+  // Without `counts` all are counted. Throws std::invalid_argument on an ID of another shard.
+  void list_newcomers(std::span<const Id> ids, const std::uint32_t* counts,
+                      const RecordSet& records, bool by_id);
+  void list_uncounted(std::span<const std::uint32_t> counts);
 
   std::int64_t step, clock;
   bool forced;           // For `assign`: no admission threshold and no eviction.
   bool crowded = false;  // Some bucket has more newcomers than room.
   std::vector<Slot> slots;
   std::vector<Newcomer> newcomers;
-  std::size_t slot_end = 0;  // Rows needed after the step, at most.
+  std::vector<std::uint32_t> uncounted;  // The positions of the known IDs whose count is zero.
+  std::size_t slot_end = 0;              // Rows needed after the step, at most.
   std::size_t pending_slot_end = 0;
-  std::size_t clock_bytes = 0;     // What the records of today need, as the clock leaves the step.
-  std::size_t eviction_bytes = 0;  // What they need, as a bucket is crowded for the first time.
-  std::optional<Id> overflow;      // If forced: an ID that does not fit.
+  std::size_t clock_bytes = 0;      // What the records of today need, as the clock leaves the step.
+  std::size_t eviction_bytes = 0;   // What they need, as a bucket is crowded for the first time.
+  std::size_t uncounted_bytes = 0;  // What they need, as the first row is trained without a count.
+  std::optional<Id> overflow;       // If forced: an ID that does not fit.
   std::uint64_t generation;
 
   // Room for the commit to work in, which `reserve` takes.
@@ -45,7 +49,11 @@ struct Plan {
   std::vector<Record> waiting;        // One bucket's newcomers that get no row.
 
  private:
-  void sort_by_bucket(std::span<const Id> ids, const RecordSet& records);
+  bool is_newcomer(std::size_t position, const std::uint32_t* counts) const {
+    return slots[position] == kNoSlot && (!counts || counts[position] > 0);
+  }
+  void sort_by_bucket(std::span<const Id> ids, const std::uint32_t* counts,
+                      const RecordSet& records);
   Arrivals arrivals_from(const Newcomer* first) const {
     const Newcomer *last = first, *end = newcomers.data() + newcomers.size();
     while (last != end && last->bucket == first->bucket) ++last;

@@ -25,9 +25,9 @@ std::uint32_t groups_for(std::size_t records, std::uint32_t bucket) {
   return static_cast<std::uint32_t>(groups);
 }
 
-std::size_t slot_bytes(std::size_t slots, bool with_clocks) {
+std::size_t slot_bytes(std::size_t slots, bool with_clocks, bool with_uncounted) {
   return resident_bytes(slots * sizeof(Id)) + resident_bytes(slots * sizeof(Usage)) +
-         (with_clocks ? resident_bytes(slots * sizeof(std::int64_t)) : 0);
+         (with_clocks + with_uncounted) * resident_bytes(slots * sizeof(std::int64_t));
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void RecordSet::open() {
 }
 
 std::size_t RecordSet::bytes() const {
-  return slot_bytes(slot_end_, has_clocks_) + resident_bytes(arena_.group_bytes()) +
+  return slot_bytes(slot_end_, has_clocks_, has_uncounted_) + resident_bytes(arena_.group_bytes()) +
          (arena_.is_open() ? opening_bytes() : 0) + lowest_free_.size() * sizeof(Slot);
 }
 
@@ -81,7 +81,8 @@ std::size_t RecordSet::growth_bound(std::size_t records) const {
       size_ < 4 * buckets_ ? std::min<std::size_t>(records, buckets_) : 0;
   const bool is_open = arena_.is_open();
   const std::size_t groups = steady + jumps + (first_groups + !is_open) * sizeof(Group);
-  return slot_bytes(slot_end_ + records, true) - slot_bytes(slot_end_, true) +
+  return slot_bytes(slot_end_ + records, true, has_uncounted_) -
+         slot_bytes(slot_end_, true, has_uncounted_) +
          resident_bytes(arena_.group_bytes() + groups) - resident_bytes(arena_.group_bytes()) +
          (is_open ? 0 : opening_bytes());
 }
@@ -89,6 +90,11 @@ std::size_t RecordSet::growth_bound(std::size_t records) const {
 void RecordSet::keep_clocks() {
   if (!has_clocks_) clock_leads_.reserve(ids_.capacity());
   has_clocks_ = true;
+}
+
+void RecordSet::keep_uncounted() {
+  if (!has_uncounted_) uncounted_steps_.reserve(ids_.capacity());
+  has_uncounted_ = true;
 }
 
 Slot RecordSet::find(Id id) const {
@@ -214,6 +220,7 @@ void RecordSet::reserve_slots(std::size_t slot_end) {
   ids_.reserve(slot_end);
   usage_.reserve(slot_end);
   if (has_clocks_) clock_leads_.reserve(slot_end);
+  if (has_uncounted_) uncounted_steps_.reserve(slot_end);
 }
 
 Slot RecordSet::take_slot(std::uint32_t bucket) {
@@ -250,6 +257,7 @@ void RecordSet::erase(std::uint32_t bucket, Slot slot) {
   ids_[slot] = 0;
   usage_[slot] = {};
   if (has_clocks_) clock_leads_[slot] = 0;
+  if (has_uncounted_) uncounted_steps_[slot] = 0;
   --size_, --sizes_[bucket];
   if (slots_per_bucket_ > 0) {
     lowest_free_[bucket] = std::min(lowest_free_[bucket], slot);
@@ -268,12 +276,14 @@ bool RecordSet::compact() noexcept {
     // A slot past the end must be zeros, as an insert adds to its count.
     usage_[to] = usage_[from], usage_[from] = {};
     if (has_clocks_) clock_leads_[to] = std::exchange(clock_leads_[from], 0);
+    if (has_uncounted_) uncounted_steps_[to] = std::exchange(uncounted_steps_[from], 0);
     if (shrinks_maps) return;
     IdMap map = arena_.map(local_bucket(id));
     map.erase(hash_of(id), from), map.insert(hash_of(id), to);
   });
   slot_end_ = size_, free_list_ = kNoSlot;
   ids_.shrink(size_), usage_.shrink(size_), clock_leads_.shrink(size_);
+  uncounted_steps_.shrink(size_);
   if (shrinks_maps) shrink_maps();
   return shrinks_maps;
 }
@@ -306,17 +316,17 @@ void RecordSet::for_touched_after(std::span<const std::int64_t> steps, const Vis
   if (candidates * kPassSpeedup < slot_end_) {
     for (std::uint32_t b = 0; b < buckets_; ++b) {
       if (steps[b] == kNoStep) continue;
-      scan(b, [&](Slot slot, const Record& record) {
-        if (record.last_step > steps[b]) visit(b, slot);
+      scan(b, [&](Slot slot, const Record&) {
+        if (last_change(slot) > steps[b]) visit(b, slot);
       });
     }
     return;
   }
   const std::int64_t earliest = std::ranges::min(steps);
   for (std::size_t slot = 0; slot < slot_end_; ++slot) {
-    if (usage_[slot].last_step <= earliest || usage_[slot].count == 0) continue;
+    if (last_change(slot) <= earliest || usage_[slot].count == 0) continue;
     const std::uint32_t bucket = local_bucket(ids_[slot]);
-    if (usage_[slot].last_step > steps[bucket]) visit(bucket, slot);
+    if (last_change(slot) > steps[bucket]) visit(bucket, slot);
   }
 }
 

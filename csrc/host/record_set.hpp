@@ -82,6 +82,19 @@ class RecordSet {
     return usage_[slot].count;
   }
 
+  // An uncounted update changes a row and not its record, so deltas and snapshots go by this step.
+  // No checkpoint has it, as no delta reaches back past a load.
+  std::int64_t last_change(Slot slot) const {
+    return std::max(usage_[slot].last_step, has_uncounted_ ? uncounted_steps_[slot] : 0);
+  }
+  // `note_uncounted` needs this call, before which its steps take no memory.
+  void keep_uncounted();
+  // What that call would add to bytes(), with so many slots.
+  std::size_t uncounted_bytes(std::size_t slots) const {
+    return has_uncounted_ ? 0 : resident_bytes(slots * sizeof(std::int64_t));
+  }
+  void note_uncounted(Slot slot, std::int64_t step) { uncounted_steps_[slot] = step; }
+
   Slot find(Id id) const;
   void find(std::span<const Id> ids, Slot* slots) const;
   // With slots per bucket, and for this shard's IDs: each one's slot, or else its bucket's last.
@@ -149,7 +162,7 @@ class RecordSet {
 
   // The slots of buckets [first, last), by bucket and then by ID.
   std::vector<Slot> sorted_slots(std::uint32_t first, std::uint32_t last) const;
-  // The same order, of the records last touched after their bucket's entry in `steps`.
+  // The same order, of the records last changed after their bucket's entry in `steps`.
   std::vector<Slot> touched_after(std::span<const std::int64_t> steps) const;
   // Writes how many of those each bucket has.
   void count_touched_after(std::span<const std::int64_t> steps, std::int64_t* counts) const;
@@ -176,13 +189,14 @@ class RecordSet {
   // What a step on known IDs reads comes first, in few cache lines.
   std::size_t size_ = 0, slot_end_ = 0;
   std::uint32_t first_bucket_, buckets_;
-  bool has_clocks_ = false;
+  bool has_clocks_ = false, has_uncounted_ = false;
   ProbeHash probe_ = ProbeHash::of_process();
   PageArray<Id> ids_;
   PageArray<Usage> usage_;
   GroupArena arena_;                     // Other shards' IDs search its last map, which is empty.
   PageArray<std::int64_t> clock_leads_;  // Last clock less last step, so untouched zeros are right.
-  PageArray<std::uint32_t> sizes_;       // Per bucket.
+  PageArray<std::int64_t> uncounted_steps_;
+  PageArray<std::uint32_t> sizes_;  // Per bucket.
   std::size_t slots_per_bucket_;
   std::size_t given_back_ = 0;     // Slots, since the maps last shrank.
   Slot free_list_ = kNoSlot;       // Dense layout: free records chain through `ids_`.

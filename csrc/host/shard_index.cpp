@@ -161,8 +161,8 @@ void ShardIndex::fill_initial(const Share& share, std::span<const std::int32_t> 
   });
 }
 
-StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step,
-                          std::int64_t clock) const {
+StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step, std::int64_t clock,
+                          const std::uint32_t* counts) const {
   StepPlan plan;
   plan.share = &share, plan.kind = kind, plan.step = step, plan.clock = clock, plan.stamp = stamp_;
   plan.tables = resolve(share);
@@ -179,15 +179,16 @@ StepPlan ShardIndex::plan(const Share& share, StepKind kind, std::int64_t step,
   if (kind == StepKind::kRemove) return plan;
 
   for_parts(plan, [&](StepPlan::Part& part) {
-    const Slot* found =
-        share.stamp == stamp_ ? &share.slots[share.layout.starts[part.segment]] : nullptr;
-    part.plan = part.table->index.plan(share.ids_of(part.segment), step, clock,
-                                       kind == StepKind::kAssign, found);
+    const std::size_t first = share.layout.starts[part.segment];
+    const Slot* found = share.stamp == stamp_ ? &share.slots[first] : nullptr;
+    part.plan =
+        part.table->index.plan(share.ids_of(part.segment), step, clock, kind == StepKind::kAssign,
+                               found, counts ? counts + first : nullptr);
   });
   for (const auto& [table, t, planned, _] : plan.parts) {
     plan.growth += table->growth(planned.slot_end - table->index.live().slot_end(),
                                  planned.pending_slot_end - table->index.pending().slot_end());
-    plan.growth.index += planned.clock_bytes + planned.eviction_bytes;
+    plan.growth.index += planned.clock_bytes + planned.eviction_bytes + planned.uncounted_bytes;
     if (cache_) {
       plan.working_set += share.layout.rows(t) * SpillCache::entry_bytes(*table->rows.spilled());
     }

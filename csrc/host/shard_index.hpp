@@ -109,10 +109,12 @@ class ShardIndex {
   void fill_initial(const Share& share, std::span<const std::int32_t> positions,
                     std::span<float> out) const;
 
-  // The share's IDs are distinct, and it outlasts the plan. Neither call changes a record.
-  StepPlan plan(const Share& share, StepKind kind, std::int64_t step, std::int64_t clock) const;
+  // The share's IDs are distinct, and it outlasts the plan. `counts` are those of the commit, or
+  // null if none of them is zero. Neither call changes a record.
+  StepPlan plan(const Share& share, StepKind kind, std::int64_t step, std::int64_t clock,
+                const std::uint32_t* counts = nullptr) const;
   void reserve(StepPlan& plan);
-  // It cannot fail. Only an update has `counts`. Records last touched by step `watched` are listed
+  // It cannot fail. Only an update has `counts`. Records last changed by step `watched` are listed
   // as they change.
   void commit(StepPlan& plan, const std::uint32_t* counts, std::optional<std::int64_t> watched);
 

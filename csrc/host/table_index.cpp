@@ -36,9 +36,9 @@ void TableIndex::note_clock(Aging& set, std::uint32_t bucket, std::int64_t clock
 
 void TableIndex::displace(Aging& set, Slot slot) {
   if (watched_ < 0 || set.lost_displaced) return;
-  const Record record = set.records[slot];
+  const std::int64_t last_change = set.records.last_change(slot);
   try {
-    if (record.last_step <= watched_) set.displaced.push_back({record, slot});
+    if (last_change <= watched_) set.displaced.push_back({set.records[slot], slot, last_change});
   } catch (const std::bad_alloc&) {
     set.lost_displaced = true;
   }
@@ -171,7 +171,7 @@ std::size_t TableIndex::pending_limit(std::uint32_t bucket) const {
 }
 
 Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
-                      const Slot* found) const {
+                      const Slot* found, const std::uint32_t* counts) const {
   Plan plan;
   plan.step = step, plan.clock = clock, plan.forced = forced, plan.generation = generation_;
   if (found) {
@@ -194,7 +194,8 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
     }
   }
   // Where everyone is admitted, the order within a bucket shows nowhere.
-  plan.list_newcomers(ids, live(), policy_.quota || policy_.min_count > 1);
+  plan.list_newcomers(ids, counts, live(), policy_.quota || policy_.min_count > 1);
+  if (counts) plan.list_uncounted({counts, ids.size()});
 
   std::size_t inserts = 0;
   for (auto arrivals = plan.first_arrivals(); !arrivals.empty();
@@ -204,6 +205,7 @@ Plan TableIndex::plan(std::span<const Id> ids, std::int64_t step, std::int64_t c
   }
   plan.crowded = inserts < plan.newcomers.size();
   plan.slot_end = live().slot_end_after(inserts);
+  if (!plan.uncounted.empty()) plan.uncounted_bytes = live().uncounted_bytes(plan.slot_end);
   const bool waits = policy_.min_count > 1 && !forced;
   plan.pending_slot_end = pending().slot_end_after(waits ? plan.newcomers.size() : 0);
   if (plan.crowded && !crowded_) {
@@ -228,6 +230,7 @@ std::optional<Id> TableIndex::find_overflow(const Plan& plan) const {
 
 void TableIndex::reserve(Plan& plan) {
   if (plan.clock != plan.step) live_.records.keep_clocks(), pending_.records.keep_clocks();
+  if (!plan.uncounted.empty()) live_.records.keep_uncounted();
   // A newcomer's total stays 0, which is a safe lower bound.
   if (evicts_by_count() && (plan.crowded || by_count_.bound_count() > 0)) {
     plan.totals.resize(plan.slots.size());
@@ -277,7 +280,14 @@ void TableIndex::commit(Plan& plan, const std::uint32_t* counts, Slot* slots,
   }
   const bool notes_counts = !plan.totals.empty();
   touch_known(plan, counts, notes_counts ? plan.totals.data() : nullptr);
+  // Before any is evicted, or it would be displaced a second time.
+  for (const std::uint32_t i : plan.uncounted) live_.records.note_uncounted(slots[i], plan.step);
   admit(plan, counts, slots, outcomes);
+  for (const std::uint32_t i : plan.uncounted) {
+    // Nothing protects it, so a newcomer may have taken its slot.
+    if (live()[slots[i]].last_step == plan.step) slots[i] = kNoSlot;
+    if (notes_counts) plan.totals[i] = UINT32_MAX;  // Its place among the victims is as it was.
+  }
   if (notes_counts) note_counts({slots, size}, plan.totals);
 }
 
@@ -290,7 +300,7 @@ void TableIndex::touch_known(const Plan& plan, const std::uint32_t* counts, std:
     for (std::size_t i = begin; i < std::min(end, begin + kLookAhead); ++i) fetch(i);
     for (std::size_t i = begin; i < end; ++i) {
       fetch(i + kLookAhead);
-      if (slots[i] == kNoSlot) continue;
+      if (slots[i] == kNoSlot || (counts && counts[i] == 0)) continue;
       const auto total =
           live_.records.touch(slots[i], plan.step, plan.clock, counts ? counts[i] : 1);
       if (totals) totals[i] = total;

@@ -39,6 +39,7 @@ enum Outcome : std::uint8_t { kKept = 0, kTookFreeSlot = 1, kTookVictimSlot = 2 
 struct Displaced {
   Record record;
   Slot slot;
+  std::int64_t last_change;
 };
 
 class TableIndex {
@@ -66,13 +67,15 @@ class TableIndex {
   std::uint64_t generation() const { return generation_; }
 
   // `step` is above every record's. `found` are the IDs' slots at this generation, or null.
-  // Neither call changes a record.
+  // `counts` are those of the commit, or null if none of them is zero. Neither call changes a
+  // record.
   Plan plan(std::span<const Id> ids, std::int64_t step, std::int64_t clock, bool forced,
-            const Slot* found = nullptr) const;
+            const Slot* found = nullptr, const std::uint32_t* counts = nullptr) const;
   void reserve(Plan& plan);
   // Expires, protects the step's IDs, then admits. They are distinct, and `counts` are their
-  // occurrences, at least 1. With a quota and no `min_count`, `counts` may be null, and the IDs
-  // then may repeat.
+  // occurrences. An ID whose count is zero gets its slot if it still has one after that, and its
+  // record stays as it is. With a quota and no `min_count`, `counts` may be null, and the IDs then
+  // may repeat.
   void commit(Plan& plan, const std::uint32_t* counts, Slot* slots, std::uint8_t* outcomes);
 
   // Before this clock, `expire` does nothing. It is INT64_MAX with no TTL or no records.
@@ -93,7 +96,7 @@ class TableIndex {
   // then by ID. It leaves out the buckets whose log does not reach back so far.
   std::vector<Id> removed_since(std::uint32_t first, std::uint32_t last, std::int64_t step) const;
 
-  // From now on, lists each record last touched at or before `step` as it changes or leaves.
+  // From now on, lists each record last changed at or before `step` as it changes or leaves.
   void watch(std::optional<std::int64_t> step) { watched_ = step.value_or(-1); }
   // Empties that list. Throws std::bad_alloc if some found no room in it.
   std::vector<Displaced> take_displaced(bool pending);

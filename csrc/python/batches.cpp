@@ -229,6 +229,11 @@ void bind_batch(nb::module_& m) {
              const uint32_t* given = sized(counts, self.bags.source_size);
              return owned(without_gil([&] { return self.total_counts(given); }));
            })
+      .def("counts_in",
+           [](const Batch& self, const Array<const bool>& features) {
+             const bool* chosen = sized(features, self.bags.order.size());
+             return owned(without_gil([&] { return self.counts_in(chosen); }));
+           })
       .def("weight_gradients", gradients_of_weights)
       .def("pool", pool_rows);
 }

@@ -191,8 +191,10 @@ void bind_shard_index(nb::module_& m) {
           })
       .def(
           "plan",
-          [](const ShardIndex& self, const Share& share, int kind, int64_t step, int64_t clock) {
-            return without_gil([&] { return self.plan(share, kind_of(kind), step, clock); });
+          [](const ShardIndex& self, const Share& share, int kind, int64_t step, int64_t clock,
+             Counts counts) {
+            const uint32_t* given = sized(counts, share.ids.size());
+            return without_gil([&] { return self.plan(share, kind_of(kind), step, clock, given); });
           },
           nb::keep_alive<0, 1>(), nb::keep_alive<0, 2>())
       .def("reserve", &ShardIndex::reserve, kNoGil)

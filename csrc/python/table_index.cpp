@@ -83,6 +83,17 @@ void bind_changes(nb::class_<TableIndex>& index) {
             records.count_touched_after(view(steps), sized(out, records.buckets()));
           },
           kNoGil)
+      .def("last_changes",
+           [](const TableIndex& self, bool pending, Indices slots) {
+             const RecordSet& records = set_of(self, pending);
+             std::vector<int64_t> steps;
+             steps.reserve(slots.size());
+             for (const Slot slot : view(slots)) {
+               if (static_cast<size_t>(slot) >= records.slot_end()) throw std::out_of_range("slot");
+               steps.push_back(records.last_change(slot));
+             }
+             return owned(std::move(steps));
+           })
       .def("removed_since",
            [](const TableIndex& self, uint32_t first, uint32_t last, int64_t step) {
              return owned(without_gil([&] { return self.removed_since(first, last, step); }));
@@ -98,10 +109,10 @@ void bind_changes(nb::class_<TableIndex>& index) {
       .def("take_displaced", [](TableIndex& self, bool pending) {
         const std::vector<Displaced> displaced = self.take_displaced(pending);
         std::vector<int64_t> lines;
-        lines.reserve(5 * displaced.size());
-        for (const auto& [record, slot] : displaced) {
-          lines.insert(lines.end(),
-                       {record.id, record.count, record.last_step, record.last_clock, slot});
+        lines.reserve(6 * displaced.size());
+        for (const auto& [record, slot, last_change] : displaced) {
+          lines.insert(lines.end(), {record.id, record.count, record.last_step, record.last_clock,
+                                     slot, last_change});
         }
         return owned(std::move(lines));
       });

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from zch import checks, limits
 from zch.core.batch import Share
 from zch.core.change import Change, Kind, TableChange, check_state_signs, split_tables
@@ -40,9 +38,6 @@ def check_step(step: Step, schema: Schema, buckets: range, are_values_finite: bo
     schema.check_has(share)
     _check_routing(share, schema, buckets)
     check_distinct(share, schema)
-    if change.counts is not None and np.count_nonzero(change.counts) < share.size:
-        name = schema.table_at(share, int(change.counts.argmin())).name
-        raise InvalidInput(f"table {name!r}: every count must be at least 1")
     _check_rates(change, schema)
     if change.state_dims is not None:
         for table, width in zip(schema.tables_of(share), change.state_dims.tolist(), strict=True):

@@ -68,7 +68,7 @@ class Run {
       const auto at = now.find(old.first);
       return std::get<1>(old.second) > watched || (at != now.end() && at->second == old.second);
     });
-    for (const auto& [record, slot] : index_.take_displaced(pending)) put(found, slot, record);
+    for (const auto& [record, slot, _] : index_.take_displaced(pending)) put(found, slot, record);
     CHECK(found == expected);
     CHECK(index_.take_displaced(pending).empty());
   }

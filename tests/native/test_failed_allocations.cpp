@@ -91,7 +91,8 @@ class Run {
     const std::int64_t clock = number < 3 ? number : number < 8 ? 2 * number : 3 * number;
     Share share = share_for(number, kind);
     const std::vector<float> rows = Random(number).floats(share.layout.floats());
-    const std::vector<std::uint32_t> counts(share.ids.size(), 1 + number % 2);
+    std::vector<std::uint32_t> counts(share.ids.size(), 1 + number % 2);
+    for (std::size_t i = 0; number > 2 && i < counts.size(); i += 5) counts[i] = 0;
     const std::vector<double> rates(specs().size(), 0.25);
     const StepValues values{counts.data(), rows.data(), std::nullopt, rates.data(), rates.data()};
     const std::uint64_t before = fault.nth ? digest_of(*engine_) : 0;
@@ -99,7 +100,8 @@ class Run {
     bool committing = false;
     const Attempt attempt = under(fault, [&] {
       engine_->read(share, false);
-      StepPlan plan = engine_->index().plan(share, kind, number, clock);
+      StepPlan plan = engine_->index().plan(share, kind, number, clock,
+                                            kind == StepKind::kUpdate ? counts.data() : nullptr);
       engine_->reserve(plan);
       committing = true;
       engine_->commit(plan, values, number - 1, [] {});

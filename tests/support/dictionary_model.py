@@ -112,11 +112,13 @@ class StoreModel:
         for model in self.tables.values():
             model.expire(self.clock)
 
-    def update(self, gradients, lr=None, clock=None):
+    def update(self, gradients, lr=None, clock=None, count=None):
+        """By table, `count` is a flag, or the IDs that count if only some do."""
         self._tick(clock)
         for name, (ids, rows) in gradients.items():
             model, sums = self.tables[name], ref.sum_gradients(ids, rows)
-            counts = {id_: count for id_, (_, count) in sums.items()}
+            counted = (count or {}).get(name, True)
+            counts = collections.Counter(map(int, ids if counted is True else counted or ()))
             model.admit(counts, self.step, self.clock, model.table.min_count)
             optimizer = model.table.optimizer
             rate = (lr or {}).get(name, optimizer.lr)
@@ -219,8 +221,9 @@ def random_run(tables, universe, steps, seed, path, own_clock=False, served=None
             batches = {t: draw(400 if dice > 0.96 else 50) for t in tables if rng.random() < 0.9}
             gradients = {t.name: (ids, floats(ids, t.dim)) for t, ids in batches.items()}
             lr = {table.name: rng.random()} if dice < 0.5 else None
-            store.update(gradients, lr=lr, clock=clock)
-            model.update(gradients, lr=lr, clock=clock)
+            count = {table.name: not 0.44 < dice < 0.54}
+            store.update(gradients, lr=lr, clock=clock, count=count)
+            model.update(gradients, lr=lr, clock=clock, count=count)
         if step == steps // 3 and not served:
             store.save(path)
             store = zch.Store.load(path, world_size=int(rng.choice([1, 3, 4])), **where)

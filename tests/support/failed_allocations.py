@@ -56,7 +56,7 @@ def take_step(store, step):
         named = TABLES[:3] if step == 6 else TABLES
         batches = {table.name: rows(random.choice(IDS, 40), table) for table in named}
         store.lookup({name: ids for name, (ids, _) in batches.items()})
-        store.update(batches, clock=step + 2 * (step > 5))
+        store.update(batches, clock=step + 2 * (step > 5), count=step != 7)
 
 
 def train(store, until):

@@ -1,12 +1,26 @@
 """Writes a small log, and reads it back as plain lists."""
 
+import io
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
+from xopen import xopen
 
 from zch.tools.logs.events import LogSpec
 from zch.tools.logs.reading import read_log
+
+PACKINGS = ["gz", "bz2", "xz", "zst"]
+
+
+def packed(content, packing):
+    if packing is None:
+        return content
+    sink = io.BytesIO()
+    with xopen(sink, "wb", format=packing, threads=0) as file:
+        file.write(content)
+    return sink.getvalue()
 
 
 def signed(number):

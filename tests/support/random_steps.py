@@ -41,7 +41,8 @@ def random_step(store, random, own_clock=False):
         clock = 2 * store.step + 2 if own_clock else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # Some tables overflow on purpose.
-            store.update({t.name: (ids, rows(ids, t)) for t, ids in chosen}, clock=clock)
+            gradients = {t.name: (ids, rows(ids, t)) for t, ids in chosen}
+            store.update(gradients, clock=clock, count=bool(kind < 0.8))
 
 
 def assert_folds_to_a_full_save(store, chain, scratch):

@@ -44,7 +44,7 @@ def train(store, steps):
         for gradients in steps:
             rows = store.lookup({name: ids for name, (ids, _) in gradients.items()})
             seen.append(hashlib.sha256(b"".join(r.numpy().tobytes() for r in rows.values())))
-            store.update(gradients)
+            store.update(gradients, count=store.step % 4 != 2)
     return [each.hexdigest() for each in seen]
 
 

@@ -41,7 +41,8 @@ def train(store, steps):
             ]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             store.update(
-                {t.name: (ids, random.standard_normal((150, t.dim), np.float32)) for t in tables}
+                {t.name: (ids, random.standard_normal((150, t.dim), np.float32)) for t in tables},
+                count=step % 4 != 3,
             )
     return seen
 

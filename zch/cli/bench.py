@@ -23,7 +23,7 @@ from zch.tools.command import Command
 from zch.tools.logs.events import LogSpec
 from zch.tools.logs.reading import read_log
 from zch.tools.options import OPTIMIZERS
-from zch.tools.train.settings import MODELS
+from zch.tools.train.settings import LABEL_MODELS
 
 # Of the flags for reading a log, those for other columns than its IDs.
 _NOT_FOR_IDS = ("label", "positive_from", "dense", "time", "time_format", "decimal")
@@ -88,7 +88,9 @@ def _case_names(by_default: bool) -> str:
 @click.option("--lr", type=float, help="By default that of zch train.")
 @click.option("--momentum", type=float, help="SGD's, or Adam's first beta.")
 @click.option("--weight-decay", type=float, help="Of the tables.")
-@_list_option("--models", f"Those of zch train: {', '.join(MODELS)}.", click.Choice(MODELS))
+@_list_option(
+    "--models", f"Those of zch train: {', '.join(LABEL_MODELS)}.", click.Choice(LABEL_MODELS)
+)
 @click.option("--backend", type=click.Choice(BACKENDS), help="Of zch's rows.")
 @click.option("--device", help="Where the rows live: cpu or cuda:N.")
 @_count("--threads", "Of each process.", 1024)

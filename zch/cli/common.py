@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -163,6 +164,11 @@ def network_options(default: tuple[float, float] | None = None) -> Callable[[F],
         ),
     ]
     return lambda command: with_options(command, options)
+
+
+def plain_warnings() -> None:
+    """A command's user has no use for the line of code that warned."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
 
 
 def quiet_grpc() -> None:

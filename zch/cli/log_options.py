@@ -57,6 +57,7 @@ _OPTIONS = [
         help="The column to predict: 0 or 1, true or false, yes or no.",
     ),
     click.option("--positive-from", type=float, help="Labels from this number up are positive."),
+    _list_option("--positive", "The events in the label's column that are positive, as buy,cart."),
     _list_option("--dense", "The columns of numbers."),
     click.option(
         "--time", metavar="COLUMN", callback=_name, help="The column of dates or timestamps."
@@ -89,15 +90,16 @@ _OPTIONS = [
 
 
 def log_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the flags, and passes `command` one `log_spec`, which makes a path a `LogSpec`."""
+    """Adds the flags, and passes `command` one `log_spec`, which makes paths a `LogSpec`."""
 
     @functools.wraps(command)
     def with_log_spec(*args: Any, **flags: Any) -> Any:
         flags["quotes"] = not flags.pop("no_quotes")
-        given = {f.name: flags.pop(f.name) for f in dataclasses.fields(LogSpec) if f.name != "path"}
+        names = {field.name for field in dataclasses.fields(LogSpec)} - {"path", "more_paths"}
+        given = {name: flags.pop(name) for name in names}
 
-        def log_spec(path: str) -> LogSpec:
-            return _checked(LogSpec(Path(path), **given))
+        def log_spec(path: str, *more: str) -> LogSpec:
+            return _checked(LogSpec(Path(path), more_paths=tuple(map(Path, more)), **given))
 
         return command(*args, log_spec=log_spec, **flags)
 
@@ -111,6 +113,8 @@ def _checked(spec: LogSpec) -> LogSpec:
         raise click.UsageError("name the log's columns of IDs, as in --ids user,item")
     if spec.positive_from is not None and spec.label is None:
         raise click.UsageError("--positive-from needs --label")
+    if spec.positive and (spec.label is None or spec.positive_from is not None):
+        raise click.UsageError("--positive needs --label, and takes the place of --positive-from")
     if spec.positive_from is not None and not math.isfinite(spec.positive_from):
         raise click.UsageError("--positive-from must be a finite number")
     if spec.label is not None and folded(spec.label) in map(folded, spec.ids + spec.dense):

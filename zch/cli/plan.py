@@ -9,8 +9,10 @@ from typing import Any
 import click
 
 from zch import limits
+from zch.checkpoint import series
+from zch.checkpoint.local import LOCAL
 from zch.checkpoint.manifest import MANIFEST
-from zch.cli.common import ByteSize, network_options
+from zch.cli.common import ByteSize, network_options, plain_warnings
 from zch.cli.inspect_text import as_count, as_grid, as_size
 from zch.cli.log_options import log_options
 from zch.core.declarations import name_of
@@ -27,7 +29,7 @@ from zch.tools.progress import progress_bar
 
 # The other flags describe a log.
 _FOR_EVERY_SOURCE = {
-    "source",
+    "sources",
     "memory",
     "device",
     "backend",
@@ -43,7 +45,7 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
 
 
 @click.command("plan", cls=Command)
-@click.argument("source", type=click.Path(exists=True, path_type=Path))
+@click.argument("sources", metavar="SOURCE...", type=click.Path(), nargs=-1, required=True)
 @click.option(
     "--memory",
     type=ByteSize(),
@@ -84,7 +86,7 @@ _GPU_NOTE = "The figures for GPU workers are calculations that have not been che
 )
 @log_options
 def plan(
-    source: Path,
+    sources: tuple[str, ...],
     memory: int,
     device: str,
     backend: str | None,
@@ -98,12 +100,12 @@ def plan(
     dim: int,
     optimizer: str,
     dtype: Dtype,
-    log_spec: Callable[[str], LogSpec],
+    log_spec: Callable[..., LogSpec],
 ) -> None:
     """Estimate what each world size costs, and recommend the smallest that fits.
 
-    SOURCE is a .toml file of tables, a checkpoint, or a log whose columns --ids names. If no world
-    size fits, the exit status is 1.
+    SOURCE is a .toml file of tables, a checkpoint, or a log whose columns --ids names. A log may
+    be several files, a glob or a folder of parts. If no world size fits, the exit status is 1.
     """
     if host_memory is not None and device != "cuda":
         raise click.UsageError(
@@ -113,18 +115,28 @@ def plan(
         raise click.UsageError("on a CPU, only the native backend is planned; give --device cuda")
     if spill and device == "cuda" and backend != "native":
         raise click.UsageError("only the native backend spills; give --backend native")
+    source, is_alone = Path(sources[0]), len(sources) == 1
+    if not os.path.lexists(source) and not _is_given("ids"):
+        raise click.BadParameter(f"{sources[0]!r} does not exist", param_hint="SOURCE")
     if source.name == MANIFEST:
         source = source.parent
-    if os.path.isdir(source):
+    if is_alone and _is_checkpoint(source):
         _refuse_log_flags("a checkpoint")
         demands = observed.from_checkpoint(source, batch_size)
-    elif source.name.lower().removesuffix(".txt").endswith(".toml"):  # Notepad appends .txt.
+    elif is_alone and source.name.lower().removesuffix(".txt").endswith(".toml"):
+        # Notepad appends .txt.
         _refuse_log_flags("a TOML file")
         demands = declared.from_toml(source, batch_size)
     else:
         from zch.tools.logs.reading import read_log
 
-        spec = log_spec(str(source))
+        if os.path.isdir(source) and not _is_given("ids"):
+            raise click.UsageError(
+                f"{source} has no {MANIFEST}; if it holds a log's parts, name their columns of "
+                "IDs, as in --ids user,item"
+            )
+        plain_warnings()
+        spec = log_spec(*sources)
         with progress_bar("counting") as progress:
             log = read_log(spec, progress)
             demands = observed.from_events(log, dim, OPTIMIZERS[optimizer](), batch_size, dtype)
@@ -136,13 +148,19 @@ def plan(
         raise click.ClickException(_why_none_fits(report["world_sizes"][-1], memory))
 
 
+def _is_checkpoint(path: Path) -> bool:
+    """Or a folder of kept saves. Any other folder is a log's parts."""
+    return os.path.isdir(path) and os.path.exists(series.newest(path, LOCAL) / MANIFEST)
+
+
+def _is_given(flag: str) -> bool:
+    source = click.get_current_context().get_parameter_source(flag)
+    return source == click.core.ParameterSource.COMMANDLINE
+
+
 def _refuse_log_flags(kind: str) -> None:
-    context = click.get_current_context()
-    for flag in context.command.params:
-        given = (
-            context.get_parameter_source(flag.name or "") == click.core.ParameterSource.COMMANDLINE
-        )
-        if given and flag.name not in _FOR_EVERY_SOURCE:
+    for flag in click.get_current_context().command.params:
+        if _is_given(flag.name or "") and flag.name not in _FOR_EVERY_SOURCE:
             raise click.UsageError(
                 f"{flag.opts[0]} is for a log, and SOURCE is {kind}; leave it out"
             )

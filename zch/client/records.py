@@ -61,7 +61,18 @@ def of_buckets(session: Session, table: Table, buckets: range) -> Records[np.nda
 def top(session: Session, name: str, most: int) -> Int64s:
     """Lines of (id, count)."""
     chunks = _chunks(session, f"top {most} of table {name!r}", lambda _: Query(name, top=most))
-    return top_lines([np.column_stack([c.ids, c.usage[:, 0]]) for c in chunks], most)
+    return _by_count(chunks, most)
+
+
+def counts(session: Session, name: str) -> Int64s:
+    """The same, for all rows."""
+    chunks = _chunks(session, f"counts of table {name!r}", lambda _: Query(name, counts=True))
+    return _by_count(chunks, sum(chunk.ids.size for chunk in chunks))
+
+
+def _by_count(chunks: list[Chunk], most: int) -> Int64s:
+    parts = [np.column_stack([chunk.ids, chunk.usage[:, 0]]) for chunk in chunks]
+    return top_lines([np.empty((0, 2), np.int64), *parts], most)
 
 
 def _chunks(session: Session, topic: str, query: Callable[[ShardHandle], Query]) -> list[Chunk]:

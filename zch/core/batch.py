@@ -98,6 +98,10 @@ class Batch(abc.ABC):
     def counts(self) -> Counts:
         """How often each distinct ID occurs."""
 
+    @abc.abstractmethod
+    def counts_in(self, features: Bools | None) -> Counts:
+        """The same within some of its features, or with None in all."""
+
     @property
     @abc.abstractmethod
     def lookup_floats(self) -> int:
@@ -115,8 +119,8 @@ class Batch(abc.ABC):
         """Where its rows can go piece by piece as they arrive, if they can and are so many."""
         return None
 
-    def after_lookup(self, for_step: bool) -> None:  # noqa: B027 - the host has nothing left to do
-        """Begins what no lookup waits for."""
+    def after_lookup(self, for_step: bool, counted: Bools | None = None) -> None:  # noqa: B027
+        """Begins what no lookup waits for. A step is going to ask for `counts_in(counted)`."""
 
     def routed(self, world_size: int) -> Self:
         """After a resize, the same IDs belong to other shards."""
@@ -147,6 +151,9 @@ class HostBatch(Batch):
     @property
     def counts(self) -> Counts:
         return self.native.counts
+
+    def counts_in(self, features: Bools | None) -> Counts:
+        return self.counts if features is None else self.native.counts_in(features)
 
     @property
     def lookup_floats(self) -> int:

@@ -16,7 +16,7 @@ from zch.tables import Table
 
 class Gradients(NamedTuple):
     batch: Batch
-    counts: Counts  # How often each ID occurred.
+    counts: Counts  # How often each ID occurred, apart from its uses with `count=False`.
     sums: Sums
 
     def not_finite(self) -> dict[str, int]:

@@ -87,7 +87,7 @@ class Column(NamedTuple):
 
 _INT64, _FLOAT32, _BFLOAT16 = np.dtype("<i8"), np.dtype("<f4"), np.dtype("<u2")
 # In a line of (id, count, last step, last clock).
-COUNT, LAST_STEP = 1, 2
+COUNT = 1
 # Leaves room to count on, and to sum over all buckets, within int64.
 MAX_COUNTER = 2**53
 _COUNTERS = Column("counters", _INT64, (4,), of_pending=True)

@@ -109,11 +109,11 @@ class Engine(abc.ABC):
     def prepare(self, kind: Kind, change: Change, step: int, clock: int) -> PreparedStep:
         """All that can refuse the step, or fail. It changes no record."""
         share = change.share
-        plan = self._index.plan(share, kind, step, clock)
+        plan = self._index.plan(share, kind, step, clock, change.counts)
         short = self.max_memory is not None and self._lacks_room(self._needed_by(plan))
         if short:
             self._compact(all_tables=True)
-            plan = self._index.plan(share, kind, step, clock)  # Slots have moved.
+            plan = self._index.plan(share, kind, step, clock, change.counts)  # Slots have moved.
         if (position := plan.overflow) is not None:
             table, overflowing = self.schema.table_at(share, position), share.ids[position:][:1]
             raise InvalidInput(

@@ -73,7 +73,7 @@ class Watcher(Protocol):
 
     step: int
 
-    def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None: ...
+    def keep(self, pending: bool, lines: Int64s, slots: Int32s, last_changes: Int64s) -> None: ...
 
     def give_up(self) -> None:
         """There was no memory to hand some over, or the disk failed."""
@@ -147,9 +147,10 @@ class TableRecords:
         """Gives the watchers the records that have just changed, before any row does."""
         for pending in (False, True):
             try:
-                displaced = self._index.take_displaced(pending).reshape(-1, 5)
+                displaced = self._index.take_displaced(pending).reshape(-1, 6)
+                slots = displaced[:, 4].astype(np.int32)
                 for watcher in list(self._watchers):
-                    watcher.keep(pending, displaced[:, :4], displaced[:, 4].astype(np.int32))
+                    watcher.keep(pending, displaced[:, :4], slots, displaced[:, 5])
             except (MemoryError, SpillFailed):  # The commit must go through.
                 for watcher in list(self._watchers):
                     watcher.give_up()
@@ -215,8 +216,12 @@ class TableRecords:
         """Of (id, count, last step, last clock)."""
         return np.column_stack(read_records(self._index, slots, pending))
 
+    def last_changes(self, pending: bool, slots: Int32s) -> Int64s:
+        """A record's last step, or a later one that trained its row without counting it."""
+        return self._index.last_changes(pending, slots)
+
     def touched_after(self, pending: bool, steps: Int64s) -> Int32s:
-        """The sorted slots of records that are newer than their bucket's entry in `steps`."""
+        """The sorted slots of records that have changed after their bucket's entry in `steps`."""
         return self._index.touched_after(pending, steps)
 
     def count_touched_after(self, pending: bool, steps: Int64s) -> Int64s:

@@ -11,7 +11,7 @@ from zch import checks
 from zch.core import batch
 from zch.core.batch import Bags
 from zch.core.ids import as_ids
-from zch.core.native import Int64s
+from zch.core.native import Bools, Int64s
 from zch.engine.cuda.bags import GpuBags
 from zch.errors import InvalidInput
 from zch.nn.nested import Nesting
@@ -29,6 +29,8 @@ class Feature:
         pooling: How a bag's rows become one: "sum", "mean" or "max". None gives a row per ID.
         padding_idx: An ID that reads zeros, counts for nothing in a bag, and never gets a row.
         weighted: False ignores the weights of a `KeyedJaggedTensor` or `JaggedTensor`.
+        count: False is for sampled negatives. They train the rows that exist, and no ID is counted,
+            refreshed or admitted for their sake.
     """
 
     table: str
@@ -36,10 +38,12 @@ class Feature:
     padding_idx: int | None = None
     _: KW_ONLY
     weighted: bool = True
+    count: bool = True
 
     def __post_init__(self) -> None:
         checks.one_of("pooling", self.pooling, (*POOLINGS, None))
         checks.one_of("weighted", self.weighted, (True, False))
+        checks.one_of("count", self.count, (True, False))
         if self.padding_idx is not None:
             padding = checks.integer("padding_idx", self.padding_idx, -(2**63), 2**64 - 1)
             object.__setattr__(self, "padding_idx", int(as_ids([padding])[0]))
@@ -64,6 +68,14 @@ class Features:
         ]
         self.poolings: Int64s = np.array(lines, np.int64).reshape(-1, 3)
         self.weighted = np.array([feature.weighted for feature in self.declared], bool)
+        counted = np.array([feature.count for feature in self.declared], bool)
+        self._counted = None if counted.all() else counted
+
+    def counted(self, count: bool) -> Bools | None:
+        """Whether each feature's IDs count, in a call with that argument; None if all do."""
+        if checks.one_of("count", count, (True, False)):
+            return self._counted
+        return np.zeros(len(self.declared), bool)
 
 
 def names_among(keys: Collection[str], features: Collection[str]) -> list[str]:

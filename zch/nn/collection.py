@@ -50,15 +50,18 @@ class Collection(StoreModule, Generic[R]):
         raise NotImplementedError
 
     @eager
-    def forward(self, inputs: Any) -> R:
-        """`inputs` is a batch, or what `prefetch` returned for one."""
+    def forward(self, inputs: Any, *, count: bool = True) -> R:
+        """`inputs` is a batch, or what `prefetch` returned for one.
+
+        With `count=False`, all its features are as if they were declared so.
+        """
         refuse_transforms(inputs)
         if isinstance(inputs, Prefetched):
             request, fetched, inputs = inputs.request, self._take_rows(inputs), inputs.inputs
         else:
             request = self._request(lambda: self._read(inputs))
             fetched = request.fetch()
-        return self._result(inputs, request.inputs, self._outputs(request, fetched))
+        return self._result(inputs, request.inputs, self._outputs(request, fetched, count))
 
     def _take_rows(self, ahead: Prefetched) -> Fetched:
         if ahead.features != self._features or ahead.request.pending is not self._pending:

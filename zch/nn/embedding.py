@@ -23,10 +23,10 @@ class _OneFeature(StoreModule):
 
     # A compiled graph would drop our backward, whose only result is a side effect.
     @eager
-    def _read(self, *arguments: Any) -> torch.Tensor:
+    def _read(self, *arguments: Any, count: bool) -> torch.Tensor:
         refuse_transforms(arguments[0])
         request = self._request(lambda: read_features(self._features, [Given(*arguments)]))
-        return self._outputs(request, request.fetch())[0]
+        return self._outputs(request, request.fetch(), count)[0]
 
     def extra_repr(self) -> str:
         return f"{self._feature}, dim={self.embedding_dim}"
@@ -42,8 +42,9 @@ class Embedding(_OneFeature):
     def __init__(self, store: Store, table: str, *, padding_idx: int | None = None) -> None:
         super().__init__(store, Feature(table, None, padding_idx))
 
-    def forward(self, input: Any) -> torch.Tensor:
-        rows: torch.Tensor = self._read(input)
+    def forward(self, input: Any, *, count: bool = True) -> torch.Tensor:
+        """`count=False` is for sampled negatives, as in `zch.Feature`."""
+        rows: torch.Tensor = self._read(input, count=count)
         return rows
 
     def _frozen(self, freezer: Freezer) -> torch.nn.Module:
@@ -73,10 +74,16 @@ class EmbeddingBag(_OneFeature):
         self._include_last_offset = include_last_offset
 
     def forward(
-        self, input: Any, offsets: Any = None, per_sample_weights: torch.Tensor | None = None
+        self,
+        input: Any,
+        offsets: Any = None,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        count: bool = True,
     ) -> torch.Tensor:
+        """`count=False` is for sampled negatives, as in `zch.Feature`."""
         rows: torch.Tensor = self._read(
-            input, offsets, per_sample_weights, self._include_last_offset
+            input, offsets, per_sample_weights, self._include_last_offset, count=count
         )
         return rows
 

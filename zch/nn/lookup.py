@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from zch import tensor_pooling, tensors
 from zch.core.batch import Bags, Batch, check_lookup_size
 from zch.core.gradients import Gradients, merged
+from zch.core.native import Bools
 from zch.errors import InvalidInput
 from zch.limits import MAX_IDS_PER_CALL
 from zch.nn import anchors as marks
@@ -52,15 +53,20 @@ class Request:
         return Fetched(found.batch, outputs, pooled)
 
     def embed(
-        self, fetched: Fetched, anchors: Sequence[torch.Tensor], to_mark: Sequence[torch.Tensor]
+        self,
+        fetched: Fetched,
+        anchors: Sequence[torch.Tensor],
+        to_mark: Sequence[torch.Tensor],
+        count: bool,
     ) -> list[torch.Tensor]:
         """An ID's gradients add up in the features' order.
 
         `anchors` are for autograd, and `to_mark` are those that the user sees between passes. Both
         go by the batch's tables, and they differ only under `fully_shard`.
         """
-        outputs = _Lookup.apply(self, (fetched, to_mark), *anchors) if anchors else ()  # type: ignore[no-untyped-call]
-        fetched.batch.after_lookup(for_step=any(map(_REQUIRES_GRAD, outputs)))
+        counted = self.inputs.features.counted(count)
+        outputs = _Lookup.apply(self, (fetched, to_mark, counted), *anchors) if anchors else ()  # type: ignore[no-untyped-call]
+        fetched.batch.after_lookup(any(map(_REQUIRES_GRAD, outputs)), counted)
         if self.inputs.learned:
             outputs = with_learned_weights(
                 outputs, self.inputs.learned, fetched.batch, fetched.pooled.learned
@@ -87,10 +93,10 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any,
         request: Request,
-        found: tuple[Fetched, Sequence[torch.Tensor]],
+        found: tuple[Fetched, Sequence[torch.Tensor], Bools | None],
         *anchors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        fetched, ctx.to_mark = found
+        fetched, ctx.to_mark, ctx.counted = found
         outputs, inputs = fetched.outputs, request.inputs
         ctx.pending, ctx.device, ctx.anchors = request.pending, request.device, anchors
         ctx.batch, ctx.pooled = fetched.batch, fetched.pooled
@@ -128,7 +134,7 @@ class _Lookup(torch.autograd.Function):
         if trained:
             grads = _float32_gradients(given, batch, device, ctx.converts)
             sums = pooled.sums(grads).lasting()
-            gradients = Gradients(batch, batch.counts, sums)
+            gradients = Gradients(batch, batch.counts_in(ctx.counted), sums)
             if len(trained) < len(anchors):
                 gradients = merged(
                     [gradients], [tables.tables[t] for t in trained], batch.world_size

@@ -64,11 +64,11 @@ class StoreModule(torch.nn.Module, Freezable):
         with self._pending.client.checking_lookup():
             return Request(self._pending, read())
 
-    def _outputs(self, request: Request, fetched: Fetched) -> list[torch.Tensor]:
+    def _outputs(self, request: Request, fetched: Fetched, count: bool) -> list[torch.Tensor]:
         tables = fetched.batch.tables.names
         self._pending.read_tables.update(tables)
         anchors = parameters_of(self, map(self._anchor_names.__getitem__, tables))
-        return request.embed(fetched, anchors, list(map(self._sharded.get, tables, anchors)))
+        return request.embed(fetched, anchors, list(map(self._sharded.get, tables, anchors)), count)
 
     def _load_from_state_dict(
         self,

@@ -143,6 +143,7 @@ class Selection:
     weights_only: bool = False
     since: int | None = None  # Only the changes after this step.
     for_save: bool = False  # The journal is synced before the dump ends.
+    without_rows: bool = False  # Records come with their IDs and usage alone.
 
     def within(self, owned: range) -> range:
         if self.buckets is None:
@@ -186,6 +187,7 @@ class Query(NamedTuple):
     ids: Int64s | None = None
     top: int = 0  # Then only their IDs and counts come.
     buckets: range | None = None
+    counts: bool = False  # Only the IDs and counts, of all.
 
 
 class SavedFile(NamedTuple):

@@ -18,7 +18,8 @@ def answered(
     if query.ids is not None:
         chunks = _of_ids(tables, query)
         return Stream(version, tables.state, {}, (chunk for chunk in chunks), lambda: None)
-    dump = streams.open(tables, version, Selection(query.table, query.buckets))
+    wanted = Selection(query.table, query.buckets, without_rows=query.counts or query.top > 0)
+    dump = streams.open(tables, version, wanted)
     rows = (Chunk(c.table, c.ids, c.usage, c.weights, c.state) for c in dump.items if c.ids.size)
 
     def top() -> Generator[Chunk, None, None]:

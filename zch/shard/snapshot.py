@@ -17,7 +17,6 @@ from zch import limits
 from zch.core.batch import Share
 from zch.core.native import Bools, Floats, Int32s, Int64s
 from zch.core.records import (
-    LAST_STEP,
     Chunk,
     Size,
     StoreState,
@@ -39,7 +38,7 @@ from zch.tables import find_table
 _WHOLE, _UNWANTED = -1, MAX_CLOCK
 _LINE_BYTES = 32
 # What a record takes while a commit hands it over, even to a snapshot that no longer wants it.
-_HANDOVER_BYTES = 5 * _LINE_BYTES
+_HANDOVER_BYTES = 6 * _LINE_BYTES
 
 
 class _Listing(NamedTuple):
@@ -137,7 +136,7 @@ class Snapshot:
 
 
 class _TableSnapshot:
-    """A record is given if its last step is above its bucket's entry in `_floors`.
+    """A record is given if its last change is above its bucket's entry in `_floors`.
 
     There may be thousands of these, so what one keeps per bucket takes a byte or two.
     """
@@ -153,7 +152,7 @@ class _TableSnapshot:
         buckets = selection.within(table.buckets)
         self.step, self._lost = step, lost
         self._table, self._buckets = table, buckets
-        self._weights_only = selection.weights_only
+        self._weights_only, self._without_rows = selection.weights_only, selection.without_rows
         self._shadow: TableRecords | None = None
         self._overtaken = self._closed = False
         self._since, self._is_delta = selection.since, selection.since is not None
@@ -218,13 +217,13 @@ class _TableSnapshot:
         wanted = 0.0 if self._closed else len(self._unsent) / len(self._table.buckets)
         return int(2 * wanted * record_bytes(self._table.table))
 
-    def keep(self, pending: bool, lines: Int64s, slots: Int32s) -> None:
+    def keep(self, pending: bool, lines: Int64s, slots: Int32s, last_changes: Int64s) -> None:
         """Takes records that have just changed or left. Their slots still hold their rows."""
         self._overtaken = True
         if self._lost.is_set():
             return
-        ids, last_steps = lines[:, 0].copy(), lines[:, LAST_STEP]
-        wanted = (last_steps <= self.step) & (last_steps > self._floors_of(ids))
+        ids = lines[:, 0].copy()
+        wanted = (last_changes <= self.step) & (last_changes > self._floors_of(ids))
         if not wanted.any():
             return
         shadow = self._shadow = self._shadow or empty_records(
@@ -242,7 +241,7 @@ class _TableSnapshot:
     def newer(self, slots: Int32s) -> Int64s:
         """The places of the slots whose records have changed since the snapshot's step."""
         hits = np.flatnonzero(slots >= 0)
-        return hits[self._table.lines(False, slots[hits])[:, LAST_STEP] > self.step]
+        return hits[self._table.last_changes(False, slots[hits]) > self.step]
 
     def bring_back(self, ids: Int64s, rows: Floats, flags: Bools) -> None:
         if (shadow := self._shadow) is not None:
@@ -284,7 +283,7 @@ class _TableSnapshot:
         lines = table.lines(pending, slots)
         if not self._overtaken:
             return _Listing(lines, slots, table.generation)
-        older = lines[:, LAST_STEP] <= self.step
+        older = table.last_changes(pending, slots) <= self.step
         if (shadow := self._shadow) is None:
             return _Listing(lines[older], slots[older], table.generation)
         older &= shadow.slots_of(pending, lines[:, 0].copy()) < 0
@@ -310,14 +309,17 @@ class _TableSnapshot:
         ids = lines[:, 0].copy()
         if listing.generation != table.generation:  # A compaction may have moved them.
             slots = table.slots_of(False, ids)
+        # The last ID's bucket may go on in the next chunk.
+        self._unsent = range(int(buckets_of(ids[-1:])[0]), self._buckets.stop)
+        if self._without_rows:
+            self._drop_from_shadow(ids)
+            return Chunk(table.table.name, ids, lines[:, 1:].copy())
         if (shadow := self._shadow) is None:
             weights, state = table.rows.copy_out(slots, not self._weights_only)
         else:
             weights, state = self._merged_rows(shadow, shadow.slots_of(False, ids), slots)
             self._drop_from_shadow(ids)
         weights = as_stored(table.table, weights)
-        # The last ID's bucket may go on in the next chunk.
-        self._unsent = range(int(buckets_of(ids[-1:])[0]), self._buckets.stop)
         if self._weights_only:
             return Chunk(table.table.name, ids, weights=weights)
         return Chunk(table.table.name, ids, lines[:, 1:].copy(), weights, state)

@@ -1,10 +1,9 @@
 """A file that cannot be read whole is refused, with the place and the fix."""
 
-import gzip
 import re
 
 import pytest
-from log_samples import parquet, read
+from log_samples import PACKINGS, packed, parquet, read
 
 from zch import InvalidInput
 from zch.tools.logs.events import LogSpec
@@ -19,8 +18,8 @@ REFUSALS = [
     ("Title\nx;y\n1;2\n", {}, "line 2: there is no column 'id'; the columns are 'x', 'y'"),
     ("id,b,id\n1,2,3\n", {}, "line 1: columns 1 and 3 are both called 'id'"),
     ("1::2\n3::4\n", {}, "no header*its 2 columns in order with --columns"),
-    ("id b\n1 2\n", {"dense": ("b",)}, "--separator"),
-    ("1 2\n", NAMED, "line 1*--separator"),
+    ("id~b\n1~2\n", {"dense": ("b",)}, "--separator"),
+    ("1~2\n", NAMED, "line 1*--separator"),
     ("user,item\n1,2\n", NAMED, "line 1*looks like a header"),
     ("b,id\nx,y\n", NAMED, "line 1*looks like a header"),
     ("1,2,3\n", NAMED, "line 1*has 3 cells, but --columns names 2; give --columns a name for each"),
@@ -37,10 +36,9 @@ REFUSALS = [
     ("id,b\n1,2\nTotal,2\n\n", {}, "line 3: 'Total'*delete the line"),
     ("id,b,c\n1,2,3\nSource: our shop,,\n", {}, "line 3: 'Source: our shop'*delete the line"),
     (b"id\n1\na\x81\n", {}, "line 3*--encoding"),
-    (b"\xef\xbb\xbfid\n\xe9\n", {}, "line 2: it is not text in utf-8"),
+    (b"id\n\xe9\n", {"encoding": "utf-8"}, "line 2: it is not text in utf-8"),
     ("id\n1\n2".encode("utf-16")[:-1], {}, "line 3: it is not text in utf-16"),
     ("id\n1\n", {"encoding": "klingon"}, "--encoding klingon is unknown"),
-    (gzip.compress(b"id\n" + b"1\n" * 9999)[:-9], {}, "cut-off or damaged gzip"),
     (b"PK\x03\x04rest", {}, "save the sheet as CSV"),
     (parquet(id=[1])[:-5], {}, "cut-off or damaged Parquet"),
     (parquet(ident=[1]), {}, "there is no column 'id'"),
@@ -61,7 +59,17 @@ def test_a_refusal(tmp_path, content, flags, message):
         read(tmp_path, content, **flags)
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent", "No such file"), (".", "directory")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "No such file"), (".", "has no files of a log")]
+)
 def test_a_path_that_is_no_file(tmp_path, name, message):
     with pytest.raises(InvalidInput, match=message):
         next(read_log(LogSpec(tmp_path / name, ("id",))))
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_damaged_compressed_file(tmp_path, packing):
+    content = packed("".join(f"{each}\n" for each in ["id", *range(9999)]).encode(), packing)
+    for damaged in (content[:-9], content[:12] + b"\xff" * 99 + content[111:]):
+        with pytest.raises(InvalidInput, match="cut-off or damaged compressed file"):
+            read(tmp_path, damaged)

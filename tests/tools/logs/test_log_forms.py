@@ -1,12 +1,14 @@
 """However a log was saved, it gives the same events."""
 
-import gzip
 import json
 from datetime import datetime
 
 import pyarrow as pa
 import pytest
-from log_samples import parquet, read, text_id
+from log_samples import PACKINGS, packed, parquet, read, text_id
+
+from zch.tools.logs.events import LogSpec
+from zch.tools.logs.reading import read_log
 
 FLAGS = {"ids": ("user", "item"), "label": "click", "dense": ("price",), "time": "at"}
 HEADER = "user,item,click,price,at\n"
@@ -73,11 +75,16 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
-def test_a_form_gives_the_clean_result(tmp_path, form, pack):
+@pytest.mark.parametrize("packing", [None, *PACKINGS])
+def test_a_form_gives_the_clean_result(tmp_path, form, packing):
     content = FORMS[form]
     content = content.encode() if isinstance(content, str) else content
-    assert read(tmp_path, pack(content), **FLAGS) == EXPECTED
+    assert read(tmp_path, packed(content, packing), **FLAGS) == EXPECTED
+
+
+def test_the_name_of_a_file_says_nothing_of_its_compression(tmp_path):
+    (path := tmp_path / "unpacked.csv.gz").write_text(CLEAN)
+    assert sum(map(len, read_log(LogSpec(path, ("user",))))) == len(EXPECTED["user"])
 
 
 @pytest.mark.parametrize("content", [BODY, BODY.replace(",", "::"), CLEAN, "Title\n" + CLEAN])

@@ -20,7 +20,7 @@ def content_of(form, ids):
     if form == "json":
         return "".join(f'{{"id": "{each}"}}\n' for each in ids).encode()
     text = "".join(f"{each}\n" for each in ["id", *ids]).encode()
-    return gzip.compress(text, 1) if form == "gzip" else text
+    return gzip.compress(text, 0) if form == "gzip" else text
 
 
 @pytest.mark.parametrize("form", ["csv", "gzip", "json", "parquet"])

@@ -36,6 +36,7 @@ def values(folder, kind, cells, separator=";", **flags):
         ("times", ["1/2/1970", "1/13/1970"], {}, [DAY, 12 * DAY]),
         ("times", ["1/2/1970", "13/1/1970"], {}, [31 * DAY, 12 * DAY]),
         ("times", ["1/2/1970"], {"time_format": "month-first"}, [DAY]),
+        ("times", ["31/12/69", "1/1/68"], {}, [-DAY, 35794 * DAY]),
         ("times", ["01.02.1970"], {}, [31 * DAY]),
         ("times", ["1/1/70 12:00 AM", "1/1/70 12:00 PM"], {}, [0, DAY / 2]),
         ("times", ["02011970"], {"time_format": "%d%m%Y"}, [DAY]),
@@ -49,6 +50,11 @@ def test_spellings_of_one_moment(tmp_path):
     cells = ["2024-01-31 18:30", "2024-01-31T20:30:00+02:00", "2024-01-31 18:30:00.000 UTC"]
     cells += ["2024/1/31 18:30", "1/31/24 6:30 PM", "31-Jan-24 18:30", "31/Jan/2024:13:30:00 -0500"]
     cells += ["Wednesday, January 31, 2024 6:30 pm", "Wed, 31 Jan 2024 18:30:00 GMT"]
+    cells += [
+        "Wed Jan 31 2024 19:30:00 GMT+0100",
+        "Jan. 31st, 2024 at 6:30 p.m.",
+        "2024. 1. 31. 18:30",
+    ]
     assert values(tmp_path, "times", cells) == [MOMENT] * len(cells)
 
 
@@ -70,6 +76,8 @@ def test_spellings_of_one_moment(tmp_path):
         ("times", ["1/1/2024", "01/02/2024"], {}, "--time-format day-first"),
         ("times", ["13/1/2024", "1/13/2024"], {}, "read day-first"),
         ("times", ["2024-01-31", "2024-02-30"], {}, "not a time"),
+        ("times", ["2024-01-31", "Jan 31 2024 18:30 CST"], {}, "not a time"),
+        ("times", ["2024-01-31", "Jan 31 18:30"], {}, "not a time"),
         ("times", ["2024-01-31", "45322"], {}, "among the dates"),
     ],
 )

@@ -9,10 +9,10 @@ from training_support import ITEMS, ROWS, USERS, invoke, report
 import zch
 from zch.core.native import core
 from zch.tools.metrics import Scores
-from zch.tools.train.settings import MODELS
+from zch.tools.train.settings import LABEL_MODELS
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", LABEL_MODELS)
 def test_each_model_learns(log, model):
     result = report(log, f"--model={model}", "--epochs=3")
     assert result["auc"] > 0.95

@@ -8,11 +8,11 @@ from typing import NamedTuple, NoReturn, Self, TypeAlias
 import numpy as np
 
 from zch.core.batch import Batch, HostBatch, Share
-from zch.core.native import Counts
+from zch.core.native import Bools, Counts
 from zch.core.schema import TableSet
 from zch.engine.cuda import structs
 from zch.engine.cuda.bags import GpuBags, Listing
-from zch.engine.cuda.dedupe import Deduplicated, deduplicate
+from zch.engine.cuda.dedupe import Deduplicated, count_in_features, deduplicate
 from zch.engine.cuda.gpu import Gpu
 from zch.engine.tensor.copies import Download
 from zch.errors import InvalidInput, warn
@@ -38,6 +38,7 @@ class GpuBatch(Batch):
         self._deduplicated: Deduplicated | None = None
         self._copy: Download | None = None
         self._arrived: _OnHost | None = None
+        self._partial_counts: dict[bytes, Download] = {}  # By the features that they count.
 
     @staticmethod
     def like(batch: HostBatch, gpu: Gpu) -> "GpuBatch":
@@ -60,6 +61,19 @@ class GpuBatch(Batch):
     def counts(self) -> Counts:
         return (self._arrived or self._wait_for_copy()).counts
 
+    def counts_in(self, features: Bools | None) -> Counts:
+        if features is None:
+            return self.counts
+        (counts,) = self._begin_counting(features).arrays()
+        return counts[: self.counts.size].view(np.uint32)
+
+    def _begin_counting(self, features: Bools) -> Download:
+        if (key := features.tobytes()) not in self._partial_counts:
+            with self.gpu.turn():
+                counts = count_in_features(self.listing, self.deduplicated.distinct, features)
+                self._partial_counts[key] = Download(counts)
+        return self._partial_counts[key]
+
     @property
     def lookup_floats(self) -> int:
         return int(self.listing.floats.sum())
@@ -80,8 +94,10 @@ class GpuBatch(Batch):
         sizes = np.concatenate([share.sizes for share in self.shares])
         return self.gpu.upload_layout(sizes, self.tables.dims)
 
-    def after_lookup(self, for_step: bool) -> None:
+    def after_lookup(self, for_step: bool, counted: Bools | None = None) -> None:
         """A step's IDs set out for the host now, beside the dense model."""
+        if for_step and counted is not None:
+            self._begin_counting(counted)
         if self._arrived is not None:
             return
         with self.gpu.turn():

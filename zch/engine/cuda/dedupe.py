@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from zch.core.native import Bools
 from zch.core.routing import BUCKETS
 from zch.engine.cuda import structs
 from zch.engine.cuda.bags import Listing
@@ -39,6 +40,14 @@ def deduplicate(listing: Listing, tables: int, world_size: int) -> Deduplicated:
         bounds = gpu.empty(tables * world_size + 1, torch.int64)
         gpu.run("bound_segments", len(bounds), entries, routing, distinct, bounds)
     return Deduplicated(distinct, entries.positions, bounds)
+
+
+def count_in_features(listing: Listing, distinct: structs.Distinct, chosen: Bools) -> torch.Tensor:
+    """How often each distinct ID occurs in the chosen features. Use it within the GPU's turn."""
+    gpu, positions = listing.gpu, listing.positions
+    counts = gpu.full(positions.size, 0, torch.int32)
+    gpu.run("count_in_features", positions.size, positions, distinct, gpu.upload(chosen), counts)
+    return counts
 
 
 def _keyed(listing: Listing, routing: structs.Routing) -> structs.Entries:

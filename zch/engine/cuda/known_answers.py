@@ -71,6 +71,8 @@ def _training(gpu: Gpu, cuda: CudaEngine) -> Answers:
         yield "the distinct IDs", share.ids, gpu_share.ids
         yield "the IDs' tables", share.sizes, gpu_share.sizes
         yield "the IDs' counts", on_host.counts, on_gpu.counts
+        some = np.arange(len(on_host.outputs())) % 2 == 0
+        yield "the counts in some features", on_host.counts_in(some), on_gpu.counts_in(some)
 
         rows, gpu_rows = (engine.read(share, Missing.INITIAL).rows for engine in engines)
         yield "the rows that were found", rows.flat(), gpu_rows.flat()

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from zch.tables import Table
 from zch.tools.logs.events import LogSpec
-from zch.tools.train.settings import MODELS, Descent, Settings
+from zch.tools.train.settings import LABEL_MODELS, Descent, Settings
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Options:
     lr: float | None = None
     momentum: float | None = None
     weight_decay: float | None = None
-    models: tuple[str, ...] = MODELS
+    models: tuple[str, ...] = LABEL_MODELS
     backend: str | None = None
     device: str = "cpu"
     threads: int = 1

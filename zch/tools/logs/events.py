@@ -29,6 +29,8 @@ class LogSpec:
     list_separator: str = "|"  # Empty for none.
     text_ids: tuple[str, ...] = ()  # ID columns whose cells are hashed whole, whatever they hold.
     time_format: str | None = None  # "day-first", "month-first" or a pattern for `strptime`.
+    positive: tuple[str, ...] = ()  # The label's values that count as positive.
+    more_paths: tuple[Path, ...] = ()  # Like `path`, each is a file, a folder or a glob.
 
     @property
     def wanted(self) -> tuple[str, ...]:

@@ -45,7 +45,11 @@ _EXPORT = "write the column as integers or text, from the original data"
 
 
 class IdParser:
-    def __init__(self, spec: LogSpec, as_text: bool) -> None:
+    def __init__(
+        self, spec: LogSpec, as_text: bool, spellings: dict[int, str] | None = None
+    ) -> None:
+        """`spellings` is told the text of each ID that is a hash, or a number past int64."""
+        self._spellings = spellings
         self._separator, self._decimal, self._as_text = spec.list_separator, spec.decimal, as_text
 
     def __call__(self, cells: Cells) -> IdLists:
@@ -54,6 +58,8 @@ class IdParser:
             if pa.types.is_integer(cells.type) and not self._as_text:
                 present = cells.is_valid().to_numpy(zero_copy_only=False)
                 values = cells.drop_null().to_numpy().astype(np.int64)
+                if self._spellings is not None and cells.type == pa.uint64():
+                    self._spellings |= {i: str(i + 2**64) for i in values[values < 0].tolist()}
                 return IdLists(values, present.astype(np.int64))
             item_type = getattr(cells.type, "value_type", cells.type)
             if pa.types.is_nested(cells.type) and pa.types.is_integer(item_type):
@@ -85,7 +91,7 @@ class IdParser:
             try:
                 cell = cell.decode()
             except UnicodeDecodeError:
-                return [hash_text(cell)]
+                return [self._hashed(cell)]
         if isinstance(cell, str):
             items = self._split(cell.strip())
         ids = (self._id(item, exact_bits) for item in items)
@@ -128,7 +134,7 @@ class IdParser:
             try:
                 return self._id_of_text(value.decode().strip())
             except UnicodeDecodeError:
-                return hash_text(value)
+                return self._hashed(value)
         if isinstance(value, float | Decimal):
             if (
                 isinstance(value, float | JsonFloat)
@@ -139,7 +145,7 @@ class IdParser:
                 raise BadCell(value, f"is not a whole number; {_EXPORT}")
             value = int(value)
         if isinstance(value, bool):
-            return hash_text(str(value).lower())
+            return self._hashed(str(value).lower())
         if isinstance(value, int | uuid.UUID):
             return self._id_of_text(str(value))
         kind = "an object" if isinstance(value, tuple | dict) else f"a {type(value).__name__}"
@@ -148,17 +154,31 @@ class IdParser:
 
     def _id_of_text(self, text: str) -> int | None:
         if self._as_text:
-            return hash_text(text) if text else None
+            return self._hashed(text) if text else None
         if text in MISSING:
             return None
         if text[0] not in "0123456789+-#":
-            return hash_text(text)
+            return self._hashed(text)
         digits = self._digits(text)
         if digits is None:
-            return hash_text(text)
+            return self._hashed(text)
         if len(digits) <= 21 and -(2**63) <= int(digits) < 2**64:
-            return int(digits)
-        return hash_text(digits)
+            return int(digits) if int(digits) < 2**63 else self._spelled(int(digits), digits)
+        return self._hashed(digits)
+
+    def _hashed(self, text: str | bytes) -> int:
+        return self._spelled(hash_text(text), text)
+
+    def _spelled(self, id_: int, text: str | bytes) -> int:
+        if self._spellings is not None:
+            # Bytes that are not UTF-8, and half a surrogate pair, are no text to Parquet.
+            shown = (
+                text.hex()
+                if isinstance(text, bytes)
+                else text.encode(errors="backslashreplace").decode()
+            )
+            self._spellings[(id_ + 2**63) % 2**64 - 2**63] = shown
+        return id_
 
     def _digits(self, text: str) -> str | None:
         """The integer that `text` spells, or None if it is a code."""

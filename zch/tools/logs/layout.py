@@ -66,6 +66,10 @@ def find_layout(spec: LogSpec, head: list[str]) -> Layout:
     readings = {each: list(_filled_rows(head, each, spec.quotes)) for each in separators}
     if not all(readings.values()):
         raise InvalidInput(f"{spec.path} has no rows; check the path")
+    if separators is _SEPARATORS:
+        spaced = list(_filled_rows(head, " ", spec.quotes))
+        if spaced and _fit(spec, spaced) > max(_fit(spec, rows) for rows in readings.values()):
+            readings = {" ": spaced}
     if spec.columns is None:
         return _by_header(spec, readings)
     return _by_given_names(spec, spec.columns, readings)
@@ -86,6 +90,21 @@ def _usual_width(rows: list[_Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
+def _fit(spec: LogSpec, rows: list[_Row]) -> tuple[int, bool]:
+    """Text has spaces too, so they are the separator only if they fit better than any other."""
+    if spec.columns is not None:
+        return _has_columns(rows, spec.columns), True
+    wanted = set(map(folded, spec.wanted))
+    named = max(len(wanted.intersection(map(folded, row.cells))) for row in rows)
+    width = _usual_width(rows)
+    is_table = width > 1 and any(_NUMERIC.fullmatch(cell) for cell in rows[-1].cells)
+    return named, is_table and not named
+
+
+def _has_columns(rows: list[_Row], names: Sequence[str]) -> bool:
+    return sum(row.width <= len(names) <= len(row.cells) for row in rows) > len(rows) / 2
+
+
 def _by_header(spec: LogSpec, readings: dict[str, list[_Row]]) -> Layout:
     wanted = set(map(folded, spec.wanted))
 
@@ -104,6 +123,12 @@ def _by_header(spec: LogSpec, readings: dict[str, list[_Row]]) -> Layout:
         header = next((row for row in full if row.filled > width / 2), full[0])
         _refuse_as_header(spec, header)
     rows, names = readings[separator], header.cells[: header.width]
+    # Names such as `2` are found in rows of data too. A header of numbers is the first row.
+    is_data = header is not rows[0] or merit(best)[0] < len(wanted)
+    if is_data and all(
+        _NUMERIC.fullmatch(cell) for cell in (*spec.wanted, *rows[0].cells[: rows[0].width])
+    ):
+        _refuse_as_header(spec, rows[0])
     where = f"{spec.path}, line {header.line}"
     positions = [position_of(name, names, where) for name in spec.wanted]
     for row in rows[: rows.index(header)]:
@@ -138,8 +163,7 @@ def _by_given_names(spec: LogSpec, names: Sequence[str], readings: dict[str, lis
 
     def merit(separator: str) -> tuple[bool, int]:
         rows = readings[separator]
-        fitting = sum(row.width <= len(names) <= len(row.cells) for row in rows)
-        return fitting > len(rows) / 2, _usual_width(rows)
+        return _has_columns(rows, names), _usual_width(rows)
 
     separator = max(readings, key=merit)
     rows = readings[separator]

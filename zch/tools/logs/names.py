@@ -9,6 +9,12 @@ from zch.checks import show
 from zch.errors import InvalidInput
 
 
+class NoSuchColumn(InvalidInput):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 def folded(name: str) -> str:
     """`Customer ID`, `customer_id` and `CustomerID` are one name. A header may be a comment."""
     return re.sub(r"^#(?=.)|[\s_\-\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
@@ -32,8 +38,9 @@ def position_of(name: str, header: Sequence[str], where: str) -> int:
         close = difflib.get_close_matches(folded(name), spelling, n=1)
         hint = f"did you mean {show(spelling[close[0]])}? " if close else ""
         listed = ", ".join(map(show, list(spelling.values())[:30]))
-        raise InvalidInput(
+        raise NoSuchColumn(
             f"{where}: there is no column {show(name)}; {hint}"
-            f"{'The' if close else 'the'} columns are {listed}"
+            f"{'The' if close else 'the'} columns are {listed}",
+            name,
         )
     return found[0]

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -129,7 +129,7 @@ def labels_of(cells: Cells, parser: NumberParser, positive_from: float | None) -
 
     def label(cell: Any) -> float:
         if positive_from is None:
-            return parser.number(cell, f"{allowed} for numbers")
+            return parser.number(cell, f"{allowed} for numbers, or --positive for events")
         if str(cell).strip().lower() in _TRUTH:
             raise BadCell(cell, "is not a number; leave --positive-from out for such labels")
         return parser.number(cell, "is not a number, as --positive-from needs; mend it")
@@ -142,3 +142,34 @@ def labels_of(cells: Cells, parser: NumberParser, positive_from: float | None) -
     if isinstance(cells, pa.Array) and cells.type == pa.float32():
         positive_from = float(np.float32(positive_from))  # Or a stored 0.7 would be below 0.7.
     return (numbers >= positive_from).astype(np.float32)
+
+
+class EventLabels:
+    """Labels from a column of events, of which those named by --positive count as 1."""
+
+    def __init__(self, positive: Sequence[str]) -> None:
+        self._positive = {_event_of(name): name for name in positive}
+        self._seen: set[str] = set()
+
+    def __call__(self, cells: Cells) -> Floats:
+        values, codes = distinct(cells)
+        events = parse_each(self._event, values, codes, np.ones(len(values), bool))
+        self._seen |= self._positive.keys() & events
+        return np.array([event in self._positive for event in events], np.float32)[codes]
+
+    @property
+    def unseen(self) -> list[str]:
+        return [name for event, name in self._positive.items() if event not in self._seen]
+
+    def _event(self, cell: Any) -> str:
+        if isinstance(cell, bytes):
+            cell = cell.decode(errors="replace")
+        is_plain = isinstance(cell, str | int | float | Decimal)
+        if not is_plain or (str(cell).strip() in MISSING and _event_of(cell) not in self._positive):
+            raise BadCell(cell, "is no event; give the row one, or delete it")
+        return _event_of(cell)
+
+
+def _event_of(cell: object) -> str:
+    """Whatever its case; and `4.0` is `4`."""
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", str(cell).strip().casefold())

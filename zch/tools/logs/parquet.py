@@ -19,7 +19,7 @@ from zch.tools.logs.source import Source
 def parquet_blocks(spec: LogSpec, source: Source) -> Iterator[Block]:
     with contextlib.ExitStack() as stack:
         stream = source.stream
-        if source.zipped:  # Parquet is read by seeking, which gzip can do only from the start.
+        if source.is_packed:  # Parquet is read by seeking, which would unpack from the start.
             stream = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source.stream, stream)
         try:

@@ -1,6 +1,5 @@
 """Streams a log as events."""
 
-import os
 from collections.abc import Callable, Iterator
 
 from zch import optional
@@ -8,20 +7,27 @@ from zch.errors import InvalidInput
 from zch.tools.logs.events import Events, LogSpec
 
 
+def require_readers() -> None:
+    """Call it before importing this package's other modules, as an install may lack these."""
+    for package in ("pyarrow", "xopen", "chardet", "dateutil"):
+        optional.require(package, "reading a log", optional.TRAIN_EXTRA)
+
+
 def read_log(spec: LogSpec, progress: Callable[[int, int], None] | None = None) -> Iterator[Events]:
     """Every row in file order, in blocks that are never empty. `progress` gets (bytes, total)."""
-    optional.require("pyarrow", "reading a log", optional.TRAIN_EXTRA)
-    from zch.tools.logs.formats import read_blocks
+    require_readers()
     from zch.tools.logs.parsing import BlockParser
+    from zch.tools.logs.parts import blocks_of, files_of, size_of
 
-    parse, size = None, 0
-    for block in read_blocks(spec):
-        if parse is None:
-            parse, size = BlockParser(spec, block.separator), os.path.getsize(spec.path)
-        yield parse(block)
+    parse, files = None, files_of(spec)
+    size = sum(map(size_of, files))
+    for file, block in blocks_of(spec, files):
+        parse = parse or BlockParser(spec, files, block.separator)
+        yield parse(file, block)
         if progress:
             progress(min(block.bytes_done, size), size)
     if parse is None:
         raise InvalidInput(f"{spec.path} names its columns but has no rows; check the export")
+    parse.warn_of_unseen_labels()
     if progress:
         progress(size, size)

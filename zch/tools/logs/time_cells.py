@@ -1,27 +1,41 @@
 """From cells to times: a number stays itself, and a date becomes seconds since 1970."""
 
+import contextlib
 import functools
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from dateutil import parser
 
 from zch.tools.logs.cells import MISSING, BadCell, Cells, items_of
 from zch.tools.logs.number_cells import Doubles, LookAhead, NumberParser, refuse_first
 
 _DAY_FIRST, _MONTH_FIRST = ORDERS = ("day-first", "month-first")
-_MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august"]
-_MONTHS += ["september", "october", "november", "december"]
-_ISO = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{8}T")
-_PART = r"([0-9]{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?"
-_DATE = re.compile(
-    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{_PART}([-/., ]+){_PART}[-/., ]+{_PART}\.?"
-    r"(?:(?:,? +|t|:| at )([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}(?:[.,][0-9]+)?))?"
-    r" ?(?:([ap])\.?m\.?)? ?(?:z|utc|gmt)?(?:([-+])([0-9]{2}):?([0-5][0-9])?)?)?"
-)
+_ISO = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T")
+# A date has three parts. In a number, such as `1.365.029`, the second has three digits.
+_DATE = re.compile(r"\w+\W+(?!\d{3}\b)\w+\W+\w")
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)\w*\W+)?"
+_DAY_AND_MONTH = re.compile(rf"(?i){_WEEKDAY}(\d\d?)([-/.,\s]+)(\d\d?)[-/.,\s]+\d")
+# What dateutil would misread becomes a space: a `T` or a colon between the date and the time; a dot
+# that ends a part; and the zone before an offset, whose sign it would turn around.
+_BEFORE_TIME = re.compile(rf"(?i)^({_WEEKDAY}\w+[-/., ]+\w+[-/., ]+\d+\.?)[t:](?=\d+:)")
+_NOISE = re.compile(r"(?i)(?<=\d)\.(?!\d)|(?:gmt|utc|z)(?=[-+]|$)")
+_NO_YEAR = datetime(1, 1, 1)
 _UNKNOWN = "is not a time; write a number or as in 2024-01-31 18:30, or pass --time-format"
+
+
+class _Conventions(parser.parserinfo):
+    WEEKDAYS = [(day[:3], day[:4], day[:5], day) for _, day in parser.parserinfo.WEEKDAYS]  # noqa: RUF012
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """dateutil's own century would move with today's date."""
+        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
+
+
+_PARSER = parser.parser(_Conventions())
 
 
 class TimeParser:
@@ -75,46 +89,35 @@ class TimeParser:
         if not isinstance(cell, str):
             return None
         if _ISO.match(text := cell.strip()):
-            try:
+            with contextlib.suppress(ValueError):  # Most logs have these, and dateutil is slow.
                 return _since_1970(datetime.fromisoformat(text))
-            except ValueError:
-                pass
-        match = _match(text)
-        # `1.365.029` and `1,365.25` are numbers.
-        if not match or re.fullmatch(r"[0-9]+[., ][0-9]{3}[., ][0-9]+", text):
+        if not _DATE.match(text):
             return None
+        day_first = self._is_day_first(text)
+        plain = " ".join(_NOISE.sub(" ", _BEFORE_TIME.sub(r"\1 ", text)).split())
         try:
-            return _since_1970(datetime(*self._day(match, text))) + _time_of_day(match)
-        except ValueError as error:
-            raise BadCell(
-                text, f"is not a time ({error}); mend it, or pass --time-format"
-            ) from None
+            moment = _PARSER.parse(plain, _NO_YEAR, tzinfos=_zone, dayfirst=day_first)
+            return None if moment.year == _NO_YEAR.year else _since_1970(moment)
+        except (ValueError, ArithmeticError):
+            return None
 
-    def _day(self, match: re.Match[str], text: str) -> tuple[int, int, int]:
-        first, mark, second, third = match.groups()[:4]
-        if first.isalpha():
-            month, day, year = first, second, third
-        elif len(first) == 4:
-            year, month, day = first, second, third
-        elif second.isalpha():
-            day, month, year = first, second, third
-        else:
-            # Nobody writes the month first with dots.
-            order = self._order or (_DAY_FIRST if "." in mark or first == second else None)
-            if order is None:
-                raise BadCell(
-                    text,
-                    "may have the day or the month first, and no other cell tells; "
-                    f"pass --time-format {_DAY_FIRST} or --time-format {_MONTH_FIRST}",
-                )
-            day, month = (first, second) if order == _DAY_FIRST else (second, first)
-            year = third
-            if int(month) > 12:
-                raise ValueError(f"the column is read {order}")
-        if len(year) not in (2, 4) or not (year + day).isdigit():
-            raise ValueError("it has no year or no day")
-        century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
-        return century + int(year), _month_number(month), int(day)
+    def _is_day_first(self, text: str) -> bool:
+        if not (match := _DAY_AND_MONTH.match(text)):
+            return False
+        first, mark, second = match.groups()
+        # Nobody writes the month first with dots.
+        order = self._order or (_DAY_FIRST if "." in mark or first == second else None)
+        if order is None:
+            raise BadCell(
+                text,
+                "may have the day or the month first, and no other cell tells; "
+                f"pass --time-format {_DAY_FIRST} or --time-format {_MONTH_FIRST}",
+            )
+        if int(second if order == _DAY_FIRST else first) > 12:  # dateutil would swap them.
+            raise BadCell(
+                text, f"is not a time (the column is read {order}); mend it, or pass --time-format"
+            )
+        return order == _DAY_FIRST
 
     @functools.cached_property
     def _order(self) -> str | None:
@@ -122,38 +125,19 @@ class TimeParser:
         if self._format:
             return self._format
         for text in self._ahead():
-            match = _match(text)
-            if match and len(match[1]) <= 2 and (match[1] + match[3]).isdigit():
+            if match := _DAY_AND_MONTH.match(text):
                 day_first, month_first = int(match[1]) > 12, int(match[3]) > 12
                 if day_first != month_first:
                     return _DAY_FIRST if day_first else _MONTH_FIRST
         return None
 
 
-def _match(text: str) -> re.Match[str] | None:
-    return _DATE.fullmatch(" ".join(text.lower().split()))
+def _zone(name: str | None, offset: int | None) -> tzinfo:
+    """A name such as CST stands for several zones, and dateutil would ask this machine which."""
+    if name and offset is None:
+        raise ValueError(name)
+    return timezone(timedelta(seconds=offset or 0))
 
 
 def _since_1970(moment: datetime) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def _month_number(month: str) -> int:
-    if month.isdigit():
-        return int(month)
-    for number, name in enumerate(_MONTHS, 1):
-        if name.startswith(month):
-            return number
-    raise ValueError(f"{month!r} is no English month")
-
-
-def _time_of_day(match: re.Match[str]) -> float:
-    """In seconds after midnight in UTC."""
-    hours, minutes, seconds, half, sign, zone_hours, zone_minutes = match.groups("")[4:]
-    hour, minute, second = int(hours or 0), int(minutes or 0), float(seconds.replace(",", ".") or 0)
-    if hour > (12 if half else 23) or minute > 59 or second >= 61:
-        raise ValueError("no clock shows that")
-    if half:
-        hour = hour % 12 + (12 if half == "p" else 0)
-    zone = (int(zone_hours or 0) * 60 + int(zone_minutes or 0)) * (-1 if sign == "-" else 1)
-    return (hour * 60 + minute - zone) * 60 + second

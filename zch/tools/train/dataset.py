@@ -72,7 +72,8 @@ class Dataset:
         if self.positives in (0, self.rows):
             raise InvalidInput(
                 f"all {self.rows:,} labels are {'positive' if self.positives else 'negative'}, so "
-                "there is nothing to learn; check --label and --positive-from"
+                "there is nothing to learn; check --label and --positive-from, or leave out "
+                "--label to train retrieval"
             )
         for part, (negatives, positives) in zip(("training", "test"), labels, strict=True):
             if not (negatives and positives):
@@ -84,6 +85,9 @@ class Dataset:
         spread = np.sqrt(np.maximum(squares - self.dense_mean**2, 0))
         self.dense_spread = np.where(spread > 1e-6, spread, 1)
 
+    def sizes(self) -> dict[str, int]:
+        return {n: getattr(self, n) for n in ("rows", "train_rows", "test_rows", "positives")}
+
     def steps(self, epoch: int, batch_size: int) -> int:
         windows = self._windows(np.random.default_rng([self._seed, 1, epoch]))
         return sum(-(-sum(self._train_rows[n] for n in w) // batch_size) for w in windows)
@@ -91,12 +95,12 @@ class Dataset:
     def training(self, epoch: int, batch_size: int) -> Iterator[Events]:
         random = np.random.default_rng([self._seed, 1, epoch])
         for window in self._windows(random):
-            events = _joined([self._part(number, test=False) for number in window])
-            yield from _batches(taken(events, random.permutation(len(events))), batch_size)
+            events = joined([self._part(number, test=False) for number in window])
+            yield from batches(taken(events, random.permutation(len(events))), batch_size)
 
     def test(self, batch_size: int) -> Iterator[Events]:
         for number in range(self._blocks):
-            yield from _batches(self._part(number, test=True), batch_size)
+            yield from batches(self._part(number, test=True), batch_size)
 
     def _windows(self, random: np.random.Generator) -> list[list[int]]:
         order = random.permutation(self._blocks).tolist()
@@ -149,13 +153,13 @@ def _arrays(events: Events) -> list["np.typing.NDArray[np.generic]"]:
     return [events.labels, events.dense, events.times, *lists]
 
 
-def _joined(parts: Sequence[Events]) -> Events:
+def joined(parts: Sequence[Events]) -> Events:
     labels, dense, times, *lists = map(np.concatenate, zip(*map(_arrays, parts), strict=True))
     ids = map(IdLists, lists[::2], lists[1::2])
     return Events(dict(zip(parts[0].ids, ids, strict=True)), labels, dense, times)
 
 
-def _batches(events: Events, size: int) -> Iterator[Events]:
+def batches(events: Events, size: int) -> Iterator[Events]:
     offsets = {name: np.append(0, np.cumsum(lists.lengths)) for name, lists in events.ids.items()}
     for start in range(0, len(events), size):
         rows = slice(start, stop := min(start + size, len(events)))
@@ -171,8 +175,8 @@ def _in_blocks(log: Iterable[Events]) -> Iterator[Events]:
     for events in log:
         waiting.append(events)
         if sum(map(len, waiting)) >= _BLOCK_ROWS:
-            blocks = list(_batches(_joined(waiting), _BLOCK_ROWS))
+            blocks = list(batches(joined(waiting), _BLOCK_ROWS))
             waiting = [blocks.pop()] if len(blocks[-1]) < _BLOCK_ROWS else []
             yield from blocks
     if sum(map(len, waiting)):
-        yield _joined(waiting)
+        yield joined(waiting)

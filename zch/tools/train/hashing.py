@@ -39,7 +39,8 @@ class Hashing:
         highest = {column: np.full(rows, extremes.min) for column, rows in self._rows.items()}
         counters = {column: DistinctCounter() for column in self._rows}
         for events in log:
-            for column, (ids, _) in events.ids.items():
+            for column in self._rows:
+                ids = events.ids[column].values
                 rows = self(column, ids)
                 np.minimum.at(lowest[column], rows, ids)
                 np.maximum.at(highest[column], rows, ids)

@@ -1,4 +1,4 @@
-"""Four small recommenders. Each ID column has a table, and a cell's several IDs are averaged."""
+"""Four models of a label. Each ID column has a table, and a cell's several IDs are averaged."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +13,13 @@ from zch.store import Store
 _HIDDEN = 64
 
 
-def _mlp(inputs: int, outputs: int) -> nn.Module:
+def mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, outputs))
+
+
+def standardized(dense: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+    """With a last column of ones, so that a network has an input even if there is no other."""
+    return nn.functional.pad(((dense - mean) / spread).nan_to_num(0.0), (0, 1), value=1.0)
 
 
 def _pairwise(vectors: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ class TwoTower(nn.Module):
             raise InvalidInput(
                 "two-tower needs two ID columns: give --ids the user's, then the item's"
             )
-        self.query, self.item = _mlp(dim + dense, dim), _mlp((columns - 1) * dim, dim)
+        self.query, self.item = mlp(dim + dense, dim), mlp((columns - 1) * dim, dim)
 
     def forward(self, rows: Tensor, dense: Tensor) -> Tensor:
         query = rows[:, 0] + self.query(torch.cat([rows[:, 0], dense], 1))
@@ -48,7 +53,7 @@ class SparseNN(nn.Module):
 
     def __init__(self, columns: int, dim: int, dense: int) -> None:
         super().__init__()
-        self.top = _mlp(columns * dim + dense, 1)
+        self.top = mlp(columns * dim + dense, 1)
 
     def forward(self, rows: Tensor, dense: Tensor) -> Tensor:
         scores: Tensor = self.top(torch.cat([rows.flatten(1), dense], 1)).squeeze(1)
@@ -73,7 +78,7 @@ class DLRM(nn.Module):
 
     def __init__(self, columns: int, dim: int, dense: int) -> None:
         super().__init__()
-        self.bottom, self.top = _mlp(dense, dim), _mlp(dim + columns * (columns + 1) // 2, 1)
+        self.bottom, self.top = mlp(dense, dim), mlp(dim + columns * (columns + 1) // 2, 1)
 
     def forward(self, rows: Tensor, dense: Tensor) -> Tensor:
         bottom = self.bottom(dense)
@@ -104,6 +109,5 @@ class Recommender(nn.Module):
     def forward(self, ids: Mapping[str, tuple[Tensor, Tensor]], dense: Tensor) -> Tensor:
         pooled = self.features(ids)
         rows = torch.stack([pooled[column] for column in self._columns], 1)
-        scaled = ((dense - self.mean) / self.spread).nan_to_num(0.0)
-        logits: Tensor = self.head(rows, nn.functional.pad(scaled, (0, 1), value=1.0))
+        logits: Tensor = self.head(rows, standardized(dense, self.mean, self.spread))
         return logits

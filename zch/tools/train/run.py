@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,16 +20,17 @@ from zch.shard.interface import TrainerRank
 from zch.store import Store
 from zch.tools.logs.events import LogSpec
 from zch.tools.logs.names import positions_of
-from zch.tools.logs.reading import read_log
 from zch.tools.progress import progress_bar
 from zch.tools.train.curves import Curves, check_can_draw, draw
-from zch.tools.train.dataset import Dataset
 from zch.tools.train.hashing import Collisions, Hashing
+from zch.tools.train.item_export import check_can_export, export_items
 from zch.tools.train.placement import Placement, joined_team, opened_store
-from zch.tools.train.settings import Settings
-from zch.tools.train.trainer import Trainer
+from zch.tools.train.retrieval import RetrievalTrainer
+from zch.tools.train.settings import Settings, defaults
+from zch.tools.train.tasks import dataset, trainer_for
+from zch.tools.train.trainer import Data, Trainer
 
-# In a checkpoint's `extra`. Users store its entries, so a change to them raises the version.
+# In a checkpoint's `extra`. Users store it, so to change what an entry means raises the version.
 EXTRA_KEY, _EXTRA_VERSION = "zch-train", 1
 _COUNTING_BATCH = 2**18
 
@@ -45,6 +45,7 @@ class Job:
     resume: Path | None = None
     compare_hashing: bool = False
     plot: Path | None = None
+    export_items: Path | None = None  # Only without a label.
 
 
 def run(job: Job) -> dict[str, Any] | None:
@@ -57,52 +58,53 @@ def run(job: Job) -> dict[str, Any] | None:
         )
     saved = None if job.resume is None else _saved_run(job.resume)
     settings = _settings(job, saved)
+    kind = trainer_for(job.log, settings, [name for _, given in job.changes for name in given])
     if job.plot is not None:
         check_can_draw(job.plot)
+    if job.export_items is not None:
+        check_can_export(job.export_items, job.log)
     with joined_team() as place, contextlib.ExitStack() as stack:
         if job.save is not None and place.rank == 0:
             _check_can_save(job.save, job.resume)
         data = stack.enter_context(dataset(job.log, settings, quiet=place.rank > 0))
         if place.rank == 0:
             _warn_of_data(job, data, saved)
-        tables = [settings.table(column) for column in data.columns]
+        columns = kind.tables_for(data.columns)
+        tables = [settings.table(column) for column in columns]
         with opened_store(job.placement, place, [] if saved else tables, settings.seed) as store:
             if saved is not None and job.resume is not None:
                 store.restore(job.resume, tables=tables)
             elif used := [
-                name for name, stats in store.stats().items() if stats.rows and name in data.columns
+                name for name, stats in store.stats().items() if stats.rows and name in columns
             ]:
                 raise InvalidInput(
                     f"the workers already hold rows of table {used[0]!r}, which would not fit a "
                     "new model; pass --resume with that run's checkpoint, or start empty workers"
                 )
-            trainer = Trainer(store, data, settings, place)
+            trainer = kind(store, data, settings, place)
             if saved is not None:
                 trainer.resume(saved)
-            curves = {"a row per ID": _fit(job, trainer, data, settings, place, job.save)}
+            curves = {"a row per ID": _fit(job, trainer, settings, place, job.save)}
             report = _report(trainer, data, settings, spills=job.placement.spill is not None)
+            if job.export_items is not None:
+                catalogue = cast(RetrievalTrainer, trainer).catalogue()
+                if place.rank == 0:
+                    export_items(job.export_items, job.log, catalogue)
         if place.rank > 0:
             return None
         if job.compare_hashing:
             hashing = Hashing({name: entry["rows"] for name, entry in report["tables"].items()})
             plain = dataclasses.replace(settings, capacity=None, min_count=1)
-            collisions = hashing.collisions(data.training(0, _COUNTING_BATCH), plain == settings)
-            with Store(map(plain.table, data.columns), seed=settings.seed, trainers=1) as store:
-                trainer = Trainer(store, data, plain, rename=hashing)
-                curves["the hashing trick"] = _fit(job, trainer, data, plain, TrainerRank(), None)
-                report["hashing"] = trainer.quality()._asdict() | _shares(collisions)
+            collisions = hashing.collisions(
+                data.training(0, _COUNTING_BATCH), plain == settings and kind.trains_all_ids
+            )
+            with Store(map(plain.table, columns), seed=settings.seed, trainers=1) as store:
+                trainer = kind(store, data, plain, rename=hashing)
+                curves["the hashing trick"] = _fit(job, trainer, plain, TrainerRank(), None)
+                report["hashing"] = trainer.quality() | _shares(collisions)
     if job.plot is not None:
         draw(job.plot, curves)
     return report
-
-
-@contextlib.contextmanager
-def dataset(log: LogSpec, settings: Settings, quiet: bool = False) -> Iterator[Dataset]:
-    with tempfile.TemporaryDirectory(prefix="zch-train-") as directory:
-        with progress_bar("reading", quiet=quiet) as progress:
-            events, by_time = read_log(log, progress), log.time is not None
-            data = Dataset(events, Path(directory), settings.test_share, by_time, settings.seed)
-        yield data
 
 
 def _saved_run(path: Path) -> Mapping[str, Any]:
@@ -118,7 +120,15 @@ def _saved_run(path: Path) -> Mapping[str, Any]:
 
 
 def _settings(job: Job, saved: Mapping[str, Any] | None) -> Settings:
-    settings = before = Settings().updated(str(job.resume), saved["settings"] if saved else {})
+    has_label = job.log.label is not None
+    if saved is not None and saved.get("has_label", True) != has_label:
+        raise InvalidInput(
+            f"{job.resume} was trained {'without' if has_label else 'with'} --label; resume it in "
+            "the same way, or start a new run"
+        )
+    settings = before = defaults(has_label).updated(
+        str(job.resume), saved["settings"] if saved else {}
+    )
     for where, changes in job.changes:
         settings = settings.updated(where, changes)
     if saved is not None:
@@ -152,10 +162,14 @@ def _shape(settings: Settings, columns: Mapping[str, list[str]]) -> dict[str, ob
         "--weight-decay": of_tables.get("weight_decay", of_tables.get("l2")),
         "--dense-optimizer": settings.dense.optimizer,
     }
-    return shape | optimizers | {f"--{n}": getattr(settings, n) for n in ("model", "dim", "seed")}
+    return (
+        shape
+        | optimizers
+        | {f"--{n}": getattr(settings, n) for n in ("model", "dim", "seed", "history")}
+    )
 
 
-def _warn_of_data(job: Job, data: Dataset, saved: Mapping[str, Any] | None) -> None:
+def _warn_of_data(job: Job, data: Data, saved: Mapping[str, Any] | None) -> None:
     for name, filled in zip(job.log.ids + job.log.dense, data.filled, strict=True):
         if not filled:
             warn(f"column {name!r} is empty in every training row; check it, or leave it out")
@@ -186,14 +200,13 @@ def _is_same(a: Path, b: Path) -> bool:
 
 def _fit(
     job: Job,
-    trainer: Trainer,
-    data: Dataset,
+    trainer: Trainer[Any],
     settings: Settings,
     place: TrainerRank,
     save: Path | None,
 ) -> Curves:
     epochs = range(trainer.epoch, settings.epochs)
-    steps, done = sum(data.steps(epoch, settings.batch_size) for epoch in epochs), 0
+    steps, done = sum(map(trainer.steps, epochs)), 0
     curves = Curves(trainer, steps)
     if not epochs and place.rank == 0:
         warn(f"the checkpoint is at epoch {trainer.epoch} of this log; raise --epochs to go on")
@@ -210,23 +223,25 @@ def _fit(
                 trainer.fit_epoch(stepped)
             if save is not None:
                 state = trainer.state() | {"version": _EXTRA_VERSION, "columns": _columns(job.log)}
+                state["has_label"] = job.log.label is not None
                 trainer.store.save(save, extra={EXTRA_KEY: state})
     return curves
 
 
-def _report(trainer: Trainer, data: Dataset, settings: Settings, spills: bool) -> dict[str, Any]:
+def _report(trainer: Trainer[Any], data: Data, settings: Settings, spills: bool) -> dict[str, Any]:
     quality, stats = trainer.quality(), trainer.store.stats()
     fields = ["rows", *["spilled_bytes", "hit_rate"] * spills]
     return {
-        "rows": data.rows,
-        "train_rows": data.train_rows,
-        "test_rows": data.test_rows,
-        "positives": data.positives,
+        **data.sizes(),
         "model": settings.model,
         "step": trainer.store.step,
-        **quality._asdict(),
+        **quality,
+        **trainer.baselines(),
         "digest": trainer.store.digest(),
-        "tables": {name: {f: getattr(stats[name], f) for f in fields} for name in data.columns},
+        "tables": {
+            name: {f: getattr(stats[name], f) for f in fields}
+            for name in trainer.tables_for(data.columns)
+        },
     }
 
 

@@ -10,7 +10,9 @@ from zch.errors import InvalidInput
 from zch.tables import DTYPES, Dtype, Optimizer, Table
 from zch.tools.options import OPTIMIZERS, as_choice, check_keys, whole
 
-MODELS = ("two-tower", "sparse-nn", "deepfm", "dlrm")
+LABEL_MODELS = ("two-tower", "sparse-nn", "deepfm", "dlrm")
+RETRIEVAL_MODELS = ("two-tower", "sasrec")
+MODELS = (*LABEL_MODELS, "sasrec")
 DENSE_OPTIMIZERS = ("sgd", "adagrad", "adam", "adamw")
 # Gradients are of the batch's mean loss, so plain descent needs long strides.
 _TABLE_RATES = {"sgd": 10.0, "adagrad": 0.05, "rowwise-adagrad": 0.05, "adam": 0.01, "adamw": 0.01}
@@ -59,6 +61,9 @@ class Settings:
     capacity: int | None = None
     min_count: int = 1
     dtype: Dtype = "float32"
+    negatives: int = 1024
+    history: int = 50
+    dropout: float = 0.5
     tables: Descent = field(default_factory=lambda: Descent("rowwise-adagrad"))
     dense: Descent = field(default_factory=lambda: Descent("adam"))
 
@@ -73,6 +78,9 @@ class Settings:
             checks.integer("capacity", self.capacity, 1, limits.MAX_CAPACITY)
         checks.integer("min_count", self.min_count, 1, limits.MAX_COUNT)
         checks.one_of("dtype", self.dtype, DTYPES)
+        checks.integer("negatives", self.negatives, 1, 2**16)
+        checks.integer("history", self.history, 1, 2**11)
+        checks.real("dropout", self.dropout, low=0, below=1)
         self.table("any")
         self.dense_optimizer()
 
@@ -108,6 +116,11 @@ class Settings:
             return dataclasses.replace(self, **changes)
         except InvalidInput as error:
             raise InvalidInput(f"in {where}, {error}") from None
+
+
+def defaults(has_label: bool) -> Settings:
+    """With only positive events, a model needs wider rows and more passes."""
+    return Settings() if has_label else Settings("two-tower", dim=64, epochs=10)
 
 
 def _names(kind: Any) -> list[str]:

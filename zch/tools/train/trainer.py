@@ -1,74 +1,107 @@
 """The training loop: a model, its two optimizers, and its place in the data."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
 import torch
-import torch.distributed as dist
 
+from zch.core.ids import hash_text
 from zch.core.native import Int64s
 from zch.nn.optimizer import StoreOptimizer
 from zch.shard.interface import TrainerRank
 from zch.store import Store
 from zch.tools.logs.events import Events
-from zch.tools.metrics import Scores
-from zch.tools.train.dataset import Dataset, squashed, taken
-from zch.tools.train.models import Recommender
 from zch.tools.train.settings import Settings
 
-_TEST_BATCH = 8192
 # Maps a column's IDs to those that the tables see.
 Rename = Callable[[str, Int64s], Int64s]
 
 
-class Quality(NamedTuple):
-    auc: float
-    log_loss: float
+class Data(Protocol):
+    """A log that is split into training and test rows."""
+
+    columns: list[str]  # Of IDs.
+    filled: list[bool]  # For each ID column and then each dense one: whether training sees a value.
+    fingerprint: str  # Of the rows and their split.
+    split: dict[str, str]
+
+    def sizes(self) -> dict[str, int]:
+        """For the report."""
+
+    def training(self, epoch: int, batch_size: int) -> Iterator[Events]: ...
 
 
-class Trainer:
+D = TypeVar("D", bound=Data)
+
+
+class Trainer(abc.ABC, Generic[D]):
     """Several trainers each take their share of the same batches, and make the same calls."""
+
+    # The entry of `quality` that a chart follows, and its title there.
+    headline: tuple[str, str]
+    trains_all_ids = True  # Of the training rows.
+
+    @staticmethod
+    def tables_for(columns: list[str]) -> list[str]:
+        """Those of a log's ID columns that get a table."""
+        return columns
 
     def __init__(
         self,
         store: Store,
-        data: Dataset,
+        data: D,
         settings: Settings,
         place: TrainerRank = TrainerRank(),  # noqa: B008 - immutable
         rename: Rename = lambda column, ids: ids,
     ) -> None:
         self.store, self.epoch = store, 0
-        self._data, self._settings, self._seat, self._rename = data, settings, place, rename
-        moments = (torch.from_numpy(m).float() for m in (data.dense_mean, data.dense_spread))
+        self._data, self._settings, self._place, self._rename = data, settings, place, rename
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
-            self.model = Recommender(settings.model, store, data.columns, *moments)
-        self._forward: torch.nn.Module = self.model
+            self.model = self._new_model()
+        self._forward = self.model
         if place.trainers > 1:
             self._forward = torch.nn.parallel.DistributedDataParallel(self.model)
         chosen = settings.dense_optimizer()
         self._dense_options = vars(chosen)
         kind = getattr(torch.optim, type(chosen).__name__)
-        self._dense: torch.optim.Optimizer = kind(self.model.head.parameters(), **vars(chosen))
+        dense = self.model.get_submodule("head").parameters()
+        self._dense: torch.optim.Optimizer = kind(dense, **vars(chosen))
         self._sparse: StoreOptimizer | None = None
+
+    @abc.abstractmethod
+    def _new_model(self) -> torch.nn.Module:
+        """Its `head` has all dense parameters."""
+
+    @abc.abstractmethod
+    def _losses(self) -> Iterator[torch.Tensor]:
+        """Of this epoch's batches. The trainers' losses average to the mean over a whole batch."""
+
+    @abc.abstractmethod
+    def steps(self, epoch: int) -> int: ...
+
+    @abc.abstractmethod
+    def quality(self) -> dict[str, Any]:
+        """On the rows that are held out."""
+
+    def baselines(self) -> dict[str, Any]:
+        """By name, the quality of what needs no model."""
+        return {}
 
     def fit_epoch(self, stepped: Callable[[float], None]) -> None:
         """`stepped` is told each step's loss."""
         sparse = self._sparse = self._sparse or self._store_optimizer()
-        for batch in self._data.training(self.epoch, self._settings.batch_size):
-            logits, labels = self._scored(self._forward, batch)
-            total = torch.nn.functional.binary_cross_entropy_with_logits(
-                logits, labels, reduction="sum"
-            )
-            # Trainers' gradients are averaged, so this gives those of the whole batch's mean.
-            loss = total * (self._seat.trainers / len(batch))
-            self.model.zero_grad()
-            loss.backward()
-            sparse.step()
-            self._dense.step()
-            stepped(loss.item())
+        with torch.random.fork_rng(devices=[]):
+            # For dropout. A run is resumed between epochs, so each needs a seed of its own.
+            torch.manual_seed(hash_text(f"{self._settings.seed} {self.epoch} {self._place.rank}"))
+            for loss in self._losses():
+                self.model.zero_grad()
+                loss.backward()
+                sparse.step()
+                self._dense.step()
+                stepped(loss.item())
         self.epoch += 1
 
     def _store_optimizer(self) -> StoreOptimizer:
@@ -78,26 +111,20 @@ class Trainer:
                 group["lr"] = self._settings.table(group["table"]).optimizer.lr
         return sparse
 
-    def quality(self) -> Quality:
-        scores = Scores()
-        with torch.no_grad():
-            for batch in self._data.test(_TEST_BATCH):
-                scores.add(*self._scored(self.model, batch))
-        for tally in (scores.counts, scores.loss) if self._seat.trainers > 1 else ():
-            dist.all_reduce(tally)
-        return Quality(scores.auc(), scores.log_loss())
+    def _added_up(self, *tallies: torch.Tensor) -> None:
+        """Over the trainers, in place."""
+        for tally in tallies if self._place.trainers > 1 else ():
+            torch.distributed.all_reduce(tally)
 
-    def _scored(self, model: torch.nn.Module, batch: Events) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._seat.trainers > 1:
-            batch = taken(batch, np.arange(self._seat.rank, len(batch), self._seat.trainers))
-        ids = {
+    def _bags(self, events: Events) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """By column, the IDs and their offsets."""
+        return {
             column: (
                 torch.from_numpy(self._rename(column, values)),
-                torch.from_numpy(np.cumsum(lengths) - lengths),
+                torch.from_numpy(lengths.cumsum() - lengths),
             )
-            for column, (values, lengths) in batch.ids.items()
+            for column, (values, lengths) in events.ids.items()
         }
-        return model(ids, torch.from_numpy(squashed(batch.dense))), torch.from_numpy(batch.labels)
 
     def state(self) -> dict[str, Any]:
         return {

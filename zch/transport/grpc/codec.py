@@ -289,6 +289,8 @@ def encode_query(header: pb.Header, query: Query) -> pb.RecordsRequest:
         put_array(request.ids, query.ids)
     elif query.top:
         request.top = query.top
+    elif query.counts:
+        request.counts = True
     elif query.buckets is not None:
         request.buckets.CopyFrom(encode_buckets(query.buckets))
     return request
@@ -300,7 +302,7 @@ def decode_query(request: pb.RecordsRequest) -> Query:
     ids = get_arrays(request, {"ids": _CHUNK_ARRAYS["ids"]}).get("ids")
     if ids is not None:
         checks.integer("the number of IDs", ids.size, 0, limits.MAX_RECORD_IDS)
-    return Query(request.table, ids, top, buckets)
+    return Query(request.table, ids, top, buckets, request.counts)
 
 
 def encode_stream_head(stream: Stream[Any]) -> pb.DumpReply:

@@ -631,18 +631,20 @@ class PurgeRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
 
 class RecordsRequest(_message.Message):
-    __slots__ = ("header", "table", "ids", "top", "buckets")
+    __slots__ = ("header", "table", "ids", "top", "buckets", "counts")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     header: Header
     table: str
     ids: Array
     top: int
     buckets: BucketRange
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., top: _Optional[int] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ...) -> None: ...
+    counts: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., table: _Optional[str] = ..., ids: _Optional[_Union[Array, _Mapping]] = ..., top: _Optional[int] = ..., buckets: _Optional[_Union[BucketRange, _Mapping]] = ..., counts: bool = ...) -> None: ...
 
 class CommitRequest(_message.Message):
     __slots__ = ("header",)

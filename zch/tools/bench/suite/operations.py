@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -23,8 +24,10 @@ from zch.tools.bench.stores import Served, workers_for
 from zch.tools.bench.suite.commands import bytes_in, installed
 from zch.tools.bench.timing import BATCHES_PER_ROUND, seconds_of
 from zch.tools.train import run as train
+from zch.tools.train.dataset import Dataset
+from zch.tools.train.prediction import LabelTrainer
 from zch.tools.train.settings import Settings
-from zch.tools.train.trainer import Trainer
+from zch.tools.train.tasks import dataset
 
 _PATIENCE_SECONDS = 300
 
@@ -168,14 +171,14 @@ def serve_dtypes(options: Options) -> Iterator[Figure]:
             with (
                 local_workers(1, flags=[f"--follow={path}", f"--serve-dtype={dtype}"]) as replica,
                 zch.connect(replica.addresses) as reader,
-                train.dataset(log, Settings()) as data,
+                dataset(log, Settings()) as data,
             ):
-                served = Trainer(reader, data, Settings())
+                served = LabelTrainer(reader, cast(Dataset, data), Settings())
                 served.resume(zch.load_extra(path)[train.EXTRA_KEY])
                 error = reader.lookup({"movieId": ids})["movieId"] - exact
                 yield Figure(
                     f"--serve-dtype {dtype}",
                     float(error.norm() / exact.norm()),
                     "relative error",
-                    f"the largest is {error.abs().max():.1e}; AUC {served.quality().auc:.5f}",
+                    f"the largest is {error.abs().max():.1e}; AUC {served.quality()['auc']:.5f}",
                 )
