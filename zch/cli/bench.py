@@ -26,7 +26,7 @@ from zch.tools.options import OPTIMIZERS
 from zch.tools.train.settings import LABEL_MODELS
 
 # Of the flags for reading a log, those for other columns than its IDs.
-_NOT_FOR_IDS = ("label", "positive_from", "dense", "time", "time_format", "decimal")
+_NOT_FOR_IDS = ("label", "positive", "positive_from", "dense", "time", "time_format", "decimal")
 _FOR_IDS = ("ids", "columns", "separator", "no_quotes", "encoding", "list_separator", "text_ids")
 _MOST_POOLINGS = 64
 

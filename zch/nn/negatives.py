@@ -69,7 +69,7 @@ class Negatives(torch.nn.Module, Freezable):
         return torch.from_numpy(ids).to(device), torch.from_numpy(log_q).float().to(device)
 
     def _period_of(self, step: int) -> int:
-        """Its first step. A young table changes fast, so periods also begin at 1, 2, 4 and so on."""
+        """Its first step. A young table changes fast, so periods also begin at 1, 2, 4, 8..."""
         return step - step % self._refresh or 2 ** step.bit_length() // 2
 
     def get_extra_state(self) -> bytes:
@@ -127,4 +127,4 @@ def _weight(count: int, power: float) -> tuple[float, float]:
 def _uniform(key: int, size: int) -> Float64s:
     """From 0 up to 1, by splitmix64."""
     words = formulas.mix(torch.arange(1, size + 1, device="cpu") * _GOLDEN + formulas.signed(key))
-    return formulas.bits(words, 11).numpy() * 2.0**-53
+    return (formulas.bits(words, 11).double() * 2.0**-53).numpy()

@@ -84,7 +84,7 @@ def test_only_events_are_counted_and_the_export_has_their_rows(walks, tmp_path):
     [
         ([-5, 3, 2**62], pa.int64(), [-5, 3, 2**62]),
         (["3.0", " 4", "5|6"], pa.string(), [3, 4, 5, 6]),
-        ([1, 2, 2**64 - 1], pa.uint64(), ["1", "2", str(2**64 - 1)]),
+        ([1, 2, 2**64 - 1], pa.uint64(), ["1", str(2**64 - 1), "2"]),
         (["007", "7", f"[café, {2**63}]"], pa.string(), ["007", "7", str(2**63), "café"]),
     ],
 )

@@ -28,7 +28,9 @@ _UNKNOWN = "is not a time; write a number or as in 2024-01-31 18:30, or pass --t
 
 
 class _Conventions(parser.parserinfo):
-    WEEKDAYS = [(day[:3], day[:4], day[:5], day) for _, day in parser.parserinfo.WEEKDAYS]  # noqa: RUF012
+    def weekday(self, name: str) -> int | None:
+        """Also `Tues` and `Thurs`."""
+        return super().weekday(name[:3])
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:
         """dateutil's own century would move with today's date."""

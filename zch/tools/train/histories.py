@@ -90,8 +90,9 @@ class Histories:
         self.filled = [bool(lists.lengths[trained].any()) for lists in self.events.ids.values()]
         self.filled += (dense.count(0) > 0).tolist()
         in_order, pairs = xxhash.xxh3_128(), xxhash.xxh3_128()
-        for array in (*(a for lists in self.events.ids.values() for a in lists), self.events.dense):
-            in_order.update(array.tobytes())
+        for values, lengths in self.events.ids.values():
+            in_order.update(values.tobytes() + lengths.tobytes())
+        in_order.update(self.events.dense.tobytes())
         for array in (self._ids(self.user_column), self.catalogue, np.bincount(self.items)):
             pairs.update(array.tobytes())
         self.fingerprint = f"{in_order.hexdigest()} retrieval {by_time} {self._seed}"
@@ -135,4 +136,5 @@ class Histories:
 def spans(starts: Int64s, stops: Int64s) -> Int64s:
     """All numbers of those ranges, end to end."""
     sizes = stops - starts
-    return np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
+    numbers: Int64s = np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
+    return numbers

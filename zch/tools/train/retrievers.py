@@ -122,9 +122,8 @@ class _Block(nn.Module):
             (sequences, places), projected
         )
         # The padding comes last, so a causal mask hides it.
-        attended = nn.functional.scaled_dot_product_attention(
-            *padded[:, None].chunk(3, -1), is_causal=True
-        )
+        query, key, value = padded[:, None].chunk(3, -1)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         states = self.norms[0](states + self.dropout(self.mix(attended[sequences, 0, places])))
         result: Tensor = self.norms[1](states + self.dropout(self.feed(states)))
         return result
