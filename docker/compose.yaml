@@ -1,5 +1,5 @@
 # Four workers, one per GPU. For another number, which must divide 768, change ZCH_WORLD_SIZE
-# and the list of services. docs/deployment.md describes the variables.
+# and the list of services. docs/workers.md describes the variables.
 x-environment: &environment
   ZCH_WORLD_SIZE: "4"
   ZCH_TOKEN: ${ZCH_TOKEN:?set it to a long random string}

@@ -1,4 +1,4 @@
-# Four workers, one GPU each, for Kubernetes 1.28 or newer. docs/deployment.md has the commands.
+# Four workers, one GPU each, for Kubernetes 1.28 or newer. docs/workers.md has the commands.
 apiVersion: v1
 kind: Service
 metadata:

@@ -70,7 +70,7 @@ def install_and_use(home: Path, *requirements: str, extras: tuple[str, ...] = ()
 
 
 def use_without_torch(home: Path, wheel: Path) -> None:
-    """As docs/installing.md has it, on the checkpoints of the first release."""
+    """As docs/getting-started.md has it, on the checkpoints of the first release."""
     print("installing without torch", flush=True)
     python = home / "venv" / "bin" / "python"
     for requirements in (["--no-deps", str(wheel)], ["numpy", "xxhash", PINS]):

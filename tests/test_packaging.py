@@ -91,7 +91,7 @@ def test_the_extras_pin_the_newest_fbgemm_with_its_torch():
 
 
 def test_the_manual_has_every_pair():
-    page = (ROOT / "docs" / "installing.md").read_text()
+    page = (ROOT / "docs" / "getting-started.md").read_text()
     assert dict(re.findall(r"(?m)^\| (2\.\d+) \| (1\.\d+) \|", page)) == FBGEMM_FOR_TORCH
 
 

@@ -1,4 +1,4 @@
-// A row times a gradient, for per-sample weights. docs/formulas.md is the specification.
+// A row times a gradient, for per-sample weights. docs/formats.md is the specification.
 #pragma once
 
 namespace zch {

@@ -1,4 +1,4 @@
-// Initial vectors: a pure function of (table key, ID). docs/formulas.md is the specification.
+// Initial vectors: a pure function of (table key, ID). docs/formats.md is the specification.
 #pragma once
 
 #include <algorithm>

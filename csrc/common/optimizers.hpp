@@ -1,4 +1,4 @@
-// One row's update under each optimizer. docs/formulas.md is the specification.
+// One row's update under each optimizer. docs/formats.md is the specification.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Where each tensor lies in a shard's file, and its safetensors header. See docs/checkpoints.md.
+// Where each tensor lies in a shard's file, and its safetensors header. See docs/formats.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Finds IDs in a checkpoint's files where they lie, mapped into memory. See docs/checkpoints.md.
+// Finds IDs in a checkpoint's files where they lie, mapped into memory. See docs/formats.md.
 //
 // A file has each table's records by bucket and then by ID, and says where each bucket ends. So a
 // binary search finds an ID, and no index is built. The newest layer that knows an ID decides.

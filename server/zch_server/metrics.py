@@ -1,4 +1,4 @@
-"""Prometheus metrics. Their names are public; docs/operations.md lists them."""
+"""Prometheus metrics. Their names are public; docs/workers.md lists them."""
 
 import math
 import threading

@@ -1,4 +1,4 @@
-"""The files are what docs/checkpoints.md says, and those of version 1 stay readable."""
+"""The files are what docs/formats.md says, and those of version 1 stay readable."""
 
 import shutil
 from pathlib import Path

@@ -82,10 +82,10 @@ def test_the_reference_has_every_name_with_its_options(name):
         assert options - set(re.findall(r"(\w+)=", entries)) == set()
 
 
-def test_the_faq_quotes_real_messages():
+def test_the_common_errors_quote_real_messages():
     sources = [*ROOT.glob("zch/**/*.py"), *ROOT.glob("server/**/*.py")]
     nodes = (node for path in sources for node in ast.walk(ast.parse(read(path))))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    table = read(ROOT / "docs" / "faq.md").partition("## Common errors")[2]
+    table = read(REFERENCE).partition("## Common errors")[2]
     quoted = re.findall(r"(?m)^\| `(.*?)` \|", table)
     assert quoted and [message for message in quoted if message not in texts] == []

@@ -7,12 +7,17 @@ import tomllib
 import pytest
 import torch
 from manual_commands import NOT_RUN, is_run, own_part, parse, plain
-from manual_pages import PAGES, ROOT, blocks, commands, prose, read
+from manual_pages import PAGES, ROOT, blocks, commands, parts, prose, read
 from manual_reader import Reader
 from manual_scenes import SCENES, bare
 
 # It needs TorchRec, and tests/torchrec_adapter/test_migration_page.py follows it.
-FOLLOWED = [page for page in PAGES if page.name != "migration.md"]
+FOLLOWED = {
+    name: (page, part)
+    for page in PAGES
+    for name, part in parts(page, SCENES).items()
+    if page.name != "migration.md"
+}
 NOT_CODE = ("", "text")
 
 
@@ -21,14 +26,14 @@ def not_run(*programs):
     return [c for c in found if not is_run(c) and plain(c).startswith(programs or "")]
 
 
-@pytest.mark.parametrize("page", FOLLOWED, ids=lambda page: page.name)
-def test_a_reader_can_follow(page, start_workers):
-    scene = contextlib.contextmanager(SCENES.get(page.name, bare))
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_reader_can_follow(name, start_workers):
+    (page, part), scene = FOLLOWED[name], contextlib.contextmanager(SCENES.get(name, bare))
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())  # `zch train` sets it.
         reader = Reader(page, stack)
         with scene(reader, start_workers):
-            reader.follow()
+            reader.follow(part)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,7 +46,7 @@ def test_no_code_hides_from_the_reader(page):
 
 
 def test_every_scene_and_exception_is_in_use():
-    assert SCENES.keys() <= {page.name for page in FOLLOWED}
+    assert SCENES.keys() <= FOLLOWED.keys()
     skipped = [plain(command) for command in not_run()]
     assert [start for start in NOT_RUN if not any(c.startswith(start) for c in skipped)] == []
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import formula_reference as ref
 import numpy as np
@@ -11,6 +12,7 @@ import xxhash
 
 import zch
 
+FORMATS = Path(__file__).parents[2] / "docs" / "formats.md"
 TABLES = [zch.Table("item", 4, min_count=2), zch.Table("empty", 1)]
 
 
@@ -43,6 +45,7 @@ def test_the_written_formula():
             9 if a < 0.5 else [1, 3][int(2 * b)] for a, b in zip(u[::2], u[1::2], strict=True)
         ]
         assert negatives(50)[0].tolist() == expected
+        assert call > 1 or f"`{' '.join(map(str, expected[:8]))}`" in FORMATS.read_text("utf-8")
 
 
 class Sampler(torch.nn.Module):

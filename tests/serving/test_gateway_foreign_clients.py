@@ -96,7 +96,7 @@ def test_grpcurl_sees_services_health_and_errors(served, grpcurl):
 
 
 def test_the_manuals_commands_work(served, grpcurl):
-    page = (ROOT / "docs" / "gateway.md").read_text()
+    page = (ROOT / "docs" / "serving.md").read_text()
     commands = re.findall(r"^grpcurl .*?Gateway/\w+$", page, re.DOTALL | re.MULTILINE)
     assert len(commands) == 2
     for command in commands:

@@ -1,4 +1,4 @@
-"""The test vectors of docs/formulas.md, against the product and against the reference."""
+"""The test vectors of docs/formats.md, against the product and against the reference."""
 
 from pathlib import Path
 
@@ -46,7 +46,7 @@ CHECKSUMS = [
     (290, "d5a6f8c838df27c8 1e44d970e36fbff7 bbee2cbe34cff94d ba0313677c896551 0"),
 ]
 DIGEST = "3ae2027462ffc87bab4f722846e3d447d7e6e8c3c8d56a80111b631d9372e90c"
-PAGE = (Path(__file__).parents[2] / "docs" / "formulas.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
 
 
 def bits(row):

@@ -1,4 +1,4 @@
-"""docs/formulas.md in NumPy and plain Python. It calls none of the product's code."""
+"""docs/formats.md in NumPy and plain Python. It calls none of the product's code."""
 
 import dataclasses
 import functools

@@ -22,6 +22,7 @@ NOT_RUN = {
     "kubectl": "It needs a cluster. See `make check-docker`.",
     "torchrun --nproc-per-node gpu": "It needs GPUs. tests/deployment runs it on the CPU.",
     "grpcurl": "It may be missing. tests/serving runs these lines from the page.",
+    "zch train beauty.csv": "It needs that log, and takes minutes.",
     "zch bench": "It is slow, and tests time nothing.",
 }
 

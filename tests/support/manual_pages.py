@@ -42,9 +42,21 @@ def code_spans(page):
 
 
 def anchors(page):
-    """As GitHub makes them of headings."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    """Each heading's, as GitHub makes it, with its line."""
+    text = _BLOCK.sub(lambda block: "\n" * block[0].count("\n"), read(page))
+    headings = ((n, re.match(r"#+ (.*)", line)) for n, line in enumerate(text.split("\n"), 1))
+    return {re.sub(r"[^\w -]", "", h[1].lower()).replace(" ", "-"): n for n, h in headings if h}
+
+
+def parts(page, starts):
+    """Its blocks, cut at the headings that `starts` names as in `page.md#anchor`."""
+    named = {f"{page.name}#{anchor}": line for anchor, line in anchors(page).items()}
+    lines = {page.name: 0} | {name: line for name, line in named.items() if name in starts}
+    found = {}
+    for block in blocks(page):
+        *_, name = (name for name, line in lines.items() if line < block.line)
+        found.setdefault(name, []).append(block)
+    return found
 
 
 def commands(block):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 from manual_commands import COMMANDS, is_run, own_part, parse
-from manual_pages import blocks, commands, transcript
+from manual_pages import commands, transcript
 from processes import PATIENCE, free_ports
 
 from zch.tools.options import read_toml
@@ -20,8 +20,8 @@ _ADDRESS = re.compile(r"[\w.-]+:\d{4,5}\b")
 _SERVERS = ("zch serve", "zch-server", "zch gateway")
 # Each page's file of settings, and what reads it.
 _TOML = {
-    "train.md": ("run.toml", lambda path: Settings().updated(str(path), read_toml(path))),
-    "planning.md": ("tables.toml", lambda path: from_toml(path, batch_size=1)),
+    "from-a-log.md": ("run.toml", lambda path: Settings().updated(str(path), read_toml(path))),
+    "world-size.md": ("tables.toml", lambda path: from_toml(path, batch_size=1)),
 }
 
 
@@ -34,8 +34,7 @@ class Reader:
         self.printed = []
         self._page, self._stack = page, stack
 
-    def follow(self):
-        page_blocks = blocks(self._page)
+    def follow(self, page_blocks):
         # A page may use its file of settings before it shows it.
         for block in (block for block in page_blocks if block.language == "toml"):
             name, read = _TOML[self._page.name]

@@ -1,8 +1,10 @@
 """What a page takes for granted, and what must hold once it has been followed.
 
-A scene sets the stage, yields while the page runs, and then checks the result.
+A scene sets the stage, yields while the page runs, and then checks the result. One that is named
+for a heading lasts from there to the next scene.
 """
 
+import contextlib
 import gzip
 import json
 from pathlib import Path
@@ -63,18 +65,38 @@ def connect(reader, ports):
     return zch.connect([reader.addresses[f"127.0.0.1:{port}"] for port in ports])
 
 
+@contextlib.contextmanager
+def as_a_lone_rank():
+    """With the variables that torchrun would set."""
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in alone.items():
+            patch.setenv(name, value)
+        try:
+            yield
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+
+
 @scene("README.md")
 def readme(reader, start_workers):
+    with as_a_lone_rank():
+        yield
+        with reader.names["store"] as store, zch.Store.load("ckpt") as saved:
+            assert (store.world_size, store.step, store.digest()) == (2, 1, saved.digest())
+
+
+@scene("README.md#on-your-own-log-with-no-code")
+def readme_on_a_log(reader, start_workers):
     write_logs()
     yield
-    assert "the hashing trick" in reader.printed[0] and "Recommended" in reader.printed[1]
-    with reader.names["store"] as store, zch.Store.load("ckpt") as saved:
-        assert (store.world_size, store.step, store.digest()) == (2, 1, saved.digest())
+    with_label, without, plan = reader.printed
+    assert "the hashing trick" in with_label and "HR@10" in without and "Recommended" in plan
 
 
 @scene("checkpoints.md")
 def checkpoints(reader, start_workers):
-    Path("mnt/shared").mkdir(parents=True)
     model = torch.nn.Linear(4, 1)
     dense, store = torch.optim.Adam(model.parameters()), trained(zch.Store(TABLES))
     reader.names.update(zch=zch, store=store, model=model, dense=dense)
@@ -82,16 +104,25 @@ def checkpoints(reader, start_workers):
     names = reader.names
     assert torch.equal(names["extra"]["model"]["weight"], model.weight)
     assert len(json.loads(Path("ckpt/manifest.json").read_text())["deltas"]) == 1
+
+
+@scene("formats.md")
+def formats(reader, start_workers):
+    (store := trained(zch.Store(TABLES))).save("ckpt")
+    yield
+    names = reader.names
     ids, rows = store.export("user", buckets=range(5, 6))
     assert (names["ids"].tolist(), names["rows"].tolist()) == (ids.tolist(), rows.tolist())
 
 
-@scene("concepts.md")
-def concepts(reader, start_workers):
+@scene("your-model.md#slots-for-a-table-of-your-own")
+def slots(reader, start_workers):
     yield
     first, other, again = reader.names["slots"].tolist()
     assert first == again != other
-    assert f".{int(zch.bucket_of([42])[0])}." in blocks(ROOT / "docs" / "concepts.md")[0].text
+    assert (
+        f".{int(zch.bucket_of([42])[0])}." in blocks(ROOT / "docs" / "getting-started.md")[-1].text
+    )
 
 
 class Index(dict):
@@ -102,9 +133,8 @@ class Index(dict):
         self.update(zip(ids.tolist(), rows.tolist(), strict=True))
 
 
-@scene("faq.md")
-def faq(reader, start_workers):
-    write_logs()
+@scene("tables.md#vectors-in-and-out")
+def vectors(reader, start_workers):
     torch.manual_seed(0)
     names = reader.names
     names["index"] = Index()
@@ -123,7 +153,7 @@ def frameworks(reader, start_workers):
     assert resumed.step == 16 and zch.Store.load("runs/last.ckpt.rows").digest() == resumed.digest()
 
 
-@scene("shipping.md")
+@scene("serving.md#freeze-and-export")
 def shipping(reader, start_workers):
     pytest.importorskip("onnxscript")
     yield
@@ -133,7 +163,7 @@ def shipping(reader, start_workers):
     assert names["known"].tolist() == [False, True] and names["rows"][1].tolist() == [1] * 8
 
 
-@scene("large-tables.md")
+@scene("tables.md#rows-in-bfloat16")
 def large_tables(reader, start_workers):
     yield
     stats = reader.names["stats"]
@@ -141,26 +171,23 @@ def large_tables(reader, start_workers):
     reader.names["store"].close()
 
 
-@scene("optimizers.md")
+@scene("tables.md")
 def optimizers(reader, start_workers):
     yield
     assert reader.names["store"].export("user")[1].tolist() == [[-0.5] * 4]
 
 
-@scene("groups.md")
+@scene("your-model.md#on-a-process-group")
 def groups(reader, start_workers):
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in alone.items():
-            patch.setenv(name, value)
+    with as_a_lone_rank():
         yield
-    reader.names["store"].close()
-    torch.distributed.destroy_process_group()
+        reader.names["store"].close()
     assert zch.Store.load("ckpt").stats()["user"].rows == 2
 
 
-@scene("saving.md")
+@scene("checkpoints.md#saving-while-training-goes-on")
 def saving(reader, start_workers):
+    Path("mnt/shared").mkdir(parents=True)
     store = trained(zch.Store(TABLES))
     reader.names.update(zch=zch, store=store, model=zch.Embedding(store, "user"))
     yield
@@ -168,7 +195,7 @@ def saving(reader, start_workers):
     assert reader.names["evaluated"](IDS).equal(store.lookup({"user": IDS})["user"])
 
 
-@scene("tables.md")
+@scene("tables.md#changing-and-reading-a-running-store")
 def tables(reader, start_workers):
     write_checkpoint()
     Path("ids.txt").write_text("1\n2\n")
@@ -178,14 +205,14 @@ def tables(reader, start_workers):
     assert set(store.tables) == {"user", "shop"} and "removed 2 rows" in reader.printed[-1]
 
 
-@scene("gateway.md")
+@scene("serving.md#the-gateway")
 def gateway(reader, start_workers):
     trained_workers(reader, start_workers)
     yield
     assert "127.0.0.1:50050" in reader.addresses  # Where the page's grpcurl goes.
 
 
-@scene("inspection.md")
+@scene("checkpoints.md#inspecting-a-checkpoint-or-a-store")
 def inspection(reader, start_workers):
     digest = write_checkpoint()
     trained_workers(reader, start_workers, ["a:50051", "b:50051"])
@@ -195,17 +222,17 @@ def inspection(reader, start_workers):
     assert json.loads(of_id)["records"]["user"]["count"] == 1
 
 
-@scene("logs.md")
+@scene("from-a-log.md#files")
 def logs(reader, start_workers):
     write_logs()
     yield
     Path("clicks.csv").write_text("user,clicked\n1,0\n2,1\n12.5,0\n")
     with pytest.raises(AssertionError) as refusal:
         reader.run("zch train clicks.csv --ids user --label clicked")
-    assert blocks(ROOT / "docs" / "logs.md")[-1].text.strip() in str(refusal.value)
+    assert blocks(ROOT / "docs" / "from-a-log.md")[-1].text.strip() in str(refusal.value)
 
 
-@scene("operations.md")
+@scene("workers.md#access")
 def operations(reader, start_workers):
     authority = issue(Path(), "ca")
     for name in ("worker", "me"):
@@ -218,14 +245,14 @@ def operations(reader, start_workers):
         assert store.step == 0
 
 
-@scene("planning.md")
+@scene("world-size.md#planning")
 def planning(reader, start_workers):
     write_logs()
     write_checkpoint()
     yield
 
 
-@scene("resharding.md")
+@scene("world-size.md")
 def resharding(reader, start_workers):
     digest = write_checkpoint()
     yield
@@ -234,7 +261,7 @@ def resharding(reader, start_workers):
             assert (store.world_size, store.digest()) == (16, digest)
 
 
-@scene("resizing.md")
+@scene("world-size.md#resizing-a-running-store")
 def resizing(reader, start_workers):
     digest = trained_workers(reader, start_workers)
     yield
@@ -250,14 +277,15 @@ def serving(reader, start_workers):
         assert torch.equal(replicas.export("user")[1], saved.export("user")[1].half().float())
 
 
-@scene("train.md")
+@scene("from-a-log.md")
 def train(reader, start_workers):
     write_logs()
     yield
+    assert Path("items.parquet").exists()
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-@scene("training.md")
+@scene("your-model.md")
 def training(reader, start_workers):
     yield
     assert reader.names["store"].export("item")[0].tolist() == [1, 2, 3, 4, 5, 6]
@@ -269,5 +297,13 @@ def workers(reader, start_workers):
     yield
 
 
+@scene("your-model.md#evaluating-a-model")
+def evaluating(reader, start_workers):
+    write_logs()
+    yield
+
+
+@scene("frameworks.md#fsdp2")
+@scene("workers.md#the-journal")
 def bare(reader, start_workers):
     yield

@@ -1,4 +1,4 @@
-"""Where each tensor lies in a shard's file. See docs/checkpoints.md.
+"""Where each tensor lies in a shard's file. See docs/formats.md.
 
 The layout is a pure function of the tables and their sizes, so equal records give equal bytes,
 and a reader accepts just the header that it would have written. We write the safetensors header

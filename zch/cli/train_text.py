@@ -47,6 +47,10 @@ def _of_retrieval(report: _Report) -> Iterator[str]:
         f"{report['train_rows']:,} events train {report['model']}, and the last of "
         f"{report['test_rows']:,} users test it"
     )
+    yield (
+        "Ranked among all items"
+        + ", but for those that the user chose before" * report["skips_seen"]
+    )
     yield f"{'':<18} test HR@10  NDCG@10  validation HR@10  NDCG@10"
     for name, test in _contenders(report):
         validation = test["validation"]

@@ -1,4 +1,4 @@
-"""Per-bucket checksums, and the digest that is built from them. See docs/formulas.md."""
+"""Per-bucket checksums, and the digest that is built from them. See docs/formats.md."""
 
 import hashlib
 import json

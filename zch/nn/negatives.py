@@ -33,7 +33,8 @@ class Negatives(torch.nn.Module, Freezable):
 
     Args:
         power: 0 draws all IDs alike, and 1 as often as they have occurred.
-        refresh: It reads the table's counts again after so many steps.
+        refresh: It reads the table's counts again after so many steps. Until then it may draw IDs
+            that have lost their rows.
     """
 
     where: torch.Tensor  # Empty. It follows `to(device)`.
@@ -53,7 +54,7 @@ class Negatives(torch.nn.Module, Freezable):
     def forward(self, n: int) -> tuple[torch.Tensor, torch.Tensor]:
         """`n` IDs, with repeats, and the log of each one's probability in one draw.
 
-        While the table has no row, both are empty.
+        If the table had no row when it last looked, both are empty.
         """
         n = checks.integer("the number of negatives", n, 0, limits.MAX_IDS_PER_CALL)
         step = self._store.step
@@ -70,15 +71,16 @@ class Negatives(torch.nn.Module, Freezable):
 
     def _period_of(self, step: int) -> int:
         """Its first step. A young table changes fast, so periods also begin at 1, 2, 4, 8..."""
-        return step - step % self._refresh or 2 ** step.bit_length() // 2
+        if step >= self._refresh:
+            return step - step % self._refresh
+        return (1 << step.bit_length()) // 2
 
-    def get_extra_state(self) -> bytes:
-        """Bytes, as torch.distributed.checkpoint loads only tensors whose size it knows."""
+    def get_extra_state(self) -> torch.Tensor:
         head = [self._period, self._step, self._calls]
-        return np.concatenate([head, self._urn.lines()], axis=None).astype("<i8").tobytes()
+        return torch.from_numpy(np.concatenate([head, self._urn.lines()], axis=None))
 
     def set_extra_state(self, state: Any) -> None:
-        values = np.frombuffer(state, "<i8")
+        values = state.cpu().numpy()
         self._period, self._step, self._calls = values[:3].tolist()
         self._urn = _Urn(values[3:].reshape(-1, 2), self._power)
 

@@ -50,11 +50,12 @@ class Ranks:
     def add(self, scores: torch.Tensor, chosen: torch.Tensor, seen: tuple[Int64s, Int64s]) -> None:
         """`scores` has a line per user, and is overwritten.
 
-        The (line, item) pairs that are `seen` do not compete, and a tie goes to the earlier item.
+        The (line, item) pairs that are `seen` come last, even if they are chosen. A tie goes to the
+        earlier item.
         """
         _check_finite(scores.sum(1))
-        own = scores.gather(1, chosen[:, None])
         scores[seen] = -torch.inf
+        own = scores.gather(1, chosen[:, None])
         ranks = (scores > own).sum(1)
         close = (ranks < _LISTED).nonzero().flatten()
         is_earlier = torch.arange(scores.shape[1]) < chosen[close, None]

@@ -37,7 +37,7 @@ def _import_torchrec() -> None:
         import torch
 
         builds, cuda = fbgemm_versions.installed_builds(), torch.cuda.is_available()
-        remedy = "Install zch[torchrec]; docs/installing.md has the commands for a CPU"
+        remedy = "Install zch[torchrec]; docs/getting-started.md has the commands for a CPU"
         if isinstance(error, OSError):
             reason = fbgemm_versions.mismatch(torch.__version__, builds, cuda)
             command = fbgemm_versions.repair_command(torch.__version__, builds, cuda)

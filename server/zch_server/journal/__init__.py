@@ -1,1 +1,1 @@
-"""A worker's log of events and its snapshots. docs/recovery.md gives the format."""
+"""A worker's log of events and its snapshots. docs/formats.md gives the format."""

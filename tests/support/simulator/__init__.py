@@ -1,1 +1,1 @@
-"""A whole fleet in one thread, on virtual time. docs/fault-tests.md has a map of these files."""
+"""A whole fleet in one thread, on virtual time. docs/contributing.md has a map of these files."""

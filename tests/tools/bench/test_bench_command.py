@@ -114,7 +114,7 @@ def test_the_memory_limit_is_the_machines(monkeypatch):
 
 
 def test_the_manual_says_which_cases_an_option_acts_on():
-    page = (Path(__file__).parents[3] / "docs" / "benchmarking.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "performance.md").read_text()
     for field in dataclasses.fields(Options):
         (cell,) = re.findall(rf"(?m)^\| `{flag_of(field.name)}[ `].*\| (.*) \|$", page)
         named = set(re.findall(r"`([a-z0-9-]+)`", cell))

@@ -73,3 +73,12 @@ def test_a_damaged_compressed_file(tmp_path, packing):
     for damaged in (content[:-9], content[:12] + b"\xff" * 99 + content[111:]):
         with pytest.raises(InvalidInput, match="cut-off or damaged compressed file"):
             read(tmp_path, damaged)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_damaged_stream_among_joined_ones(tmp_path, packing):
+    rows = "".join(f"{each * 7919**3 % 10**12}\n" for each in range(9999)).encode()
+    first, later = packed(b"id\n" + rows, packing), packed(rows, packing)
+    assert len(read(tmp_path, first + later)["id"]) == 2 * 9999
+    with pytest.raises(InvalidInput, match="cut-off or damaged compressed file"):
+        read(tmp_path, first + b"?" + later[1:] + later)

@@ -98,14 +98,38 @@ def test_plan_and_train_take_parts(write):
 
 
 def test_events_as_labels(write):
-    log = write("log.csv", "user,event\n1,view\n2, Buy\n3,cart\n4,4.0\n")
-    assert read(log, label="event", positive=("buy", "cart", "4"))[1] == [0, 1, 1, 1]
+    log = write("log.csv", "user,event\n1,view\n2, Buy\n3,cart\n4,4.0\n5,None\n")
+    assert read(log, label="event", positive=("buy", "cart", "4"))[1] == [0, 1, 1, 1, 0]
     with pytest.warns(RuntimeWarning, match="--positive names 'byu', which no row"):
         read(log, label="event", positive=("byu", "cart"))
     with pytest.raises(zch.InvalidInput, match="or --positive for events"):
         read(log, label="event")
     with pytest.raises(zch.InvalidInput, match="line 3, column 'event': an empty cell is no event"):
         read(write("gap.csv", "user,event\n1,buy\n2,\n"), label="event", positive=("buy",))
+
+
+def test_what_lies_beside_the_parts_is_not_read_as_rows(write):
+    write("log/a.csv", "1,2\n")
+    write("log/_temporary/0/a.csv", "3,4\n")
+    for glob in ("log/**", "log/**/*.csv"):
+        assert read(glob, columns=("user", "item"))[0] == [1]
+    assert read("log/_temporary/*/*.csv", columns=("user", "item"))[0] == [3]
+    write("log/a.csv.md5", "d41d8cd9  a.csv\n")
+    with pytest.raises(zch.InvalidInput, match=r"a\.csv\.md5 has spaces between its cells"):
+        read("log", columns=("user", "item"))
+
+
+def test_lists_of_hashes_are_noticed(write):
+    log = write("log", "user,x\nB00KX9A1 B0C7TT12,1\n9A00ZZ1Q B0C7TT12 0A1B2C3D,2\n")
+    with pytest.warns(RuntimeWarning, match="--list-separator space"):
+        read(log)
+
+
+def test_rows_that_resemble_other_layouts(write):
+    assert read(write("a", "1\tmovie:us:5\n2\tmovie:uk:7\n"), columns=("user", "x"))[0] == [1, 2]
+    assert read(write("b", "user item\n1   2\n 10 3 \n"))[0] == [1, 10]
+    with pytest.raises(zch.InvalidInput, match="has 3 cells, but --columns names 2"):
+        read(write("c", "1,2024-01-01 10:00,7\n2,2024-01-01 11:00,8\n"), columns=("user", "x"))
 
 
 def test_spaces_separate_only_where_nothing_else_does(write):

@@ -19,7 +19,7 @@ def content_of(form, ids):
         return parquet(id=ids)
     if form == "json":
         return "".join(f'{{"id": "{each}"}}\n' for each in ids).encode()
-    text = "".join(f"{each}\n" for each in ["id", *ids]).encode()
+    text = "".join(f"{each:>20}\n" for each in ["id", *ids]).encode()
     return gzip.compress(text, 0) if form == "gzip" else text
 
 

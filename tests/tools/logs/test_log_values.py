@@ -37,6 +37,7 @@ def values(folder, kind, cells, separator=";", **flags):
         ("times", ["1/2/1970", "13/1/1970"], {}, [31 * DAY, 12 * DAY]),
         ("times", ["1/2/1970"], {"time_format": "month-first"}, [DAY]),
         ("times", ["31/12/69", "1/1/68"], {}, [-DAY, 35794 * DAY]),
+        ("times", ["1970-01-01T23:59:60Z"], {}, [DAY]),
         ("times", ["01.02.1970"], {}, [31 * DAY]),
         ("times", ["1/1/70 12:00 AM", "1/1/70 12:00 PM"], {}, [0, DAY / 2]),
         ("times", ["02011970"], {"time_format": "%d%m%Y"}, [DAY]),
@@ -78,6 +79,9 @@ def test_spellings_of_one_moment(tmp_path):
         ("times", ["2024-01-31", "2024-02-30"], {}, "not a time"),
         ("times", ["2024-01-31", "Jan 31 2024 18:30 CST"], {}, "not a time"),
         ("times", ["2024-01-31", "Jan 31 18:30"], {}, "not a time"),
+        ("times", ["2024-01-31", "18:30 01/02/2024"], {"time_format": "day-first"}, "not a time"),
+        ("times", ["2024-01-31", "31/01/202"], {}, "not a time"),
+        ("times", ["2024-01-31", "1.2.3"], {}, "not a time"),
         ("times", ["2024-01-31", "45322"], {}, "among the dates"),
     ],
 )

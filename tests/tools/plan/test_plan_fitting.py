@@ -70,7 +70,7 @@ def test_the_constants_are_the_workers():
 
 
 def test_the_manuals_example_prints_what_it_shows_and_needs_no_torch(tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "planning.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "world-size.md").read_text()
     (toml,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     ((command, shown),) = re.findall(r"```console\n\$ zch (.*?)\n(.*?)```", page, re.DOTALL)
     (tmp_path / "tables.toml").write_text(toml)

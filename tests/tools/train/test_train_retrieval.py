@@ -57,6 +57,30 @@ def test_a_model_beats_popularity_and_hashing(walks, model, least, tmp_path):
     assert (tmp_path / "curves.png").stat().st_size
 
 
+def test_repeats_do_not_give_the_answer_away(walks, tmp_path):
+    """Each user draws from 50 items of its own, so no model can expect more than a fifth."""
+    draws = np.random.default_rng(0).integers(50, size=(60, 100))
+    lines = (f"{user},{user}-{item},{at}\n" for (user, at), item in np.ndenumerate(draws))
+    (log := tmp_path / "log").write_text("user,item,at\n" + "".join(lines))
+    found = trained(log, "two-tower", "--epochs=8", "--dim=32")
+    assert not found["skips_seen"] and 0.05 < found["hr@10"] < 0.35
+    assert trained(walks, "two-tower", "--epochs=1")["skips_seen"]
+
+
+def test_the_export_says_which_items_it_has_no_row_or_no_name_for(walks, tmp_path):
+    flags = f"--export-items={tmp_path / 'items'}", f"--save={tmp_path / 'ckpt'}", "--epochs=1"
+    trained(walks, "two-tower", *flags, "--min-count=8")
+    items = pq.read_table(tmp_path / "items").to_pydict()
+    assert items["trained"] == [n >= 8 for n in items["events"]] and len(set(items["trained"])) == 2
+    (folder := tmp_path / "log" / "item=new").mkdir(parents=True)
+    (folder / "part").write_text("user,at\n1,1\n1,2\n1,3\n")
+    with pytest.warns(RuntimeWarning, match=f"{sum(items['trained'])} trained items are not in"):
+        trained(folder.parent, "two-tower", *flags, "--resume")
+    assert pq.read_table(tmp_path / "items")["item"].to_pylist() == ["new"]
+    refused = invoke(folder.parent, f"--export-items={folder / 'items'}", columns=COLUMNS)
+    assert "would be read as a part of the log" in refused.output
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_that_resumes_on_workers_keeps_every_bit(walks, model, tmp_path):
     trained(walks, model, "--epochs=1", f"--save={tmp_path}")
@@ -118,8 +142,9 @@ def test_ranks_beside_a_sort():
     scores, chosen = random.integers(8, size=(300, 30)), random.integers(30, size=300)
     seen, places = random.random((300, 30)) < 0.3, []
     for line, own, gone in zip(scores, chosen, seen, strict=True):
-        rivals = [item for item in range(30) if item == own or not gone[item]]
-        places.append(sorted(rivals, key=lambda item: -line[item]).index(own))
+        places.append(
+            sorted(range(30), key=lambda item: 1 if gone[item] else -line[item]).index(own)
+        )
     (ranks := Ranks()).add(torch.tensor(scores).float(), torch.tensor(chosen), seen.nonzero())
     assert ranks.hit_rate() == np.mean([place < 10 for place in places])
     assert ranks.ndcg() == pytest.approx(np.mean([(p < 10) / math.log2(p + 2) for p in places]))

@@ -1,4 +1,4 @@
-"""The hashes and initial vectors of docs/formulas.md, in operations that ONNX has too.
+"""The hashes and initial vectors of docs/formats.md, in operations that ONNX has too.
 
 Tensors are signed, so each unsigned constant is written as the int64 with its bits. Products wrap
 around. ONNX cannot read a float's bits, nor count on a float32 square root being exact.

@@ -1,1 +1,1 @@
-"""Reads interaction logs as people save them. docs/logs.md says what is accepted."""
+"""Reads interaction logs as people save them. docs/from-a-log.md says what is accepted."""

@@ -86,7 +86,8 @@ def _data_rows(
 
 def _fitted(spec: LogSpec, layout: Layout, line: int, row: list[str]) -> list[str]:
     width = len(layout.names)
-    if len(row) > width and len(row) in layout.widths and not "".join(row[width:]).strip():
+    may_trail = len(row) in layout.widths or layout.separator == " "
+    if len(row) > width and may_trail and not "".join(row[width:]).strip():
         return row[:width]
     if spec.columns is not None and len(row) in layout.widths and len(row) > 1:
         fix = "give --columns a name for each, also for those that are not used"

@@ -77,8 +77,8 @@ def _refuse_columns(spec: LogSpec, kind: str) -> None:
 
 def _refuse_sparse_formats(spec: LogSpec, lines: list[str]) -> None:
     for name, (pattern, column) in _SPARSE_FORMATS.items():
-        # With --columns, `1 | a` is a row whose separator is a bar.
-        if (spec.columns is None or "|" not in lines[0]) and all(
+        # With --columns, `1 | a` is a row whose separator is a bar, and likewise with a tab.
+        if (spec.columns is None or not re.search("[|\t]", lines[0])) and all(
             re.fullmatch(pattern, line.strip()) for line in lines
         ):
             raise InvalidInput(

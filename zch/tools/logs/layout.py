@@ -66,9 +66,9 @@ def find_layout(spec: LogSpec, head: list[str]) -> Layout:
     readings = {each: list(_filled_rows(head, each, spec.quotes)) for each in separators}
     if not all(readings.values()):
         raise InvalidInput(f"{spec.path} has no rows; check the path")
-    if separators is _SEPARATORS:
+    if separators is _SEPARATORS and not any(map(_is_table, readings.values())):
         spaced = list(_filled_rows(head, " ", spec.quotes))
-        if spaced and _fit(spec, spaced) > max(_fit(spec, rows) for rows in readings.values()):
+        if spaced and _spaces_fit(spec, spaced, readings.values()):
             readings = {" ": spaced}
     if spec.columns is None:
         return _by_header(spec, readings)
@@ -90,15 +90,24 @@ def _usual_width(rows: list[_Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _fit(spec: LogSpec, rows: list[_Row]) -> tuple[int, bool]:
-    """Text has spaces too, so they are the separator only if they fit better than any other."""
+def _is_table(rows: list[_Row]) -> bool:
+    """Whether the first row and most others have the same number of cells, and more than one."""
+    return len(rows[0].cells) == _usual_width(rows) > 1
+
+
+def _spaces_fit(spec: LogSpec, spaced: list[_Row], others: Iterable[list[_Row]]) -> bool:
+    """Text has spaces too, so they are the separator only if the columns then come out right."""
     if spec.columns is not None:
-        return _has_columns(rows, spec.columns), True
+        return len(spec.columns) > 1 and _has_columns(spaced, spec.columns)
     wanted = set(map(folded, spec.wanted))
-    named = max(len(wanted.intersection(map(folded, row.cells))) for row in rows)
-    width = _usual_width(rows)
-    is_table = width > 1 and any(_NUMERIC.fullmatch(cell) for cell in rows[-1].cells)
-    return named, is_table and not named
+
+    def names_found(rows: list[_Row]) -> int:
+        return max(len(wanted.intersection(map(folded, row.cells))) for row in rows)
+
+    if found_otherwise := max(map(names_found, others)):
+        return names_found(spaced) > found_otherwise
+    has_numbers = any(_NUMERIC.fullmatch(cell) for cell in spaced[-1].cells)
+    return names_found(spaced) > 0 or (_is_table(spaced) and has_numbers)
 
 
 def _has_columns(rows: list[_Row], names: Sequence[str]) -> bool:

@@ -9,6 +9,7 @@ from zch.tools.logs.cells import Cells, is_text, matches
 
 _SEPARATORS = " ,;|^"
 _SAMPLE = 500
+_SHORTEST_HASH = 6
 
 
 def likely_list(cells: Cells, list_separator: str) -> tuple[str, str] | None:
@@ -30,12 +31,14 @@ def likely_list(cells: Cells, list_separator: str) -> tuple[str, str] | None:
 
 
 def _are_codes(lists: list[list[str]]) -> bool:
-    """In most cells all items have one shape, with digits in it, as in `N1 N22`."""
-    shapes = [
-        {re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "9", item)) for item in items if item}
-        for items in lists
-    ]
-    return sum(len(each) == 1 and "9" in min(each) for each in shapes) > len(lists) / 2
+    return sum(_are_alike([item for item in items if item]) for items in lists) > len(lists) / 2
+
+
+def _are_alike(items: list[str]) -> bool:
+    """All have digits, and one shape as in `N1 N22`, or one length as hashes and UUIDs do."""
+    shapes = {re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "9", item)) for item in items}
+    are_hashes = len(set(map(len, items))) == 1 and len(items[0]) >= _SHORTEST_HASH
+    return all("9" in shape for shape in shapes) and (len(shapes) == 1 or are_hashes)
 
 
 def _recur(lists: dict[str, list[str]], separator: str, values: Cells) -> bool:

@@ -165,7 +165,7 @@ class EventLabels:
         if isinstance(cell, bytes):
             cell = cell.decode(errors="replace")
         is_plain = isinstance(cell, str | int | float | Decimal)
-        if not is_plain or (str(cell).strip() in MISSING and _event_of(cell) not in self._positive):
+        if not is_plain or not str(cell).strip():  # `None` and `-` are ways to say "no action".
             raise BadCell(cell, "is no event; give the row one, or delete it")
         return _event_of(cell)
 

@@ -30,8 +30,10 @@ def _expanded(path: Path) -> list[Path]:
     if os.path.isdir(path):
         found = _parts_in(path)
     elif not os.path.lexists(path) and re.search(r"[*?[]", str(path)):
+        # What a wildcard stands for must be data too, or `**` would lead into Spark's drafts.
         matched = map(Path, glob.glob(str(path), recursive=True))
-        found = [file for match in filter(_is_data, matched) for file in _parts_in(match)]
+        kept = (m for m in matched if all(p in path.parts or _is_data(Path(p)) for p in m.parts))
+        found = [file for match in kept for file in _parts_in(match)]
     else:
         return [path]
     if not found:
@@ -60,10 +62,16 @@ def size_of(file: Path) -> int:
 
 def blocks_of(spec: LogSpec, files: Sequence[Path]) -> Iterator[tuple[Path, Block]]:
     """Each block's `bytes_done` counts from the first file."""
-    done = 0
+    done, has_spaces = 0, dict[bool, Path]()
     for file in files:
         try:
             for block in _blocks_of_file(spec, file, {}):
+                has_spaces.setdefault(block.separator == " ", file)
+                if len(has_spaces) > 1:  # Any note or checksum passes for cells between spaces.
+                    raise InvalidInput(
+                        f"{has_spaces[True]} has spaces between its cells, and {has_spaces[False]} "
+                        "has not; if one is no part of the log, name the parts with a glob"
+                    )
                 yield file, dataclasses.replace(block, bytes_done=done + block.bytes_done)
         except EmptyFile:
             if len(files) == 1:  # Among others, it is the part of a task that had no rows.

@@ -27,7 +27,7 @@ def read_log(spec: LogSpec, progress: Callable[[int, int], None] | None = None) 
         if progress:
             progress(min(block.bytes_done, size), size)
     if parse is None:
-        raise InvalidInput(f"{spec.path} names its columns but has no rows; check the export")
+        raise InvalidInput(f"{spec.path} has no rows; check the export")
     parse.warn_of_unseen_labels()
     if progress:
         progress(size, size)

@@ -70,6 +70,9 @@ class Source:
                 line += chunk.count("\n")
                 # Files that were joined have a byte-order mark at each seam.
                 yield chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            # Python takes a damaged one among joined bzip2 or xz streams for the end of the file.
+            if self.is_packed and self._file.tell() < self.size:
+                raise EOFError(f"it cannot be unpacked beyond line {line - 1}")
 
     def _next_chunk(self, text: io.TextIOWrapper, line: int) -> str:
         """Whole lines, of which the first has that number."""
@@ -90,7 +93,7 @@ class Source:
             line += chunk.count("\n", 0, chunk.index("\0"))
             raise InvalidInput(
                 f"{self.path}, line {line}: it has a NUL byte, so it is not text; delete the byte, "
-                "or export the log as CSV, JSON Lines or Parquet"
+                "name the encoding with --encoding, or export the log as CSV, JSON Lines or Parquet"
             )
         if chunk and not chunk.endswith("\n"):
             chunk = chunk.removesuffix("\x1a") + "\n"  # DOS's end-of-file mark.

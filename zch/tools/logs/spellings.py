@@ -7,8 +7,8 @@ from zch.tools.logs.parts import blocks_of, files_of
 
 
 def spellings_of(spec: LogSpec) -> dict[int, str]:
-    """For the IDs of the first column that are not written as themselves. The log has been read."""
-    spellings, column = dict[int, str](), spec.ids[0]
+    """For the IDs of the last column that are not written as themselves. The log has been read."""
+    spellings, column = dict[int, str](), spec.ids[-1]
     parse = IdParser(spec, bool(positions_of(column, spec.text_ids)), spellings)
     for _, block in blocks_of(spec, files_of(spec)):
         parse(block.cells[column])

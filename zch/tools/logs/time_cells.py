@@ -15,9 +15,11 @@ from zch.tools.logs.number_cells import Doubles, LookAhead, NumberParser, refuse
 
 _DAY_FIRST, _MONTH_FIRST = ORDERS = ("day-first", "month-first")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T")
-# A date has three parts. In a number, such as `1.365.029`, the second has three digits.
-_DATE = re.compile(r"\w+\W+(?!\d{3}\b)\w+\W+\w")
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)\w*\W+)?"
+# dateutil guesses at anything, so it gets only what begins with three parts, of which the first or
+# the last is a year. In a number, such as `1.365.029`, the second has three digits.
+_MIDDLE = r"[-/., ]+(?!\d{3}\b)\w+[-/., ]+"
+_DATE = re.compile(rf"(?i){_WEEKDAY}(\d{{4}}{_MIDDLE}\d|\w+{_MIDDLE}(\d\d){{1,2}}(?!\d))")
 _DAY_AND_MONTH = re.compile(rf"(?i){_WEEKDAY}(\d\d?)([-/.,\s]+)(\d\d?)[-/.,\s]+\d")
 # What dateutil would misread becomes a space: a `T` or a colon between the date and the time; a dot
 # that ends a part; and the zone before an offset, whose sign it would turn around.
@@ -93,13 +95,14 @@ class TimeParser:
         if _ISO.match(text := cell.strip()):
             with contextlib.suppress(ValueError):  # Most logs have these, and dateutil is slow.
                 return _since_1970(datetime.fromisoformat(text))
-        if not _DATE.match(text):
+        if not _DATE.match(text := " ".join(text.split())):
             return None
         day_first = self._is_day_first(text)
         plain = " ".join(_NOISE.sub(" ", _BEFORE_TIME.sub(r"\1 ", text)).split())
+        plain, leap_seconds = re.subn(r"(?<=:\d\d):60", ":59", plain)
         try:
             moment = _PARSER.parse(plain, _NO_YEAR, tzinfos=_zone, dayfirst=day_first)
-            return None if moment.year == _NO_YEAR.year else _since_1970(moment)
+            return None if moment.year == _NO_YEAR.year else _since_1970(moment) + leap_seconds
         except (ValueError, ArithmeticError):
             return None
 

@@ -1,1 +1,1 @@
-"""Sizes a deployment before it runs. docs/planning.md has the formulas."""
+"""Sizes a deployment before it runs. docs/world-size.md has the formulas."""

@@ -19,7 +19,7 @@ LIMITS = {
     "delay": "the round trips",
 }
 
-# Seconds of one core, measured on the machine of docs/performance.md. docs/planning.md has how.
+# Seconds of one core, measured on the machine of docs/performance.md. docs/world-size.md has how.
 _TRAINER_CALL, _WORKER_CALL = 0.45e-3, 0.65e-3
 _TRAINER_BYTE, _WORKER_BYTE = 0.85e-9, 0.85e-9
 # What no transfer overlaps: to deduplicate IDs, to find and check them, and to apply gradients.

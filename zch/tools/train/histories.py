@@ -16,6 +16,7 @@ from zch.tools.train.dataset import batches, joined, squashed, taken
 MAX_EVENTS = 2**28
 # Each is ranked against all items, so more would cost much and tell little more.
 MOST_TESTED_USERS = 100_000
+_RARE_REPEATS = 0.01
 
 
 class Histories:
@@ -50,6 +51,10 @@ class Histories:
             )
         self._held_out_events = np.add.outer(self.train_ends[self.tested], [0, 1]).ravel()
         self._held_out = taken(self.events, self._held_out_events)
+        # Where users hardly ever choose an item twice, a ranking leaves out what they have chosen.
+        users = np.arange(lengths.size).repeat(lengths)
+        firsts = np.unique(users * self.catalogue.size + self.items).size
+        self.skips_seen = firsts >= (1 - _RARE_REPEATS) * self.items.size
         self._survey(by_time)
 
     def _complete(self, log: Iterable[Events]) -> Iterator[Events]:
@@ -105,6 +110,7 @@ class Histories:
             "test_rows": self.tested.size,
             "users": self.starts.size,
             "items": self.catalogue.size,
+            "skips_seen": self.skips_seen,
         }
 
     def held_out(self, events: Int64s) -> Events:

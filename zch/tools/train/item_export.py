@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from zch.checkpoint.files import naming
-from zch.errors import InvalidInput
+from zch.errors import InvalidInput, warn
 from zch.tools.logs.events import LogSpec
 from zch.tools.logs.reading import require_readers
 from zch.tools.train.retrieval import Catalogue
@@ -23,22 +23,33 @@ def check_can_export(path: Path, log: LogSpec) -> None:
         )
     if path.exists() and any(file.exists() and path.samefile(file) for file in files_of(log)):
         raise InvalidInput(f"--export-items would overwrite the log {path}; name another file")
+    if any(
+        path.resolve().is_relative_to(Path(part).resolve()) for part in (log.path, *log.more_paths)
+    ):
+        raise InvalidInput(f"{path} would be read as a part of the log; export to another folder")
     with naming(path, "write"):
         tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def export_items(path: Path, log: LogSpec, catalogue: Catalogue) -> None:
+def export_items(path: Path, log: LogSpec, catalogue: Catalogue, rows: int) -> None:
+    """`rows` are those of the items' table."""
     import pyarrow as pa  # Reading the log has checked that it is there.
     import pyarrow.parquet as pq
 
     from zch.tools.logs.spellings import spellings_of
 
-    ids, events, vectors = catalogue
-    spellings = spellings_of(dataclasses.replace(log, ids=log.ids[-1:], dense=(), time=None))
+    ids, events, has_row, vectors = catalogue
+    if others := rows - int(has_row.sum()):
+        warn(
+            f"{others:,} trained items are not in this log, and only a log has their names, "
+            f"so {path} lacks them. Store.export gives all rows by ID"
+        )
+    spellings = spellings_of(dataclasses.replace(log, dense=(), time=None))
     columns = {
         "item": [spellings.get(id_, str(id_)) for id_ in ids.tolist()] if spellings else ids,
         "id": ids,
         "events": events,
+        "trained": has_row.numpy(),
         "vector": pa.FixedSizeListArray.from_arrays(vectors.numpy().ravel(), vectors.shape[1]),
     }
     # An index may be reading the last export.

@@ -27,6 +27,7 @@ class Catalogue(NamedTuple):
 
     ids: Int64s
     events: Int64s  # That it was trained on.
+    has_row: torch.Tensor
     vectors: torch.Tensor
 
 
@@ -43,7 +44,9 @@ class RetrievalTrainer(Trainer[Histories]):
         ids = self._rename(column, data.catalogue)
         parts = np.array_split(ids, 1 + ids.size * self._settings.dim // _SCORES_AT_ONCE)
         vectors = torch.cat([self.store.lookup({column: part})[column] for part in parts])
-        return Catalogue(data.catalogue, data.train_counts, vectors)
+        return Catalogue(
+            data.catalogue, data.train_counts, self.store.contains(column, ids), vectors
+        )
 
     def quality(self) -> dict[str, Any]:
         items = self.catalogue().vectors
@@ -62,15 +65,12 @@ class RetrievalTrainer(Trainer[Histories]):
 
     def _ranks(self, score: Scorer, later: int) -> dict[str, Any]:
         """Of the events that come so many after each tested user's first that is held out."""
-        data, ranks, (rank, trainers) = (
-            self._data,
-            Ranks(),
-            (self._place.rank, self._place.trainers),
-        )
-        size = trainers * min(_MOST_USERS_AT_ONCE, 1 + _SCORES_AT_ONCE // data.catalogue.size)
+        data, place, ranks = self._data, self._place, Ranks()
+        size = place.trainers * min(_MOST_USERS_AT_ONCE, 1 + _SCORES_AT_ONCE // data.catalogue.size)
         for start in range(0, data.tested.size, size):
-            users = data.tested[start : start + size][rank::trainers]
-            firsts, events = data.starts[users], data.train_ends[users] + later
+            users = data.tested[start : start + size][place.rank :: place.trainers]
+            events = data.train_ends[users] + later
+            firsts = data.starts[users] if data.skips_seen else events
             seen = np.arange(users.size).repeat(events - firsts), data.items[spans(firsts, events)]
             ranks.add(score(users, events), torch.from_numpy(data.items[events]), seen)
         self._added_up(ranks.counts)

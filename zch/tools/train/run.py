@@ -89,7 +89,9 @@ def run(job: Job) -> dict[str, Any] | None:
             if job.export_items is not None:
                 catalogue = cast(RetrievalTrainer, trainer).catalogue()
                 if place.rank == 0:
-                    export_items(job.export_items, job.log, catalogue)
+                    export_items(
+                        job.export_items, job.log, catalogue, report["tables"][columns[-1]]["rows"]
+                    )
         if place.rank > 0:
             return None
         if job.compare_hashing:

@@ -176,7 +176,7 @@ def memory(options: Options) -> Iterator[Figure]:
             store.update({table.name: (ids, gradients)})
         require(store.stats()[table.name].cache_misses, "no row had spilled")
         peak = resident()[1] - idle
-    buffers = size * (3 * row_bytes(table) + 256)  # As in docs/large-tables.md.
+    buffers = size * (3 * row_bytes(table) + 256)  # As in docs/tables.md.
     detail = f"{peak / 1e6:,.0f} MB over {limit / 1e6:,.0f} MB + {buffers / 1e6:,.0f} MB"
     yield Figure(
         "Spilling: peak memory over max_memory and buffers", peak / (limit + buffers), "x", detail
