@@ -113,7 +113,7 @@ ZCH_KERNEL bound_segments(Entries sorted, Routing routing, Distinct distinct, In
 }
 
 // A thread per position. Adds up how often each distinct ID occurs in the chosen features.
-ZCH_KERNEL count_in_features(Positions positions, Distinct distinct, const bool* chosen,
+ZCH_KERNEL count_in_features(Positions positions, Distinct distinct, const std::uint8_t* chosen,
                              std::int32_t* counts) {
   const Index p = thread_index();
   if (p >= positions.size || positions.features[p] == kNoFeature) return;

@@ -20,7 +20,7 @@ def as_dict(features, start):
     return dict.fromkeys(features, (ids, offsets))
 
 
-def counted_step(count, form, store=None, dense_too=False, **where):
+def counted_step(count, form, store=None, dense_too=False, counted=True, **where):
     """Of the forward pass, and of the whole step. Every table gets new IDs."""
     optimizers = [zch.optim.Adam(), zch.optim.SGD(), zch.optim.RowwiseAdagrad()]
     kinds = 3 if where == NATIVE else 1  # The other backends work per dim and optimizer.
@@ -35,14 +35,14 @@ def counted_step(count, form, store=None, dense_too=False, **where):
     for step in range(3):
         inputs = form(features, 10_000 * step)
         with counting() as forward:
-            outputs = list(module(inputs).values())
+            outputs = list(module(inputs, count=counted).values())
         gradients = list(map(torch.ones_like, outputs))
         with counting() as rest:
             torch.autograd.backward(outputs, gradients)
             for optimizer in (*dense, sparse):
                 optimizer.step()
                 optimizer.zero_grad()
-    assert store.stats()["t0"].rows == 18 and all(p.is_cuda for p in module.parameters())
+    assert store.stats()["t0"].rows == 18 * counted and all(p.is_cuda for p in module.parameters())
     return forward, forward + rest
 
 
@@ -54,6 +54,13 @@ def test_the_native_backend(form, dense_too):
     forward, step = one
     assert forward["waits"] == 0 and 0 < step["waits"] <= 2
     assert 0 < forward["launches"] < step["launches"] <= 30
+
+
+def test_uncounted_features_add_no_wait_to_the_forward_pass():
+    one, many = (counted_step(count, as_keyed, counted=False, **NATIVE) for count in (1, 200))
+    assert one == many
+    forward, step = one
+    assert forward["waits"] == 0 and step["waits"] <= 2
 
 
 @pytest.mark.parametrize("form", [as_keyed, as_dict])

@@ -98,7 +98,7 @@ def test_plan_and_train_take_parts(write):
 
 
 def test_events_as_labels(write):
-    log = write("log.csv", "user,event\n1,view\n2, Buy\n3,cart\n4,4.0\n5,None\n")
+    log = write("log.csv", "user,event\n1,view\n2, Buy\n3,\uff43art\n4,4.0\n5,None\n")
     assert read(log, label="event", positive=("buy", "cart", "4"))[1] == [0, 1, 1, 1, 0]
     with pytest.warns(RuntimeWarning, match="--positive names 'byu', which no row"):
         read(log, label="event", positive=("byu", "cart"))

@@ -46,7 +46,8 @@ def count_in_features(listing: Listing, distinct: structs.Distinct, chosen: Bool
     """How often each distinct ID occurs in the chosen features. Use it within the GPU's turn."""
     gpu, positions = listing.gpu, listing.positions
     counts = gpu.full(positions.size, 0, torch.int32)
-    gpu.run("count_in_features", positions.size, positions, distinct, gpu.upload(chosen), counts)
+    flags = gpu.upload(chosen.view("u1"))
+    gpu.run("count_in_features", positions.size, positions, distinct, flags, counts)
     return counts
 
 

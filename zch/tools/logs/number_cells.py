@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -171,5 +172,6 @@ class EventLabels:
 
 
 def _event_of(cell: object) -> str:
-    """Whatever its case; and `4.0` is `4`."""
-    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", str(cell).strip().casefold())
+    """Whatever its case and Unicode form; and `4.0` is `4`."""
+    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold()
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", text)
