@@ -41,6 +41,6 @@ class ExpiryWatch:
                 state = "is frozen" if name in frozen else f"has had no gradient for {idle} ticks"
                 warn(
                     f"table {name!r} {state}, but has ttl={ttl}. Lookups do not refresh a row, so "
-                    "all rows that you do not assign again will expire. To keep them, save the "
-                    "store, and restore it with tables= that give this one ttl=None"
+                    "all rows that you do not assign again will expire. To keep them, give the "
+                    "table ttl=None with store.alter"
                 )
