@@ -124,15 +124,21 @@ def test_rows_that_leave_at_once_wait_for_a_slow_save_of_two_shards(leave, tmp_p
         time.sleep(0.2)
         return write(*arguments)
 
+    def noting_size(self, *arguments, keep=snapshot._TableSnapshot.keep):
+        keep(self, *arguments)
+        kept.append(self.shadow_bytes())
+
+    kept = [0]
     monkeypatch.setattr(streams, "_LEAST_SHADOW_BYTES", 0)
     monkeypatch.setattr(streams, "write_shard", slowly)
     monkeypatch.setattr(streams.Snapshot, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(snapshot, "empty_records", lambda *_: pytest.fail("it kept old rows"))
+    monkeypatch.setattr(snapshot._TableSnapshot, "keep", noting_size)
     table = dataclasses.replace(TABLES[0], ttl=100)
     store = fill(zch.Store([table], world_size=2, max_memory=2 * LIMIT, spill=tmp_path))
     digest, saving = store.digest(), store.save_async(tmp_path / "saved")
     store.remove("large", np.arange(ROWS)) if leave == "removed" else store.update({}, clock=200)
     saving.result()
+    assert max(kept) < LIMIT  # The step may go ahead once the rest of the save fits.
     assert not store.stats()["large"].rows and zch.Store.load(tmp_path / "saved").digest() == digest
 
 

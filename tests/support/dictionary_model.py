@@ -197,7 +197,7 @@ def random_run(tables, universe, steps, seed, path, own_clock=False, served=None
     def floats(ids, width):
         return rng.standard_normal((len(ids), width), np.float32)
 
-    for step in range(1, steps + 1):
+    for step in range(1, steps + 11):  # Most of the last ten do not count their IDs.
         table, dice = tables[rng.integers(len(tables))], rng.random()
         clock = None
         if own_clock and step > 3 and rng.random() < 0.8:
@@ -221,7 +221,7 @@ def random_run(tables, universe, steps, seed, path, own_clock=False, served=None
             batches = {t: draw(400 if dice > 0.96 else 50) for t in tables if rng.random() < 0.9}
             gradients = {t.name: (ids, floats(ids, t.dim)) for t, ids in batches.items()}
             lr = {table.name: rng.random()} if dice < 0.5 else None
-            count = {table.name: not 0.44 < dice < 0.54}
+            count = {table.name: step <= steps or step % 3 == 0}
             store.update(gradients, lr=lr, clock=clock, count=count)
             model.update(gradients, lr=lr, clock=clock, count=count)
         if step == steps // 3 and not served:

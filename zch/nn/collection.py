@@ -50,7 +50,7 @@ class Collection(StoreModule, Generic[R]):
         raise NotImplementedError
 
     @eager
-    def forward(self, inputs: Any, *, count: bool = True) -> R:
+    def forward(self, inputs: Any, count: bool = True) -> R:
         """`inputs` is a batch, or what `prefetch` returned for one.
 
         With `count=False`, all its features are as if they were declared so.

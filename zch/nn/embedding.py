@@ -42,7 +42,7 @@ class Embedding(_OneFeature):
     def __init__(self, store: Store, table: str, *, padding_idx: int | None = None) -> None:
         super().__init__(store, Feature(table, None, padding_idx))
 
-    def forward(self, input: Any, *, count: bool = True) -> torch.Tensor:
+    def forward(self, input: Any, count: bool = True) -> torch.Tensor:
         """`count=False` is for sampled negatives, as in `zch.Feature`."""
         rows: torch.Tensor = self._read(input, count=count)
         return rows
@@ -78,7 +78,6 @@ class EmbeddingBag(_OneFeature):
         input: Any,
         offsets: Any = None,
         per_sample_weights: torch.Tensor | None = None,
-        *,
         count: bool = True,
     ) -> torch.Tensor:
         """`count=False` is for sampled negatives, as in `zch.Feature`."""

@@ -15,7 +15,7 @@ class FrozenBags(BagsFace):
         self.features = features
         self._describe(configs, is_weighted)
 
-    def forward(self, inputs: Any, *, count: bool = True) -> Any:
+    def forward(self, inputs: Any, count: bool = True) -> Any:
         jagged, inverse = self._checked(inputs)
         outputs = _rows(self.features, self._keys, jagged)
         if inverse is not None:
@@ -32,7 +32,7 @@ class FrozenSequences(SequencesFace):
         self.features = features
         self._describe(configs, need_indices)
 
-    def forward(self, inputs: Any, *, count: bool = True) -> dict[str, Any]:
+    def forward(self, inputs: Any, count: bool = True) -> dict[str, Any]:
         jagged = batches.keyed_jagged(inputs)
         return self._jagged(jagged, _rows(self.features, self._keys, jagged))
 

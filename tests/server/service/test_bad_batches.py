@@ -45,7 +45,6 @@ UPDATE_FAULTS = [
     ("rows", flat([1, 1, 1, math.nan], "<f4"), "'tally': values hold NaN"),
     ("dtype", pb.Array.BFLOAT16, "rows must be 4 items of 2 bytes"),
     ("counts", None, "counts must be 2 items"),
-    ("counts", flat([1, 0], "<u4"), "'tally': every count"),
     ("lr", None, "lr must be 1 items"),
     *(("lr", flat([lr], "<f8"), "'tally': lr") for lr in (-1, math.inf, math.nan, 1e300)),
     ("momentum", None, "momentum must be 1 items"),

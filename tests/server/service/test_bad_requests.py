@@ -38,7 +38,7 @@ STEP_FAULTS = [
     ("changes.values", pack([[1, 1, 1]] * 2, "FLOAT32"), INVALID),
     ("changes.values", pack([[1, 1], [1, math.nan]], "FLOAT32"), INVALID),
     ("changes.values", pb.Array(dtype="FLOAT32", shape=[2**63, 0]), INVALID),
-    ("changes.counts", pack([1, 0], "UINT32"), INVALID),
+    ("changes.counts", pack([1], "UINT32"), INVALID),
     ("changes.state", pack([[1], [1]], "FLOAT32"), INVALID),
     ("changes.lr", -1.0, INVALID),
     ("changes.lr", math.inf, INVALID),

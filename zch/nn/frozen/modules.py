@@ -21,7 +21,7 @@ class FrozenEmbedding(torch.nn.Module):
         super().__init__()
         self.features, self.embedding_dim = features, features.dims[0]
 
-    def forward(self, input: Any, *, count: bool = True) -> Tensor:
+    def forward(self, input: Any, count: bool = True) -> Tensor:
         return _read(self.features, {0: Given(input)}, ["the input"])[0]
 
 
@@ -36,7 +36,6 @@ class FrozenEmbeddingBag(torch.nn.Module):
         input: Any,
         offsets: Any = None,
         per_sample_weights: Tensor | None = None,
-        *,
         count: bool = True,
     ) -> Tensor:
         given = Given(input, offsets, per_sample_weights, self._include_last_offset)
@@ -50,7 +49,7 @@ class FrozenCollection(torch.nn.Module):
         self._places = {name: place for place, name in enumerate(names)}
         self._labels = [f"feature {name!r}" for name in names]
 
-    def forward(self, inputs: Any, *, count: bool = True) -> dict[str, Tensor]:
+    def forward(self, inputs: Any, count: bool = True) -> dict[str, Tensor]:
         if not isinstance(inputs, Mapping):
             check_is_full_batch(inputs)
         keys = list(inputs.keys())
