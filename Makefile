@@ -28,8 +28,9 @@ unexport PYTHONDONTWRITEBYTECODE
 test: install .venv/.has-test $(PEERS)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
+# Some take minutes, so a process that is done takes tests from the other.
 test-slow: install .venv/.has-test $(PEERS)
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-emulated: install .venv/.has-test $(PEERS)
 	$(BIN)/python tests/support/run_emulated.py $(ARGS)

@@ -60,7 +60,7 @@ class Workload(NamedTuple):
                 ids.append(np.concatenate([part[name][0] for part in parts]))
                 rows.append(np.concatenate([part[name][1] for part in parts]) / len(parts))
             batch = client.batch(TABLES, Bags.unpooled(ids))
-            counted = np.full(len(TABLES), kind != 3)
+            counted = np.array([kind != 3 or name == "own" for name in TABLES])
             gradients = Gradients(batch, batch.counts_in(counted), DeferredSums(batch, rows))
             if kind == 1:
                 client.gradient_norm(gradients)
