@@ -120,7 +120,7 @@ class Settings:
 
 def defaults(has_label: bool) -> Settings:
     """With only positive events, a model needs wider rows and more passes."""
-    return Settings() if has_label else Settings("two-tower", dim=64, epochs=10)
+    return Settings() if has_label else Settings("two-tower", dim=64, epochs=3)
 
 
 def _names(kind: Any) -> list[str]:
