@@ -70,7 +70,9 @@ def start_workers(request):
     where = ["--device=cuda:0", "--backend=native"] * request.config.getoption("all_on_gpu")
 
     def start(world_size, flags=(), **options):
-        return stack.enter_context(local_workers(world_size, flags=[*where, *flags], **options))
+        is_replica = any(str(flag).startswith("--follow") for flag in flags)  # Never on a GPU.
+        flags = flags if is_replica else [*where, *flags]
+        return stack.enter_context(local_workers(world_size, flags=flags, **options))
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -85,7 +85,8 @@ class RecordSet {
   // An uncounted update changes a row and not its record, so deltas and snapshots go by this step.
   // No checkpoint has it, as no delta reaches back past a load.
   std::int64_t last_change(Slot slot) const {
-    return std::max(usage_[slot].last_step, has_uncounted_ ? uncounted_steps_[slot] : 0);
+    const std::int64_t counted = usage_[slot].last_step;  // A reference to it would be misaligned.
+    return has_uncounted_ ? std::max(counted, uncounted_steps_[slot]) : counted;
   }
   // `note_uncounted` needs this call, before which its steps take no memory.
   void keep_uncounted();
