@@ -91,8 +91,11 @@ def main() -> None:
         # It gets only what zch declares, so an undeclared import fails.
         venv.create(home / "venv", with_pip=True, symlinks=True)
         use_without_torch(home, wheel)
-        for source in (str(wheel), str(sdist), f"git+{ROOT.as_uri()}"):
-            install_and_use(home, source, PINS)
+        install_and_use(home, str(wheel), PINS)
+        # The wheel has shown that the optimized build works, and that takes minutes each time.
+        quick = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+        for source in (str(sdist), f"git+{ROOT.as_uri()}"):
+            install_and_use(home, source, PINS, quick)
         if sys.version_info[:2] == (3, 11):
             install_and_use(home, str(wheel), *oldest_dependencies())
             install_and_use(
