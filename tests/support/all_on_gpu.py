@@ -19,6 +19,7 @@ from zch.nn.nested import is_nested
 LEFT_OUT = {
     "test_what_lookups_leave": "a store keeps no batch that is on a GPU",
     "test_one_batch": "it counts the host's calls; test_waits_and_launches counts a GPU's",
+    "test_a_small_output_does_not_keep": "the host's resident memory says nothing of a GPU's",
     "test_the_probe_is_on_the_gpu": "it pretends to have other GPUs",
     **dict.fromkeys(
         ["test_strict_export", "test_compiled_models", "test_a_compiled_training_step"],

@@ -14,6 +14,7 @@ import typing
 import weakref
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 GPU = torch.device("cuda:0")
@@ -206,7 +207,8 @@ class Event:
 
     def synchronize(self):
         counts["waits"] += 1
-        with Event.lock, torch.inference_mode():
+        # A finalizer may wait at any moment, even while a DTensor works out shapes on fake tensors.
+        with Event.lock, torch.inference_mode(), unset_fake_temporarily():
             while not self.query():
                 target, source = Event.arriving.popleft()
                 target.copy_(source)
