@@ -46,9 +46,8 @@ class IdLists(NamedTuple):
     lengths: Int64s
 
     def take(self, rows: Int64s) -> "IdLists":
-        ends, kept = np.cumsum(self.lengths), self.lengths[rows]
-        shifts = np.repeat(ends[rows] - np.cumsum(kept), kept)
-        return IdLists(self.values[shifts + np.arange(shifts.size)], kept)
+        ends, kept = np.cumsum(self.lengths)[rows], self.lengths[rows]
+        return IdLists(self.values[spans(ends - kept, ends)], kept)
 
 
 @dataclass(frozen=True)
@@ -62,3 +61,10 @@ class Events:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+
+def spans(starts: Int64s, stops: Int64s) -> Int64s:
+    """All numbers of those ranges, end to end."""
+    sizes = stops - starts
+    numbers: Int64s = np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
+    return numbers

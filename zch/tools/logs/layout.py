@@ -42,6 +42,10 @@ class _Row(NamedTuple):
         """Without the empty cells of trailing separators."""
         return max(index + 1 for index, cell in enumerate(self.cells) if cell.strip())
 
+    def names_among(self, wanted: set[str]) -> int:
+        """How many of those folded names it has."""
+        return len(wanted.intersection(map(folded, self.cells)))
+
 
 def split_rows(lines: Iterable[str], separator: str, quotes: bool, strict: bool = True) -> Any:
     """A `csv.reader`. It is strict, or else a stray quote would swallow the rows after it."""
@@ -102,7 +106,7 @@ def _spaces_fit(spec: LogSpec, spaced: list[_Row], others: Iterable[list[_Row]])
     wanted = set(map(folded, spec.wanted))
 
     def names_found(rows: list[_Row]) -> int:
-        return max(len(wanted.intersection(map(folded, row.cells))) for row in rows)
+        return max(row.names_among(wanted) for row in rows)
 
     if found_otherwise := max(map(names_found, others)):
         return names_found(spaced) > found_otherwise
@@ -120,8 +124,7 @@ def _by_header(spec: LogSpec, readings: dict[str, list[_Row]]) -> Layout:
     def merit(candidate: tuple[str, _Row]) -> tuple[int, ...]:
         """The first row with the most names, unless it is a title that happens to be one."""
         row = candidate[1]
-        named = len(wanted.intersection(map(folded, row.cells)))
-        return named, row.filled > 1, -row.line, row.filled
+        return row.names_among(wanted), row.filled > 1, -row.line, row.filled
 
     best = max(((each, row) for each, rows in readings.items() for row in rows), key=merit)
     separator, header = best

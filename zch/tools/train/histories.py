@@ -10,7 +10,7 @@ import xxhash
 
 from zch.core.native import Int64s
 from zch.errors import InvalidInput, warn
-from zch.tools.logs.events import Events, IdLists
+from zch.tools.logs.events import Events, IdLists, spans
 from zch.tools.train.dataset import batches, joined, squashed, taken
 
 MAX_EVENTS = 2**28
@@ -137,10 +137,3 @@ class Histories:
     def training(self, epoch: int, batch_size: int) -> Iterator[Events]:
         order = self.train_events[self.shuffled(self.train_events.size, epoch)]
         return batches(taken(self.events, order), batch_size)
-
-
-def spans(starts: Int64s, stops: Int64s) -> Int64s:
-    """All numbers of those ranges, end to end."""
-    sizes = stops - starts
-    numbers: Int64s = np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
-    return numbers

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from zch.tools.logs.events import Events
 from zch.tools.metrics import Scores
-from zch.tools.train.dataset import Dataset, squashed, taken
+from zch.tools.train.dataset import Dataset
 from zch.tools.train.models import Recommender
 from zch.tools.train.trainer import Trainer
 
@@ -43,7 +42,5 @@ class LabelTrainer(Trainer[Dataset]):
         return {"auc": scores.auc(), "log_loss": scores.log_loss()}
 
     def _scored(self, model: torch.nn.Module, batch: Events) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._place.trainers > 1:
-            batch = taken(batch, np.arange(self._place.rank, len(batch), self._place.trainers))
-        dense = torch.from_numpy(squashed(batch.dense))
-        return model(self._bags(batch), dense), torch.from_numpy(batch.labels)
+        own = self._own_share(batch)
+        return model(*self._inputs(own)), torch.from_numpy(own.labels)

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from zch.core.native import Int64s
-from zch.tools.logs.events import Events
+from zch.tools.logs.events import spans
 from zch.tools.metrics import Ranks
-from zch.tools.train.dataset import squashed, taken
-from zch.tools.train.histories import Histories, spans
+from zch.tools.train.histories import Histories
 from zch.tools.train.retrievers import SASRec, TwoTowers
 from zch.tools.train.trainer import Trainer
 
@@ -41,15 +40,17 @@ class RetrievalTrainer(Trainer[Histories]):
     def catalogue(self) -> Catalogue:
         """On a group, all trainers call it together."""
         data, column = self._data, self._data.item_column
-        ids = self._rename(column, data.catalogue)
+        has_row = self.store.contains(column, self._rename(column, data.catalogue))
+        return Catalogue(data.catalogue, data.train_counts, has_row, self._item_vectors())
+
+    def _item_vectors(self) -> torch.Tensor:
+        column = self._data.item_column
+        ids = self._rename(column, self._data.catalogue)
         parts = np.array_split(ids, 1 + ids.size * self._settings.dim // _SCORES_AT_ONCE)
-        vectors = torch.cat([self.store.lookup({column: part})[column] for part in parts])
-        return Catalogue(
-            data.catalogue, data.train_counts, self.store.contains(column, ids), vectors
-        )
+        return torch.cat([self.store.lookup({column: part})[column] for part in parts])
 
     def quality(self) -> dict[str, Any]:
-        items = self.catalogue().vectors
+        items = self._item_vectors()
         self.model.eval()
         with torch.no_grad():
             quality = self._ranked(lambda users, events: self._queries(users, events) @ items.T)
@@ -89,16 +90,12 @@ class TwoTowerTrainer(RetrievalTrainer):
         return -(-self._data.train_events.size // self._settings.batch_size)
 
     def _losses(self) -> Iterator[torch.Tensor]:
-        rank, trainers = self._place.rank, self._place.trainers
         for batch in self._data.training(self.epoch, self._settings.batch_size):
-            own = taken(batch, np.arange(rank, len(batch), trainers))
-            yield self._forward(*self._inputs(own)) * (trainers / len(batch))
+            total = self._forward(*self._inputs(self._own_share(batch)))
+            yield total * (self._place.trainers / len(batch))
 
     def _queries(self, users: Int64s, events: Int64s) -> torch.Tensor:
         return self.model.queries(*self._inputs(self._data.held_out(events)))
-
-    def _inputs(self, events: Events) -> tuple[Any, torch.Tensor]:
-        return self._bags(events), torch.from_numpy(squashed(events.dense))
 
 
 class SequenceTrainer(RetrievalTrainer):
@@ -130,13 +127,13 @@ class SequenceTrainer(RetrievalTrainer):
         rank, trainers = self._place.rank, self._place.trainers
         for batch in self._batches(self.epoch):
             predicted = int((batch[:, 1] - batch[:, 0] - 1).sum())
-            yield self._forward(*self._inputs(*batch[rank::trainers].T)) * (trainers / predicted)
+            yield self._forward(*self._sequences(*batch[rank::trainers].T)) * (trainers / predicted)
 
     def _queries(self, users: Int64s, events: Int64s) -> torch.Tensor:
         firsts = np.maximum(self._data.starts[users], events - self._settings.history)
-        return self.model.queries(*self._inputs(firsts, events))
+        return self.model.queries(*self._sequences(firsts, events))
 
-    def _inputs(self, firsts: Int64s, stops: Int64s) -> tuple[torch.Tensor, torch.Tensor]:
+    def _sequences(self, firsts: Int64s, stops: Int64s) -> tuple[torch.Tensor, torch.Tensor]:
         data = self._data
         ids = self._rename(data.item_column, data.catalogue[data.items[spans(firsts, stops)]])
         return torch.from_numpy(ids), torch.from_numpy(stops - firsts)

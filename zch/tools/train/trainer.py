@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from zch.core.ids import hash_text
@@ -13,10 +14,13 @@ from zch.nn.optimizer import StoreOptimizer
 from zch.shard.interface import TrainerRank
 from zch.store import Store
 from zch.tools.logs.events import Events
+from zch.tools.train.dataset import squashed, taken
 from zch.tools.train.settings import Settings
 
 # Maps a column's IDs to those that the tables see.
 Rename = Callable[[str, Int64s], Int64s]
+# By column, the IDs and their offsets.
+Bags = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
 class Data(Protocol):
@@ -116,15 +120,21 @@ class Trainer(abc.ABC, Generic[D]):
         for tally in tallies if self._place.trainers > 1 else ():
             torch.distributed.all_reduce(tally)
 
-    def _bags(self, events: Events) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """By column, the IDs and their offsets."""
-        return {
+    def _own_share(self, batch: Events) -> Events:
+        if self._place.trainers == 1:
+            return batch
+        return taken(batch, np.arange(self._place.rank, len(batch), self._place.trainers))
+
+    def _inputs(self, events: Events) -> tuple[Bags, torch.Tensor]:
+        """The IDs and the dense values, as the models take them."""
+        bags = {
             column: (
                 torch.from_numpy(self._rename(column, values)),
                 torch.from_numpy(lengths.cumsum() - lengths),
             )
             for column, (values, lengths) in events.ids.items()
         }
+        return bags, torch.from_numpy(squashed(events.dense))
 
     def state(self) -> dict[str, Any]:
         return {
